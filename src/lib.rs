@@ -1,1 +1,9 @@
-//! muster
+//! A Kubernetes operator for distributed training. The [`api`] module is the whole public interface.
+
+mod agent;
+pub mod api;
+mod cli;
+mod protocol;
+
+#[doc(hidden)]
+pub use {agent::main as agent_main, cli::main as cli_main};

@@ -1,2 +1,5 @@
-//! x
-fn main() {}
+//! The first process of every trainer container.
+
+fn main() -> std::process::ExitCode {
+    muster::agent_main()
+}

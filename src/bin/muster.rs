@@ -1,2 +1,5 @@
-//! x
-fn main() {}
+//! The operator and the command line.
+
+fn main() -> std::process::ExitCode {
+    muster::cli_main()
+}

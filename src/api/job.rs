@@ -1,0 +1,150 @@
+//! The job and its spec.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{EnvFromSource, EnvVar, ResourceRequirements, VolumeMount};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::schema::{free_form, free_form_list};
+use super::{
+    Accelerator, DerivedHyperparameter, FailurePolicy, HyperparameterFormat, Launcher, Scheduling,
+    TrainingJobStatus, UpdatePolicy,
+};
+
+/// What to run, on what, and what to do when it breaks.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "muster.dev", version = "v1alpha1", kind = "TrainingJob", namespaced, shortname = "tj")]
+#[kube(status = "TrainingJobStatus", derive = "PartialEq", derive = "Default")]
+#[kube(doc = "A gang of pods that train one model together.")]
+#[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+#[kube(printcolumn(name = "Ready", type_ = "string", json_path = ".status.ready"))]
+#[kube(printcolumn(name = "Accelerator", type_ = "string", json_path = ".status.accelerator"))]
+#[kube(printcolumn(name = "Restarts", type_ = "integer", json_path = ".status.restarts"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Message", type_ = "string", json_path = ".status.message", priority = 1))]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct TrainingJobSpec {
+    /// The container image of every replica.
+    #[schemars(length(min = 1, max = 1024))]
+    pub image: String,
+    /// The program and its first arguments, as in a container. `$(NAME)` expands per process, so `$(RANK)`
+    /// and `$(LOCAL_RANK)` work. Default: the image's entry point, run once per pod without the agent.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub command: Vec<String>,
+    /// Words after the command and before the hyperparameters. `$(NAME)` expands per process.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub args: Vec<String>,
+    /// Variables, as in a container. They win over muster's own, and `$(NAME)` expands per process. RANK,
+    /// LOCAL_RANK, WORLD_SIZE, NODE_RANK and MASTER_ADDR are refused.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub env: Vec<EnvVar>,
+    /// ConfigMaps and Secrets to take variables from, as in a container.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub env_from: Vec<EnvFromSource>,
+    /// CPU, memory and other resources of each replica, as in a container. Devices belong in `accelerator`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resources: Option<ResourceRequirements>,
+    /// The folder in which the command starts. Default: the image's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 4096))]
+    pub working_dir: Option<String>,
+    /// Volumes, as in a pod.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "free_form_list")]
+    pub volumes: Vec<Map<String, Value>>,
+    /// Where the volumes appear, as in a container.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 200))]
+    pub volume_mounts: Vec<VolumeMount>,
+    /// The number of pods. Default: 1, or on a TPU the hosts of all slices.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 10_000))]
+    pub replicas: Option<u32>,
+    /// The devices of each replica. Default: none, the CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accelerator: Option<Accelerator>,
+    /// How the command is started. Default: inferred from its first word.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launcher: Option<Launcher>,
+    /// Any keys and values. They follow `args`, sorted by key, as literal text, and are in
+    /// MUSTER_HYPERPARAMETERS as JSON. Nulls are left out.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    #[schemars(schema_with = "free_form")]
+    pub hyperparameters: Map<String, Value>,
+    /// Hyperparameters computed in order from earlier ones and from the size of the job.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub derived_hyperparameters: Vec<DerivedHyperparameter>,
+    /// How hyperparameters become arguments. Default: `--key value`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hyperparameter_format: Option<HyperparameterFormat>,
+    /// Any other pod setting, merged over what muster renders.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_template: Option<PodTemplate>,
+    /// Gang scheduling. Default: the operator's setting. Kueue is chosen by the label
+    /// `kueue.x-k8s.io/queue-name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduling: Option<Scheduling>,
+    /// When to restart and when to give up. Editable at any time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure_policy: Option<FailurePolicy>,
+    /// True stops the pods and keeps the job; false resumes it. No restart is charged. Editable at any
+    /// time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suspend: Option<bool>,
+    /// Fails the run after this long, not counting time suspended or queued. Editable at any time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 2_000_000_000))]
+    pub active_deadline_seconds: Option<u32>,
+    /// Deletes the pods this long after the end and keeps the job: the clean-up for GitOps. Editable at any
+    /// time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "podTTLSecondsAfterFinished")]
+    #[schemars(range(min = 0, max = 2_000_000_000))]
+    pub pod_ttl_seconds_after_finished: Option<u32>,
+    /// Deletes the job this long after the end. A GitOps tool that heals drift would then run it again.
+    /// Editable at any time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 2_000_000_000))]
+    pub ttl_seconds_after_finished: Option<u32>,
+    /// An edit to what runs starts a new run. Reject (the default) refuses such an edit once a rank has
+    /// started, unless the job has failed. Rerun always allows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update_policy: Option<UpdatePolicy>,
+}
+
+/// Pod settings that have no field of their own in the job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct PodTemplate {
+    /// Labels and annotations for every pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<PodTemplateMetadata>,
+    /// Part of a pod's spec. Lists merge by their Kubernetes keys, and tolerations are appended. The main
+    /// container is `trainer`; what has a field in the job is refused here.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    #[schemars(schema_with = "free_form")]
+    pub spec: Map<String, Value>,
+}
+
+/// The metadata that a pod template may set.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct PodTemplateMetadata {
+    /// Labels, besides the job's own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// Annotations.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+}

@@ -1,0 +1,33 @@
+//! The TrainingJob resource. Doc comments on fields are what `kubectl explain` prints.
+
+mod accelerator;
+mod choice;
+mod hyperparameters;
+mod job;
+mod launcher;
+mod policy;
+mod rules;
+mod schema;
+mod status;
+
+pub use accelerator::{Accelerator, AcceleratorType, Vendor, Vipu};
+pub use hyperparameters::{DerivedHyperparameter, HyperparameterFormat, ListForm, Style};
+pub use job::{PodTemplate, PodTemplateMetadata, TrainingJob, TrainingJobSpec};
+pub use launcher::{Launcher, LauncherType};
+pub use policy::{FailurePolicy, GangScheduler, RestartStrategy, Scheduling, UpdatePolicy};
+pub(crate) use rules::{EDITABLE_FIELDS, RESERVED_VARIABLES};
+pub use schema::crd;
+pub use status::{FailureRecord, Held, HeldKind, Phase, Progress, Stage, TrainingJobStatus};
+
+/// The label that holds the job's name, on everything that muster makes.
+pub const JOB_LABEL: &str = "muster.dev/job";
+/// The label that holds a pod's replica index, from 0.
+pub const REPLICA_LABEL: &str = "muster.dev/replica";
+/// The label that holds a pod's run, from 1.
+pub const RUN_LABEL: &str = "muster.dev/run";
+/// The label that holds a pod's attempt within its run, from 1.
+pub const ATTEMPT_LABEL: &str = "muster.dev/attempt";
+/// A new value in this annotation of a job asks for a new attempt, or a new run if the job has finished.
+pub const RESTART_ANNOTATION: &str = "muster.dev/restart";
+/// The name of the container that runs the job's command.
+pub const MAIN_CONTAINER: &str = "trainer";

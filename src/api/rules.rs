@@ -1,0 +1,120 @@
+//! The CEL rules by which the API server refuses a job while the operator is down.
+//!
+//! `plan` makes the same checks and many more, so a rule here only brings the refusal forward to the apply.
+
+use serde_json::{Value, json};
+
+/// The fields of the spec that do not say what runs.
+pub(crate) const EDITABLE_FIELDS: [&str; 6] = [
+    "failurePolicy",
+    "suspend",
+    "activeDeadlineSeconds",
+    "podTTLSecondsAfterFinished",
+    "ttlSecondsAfterFinished",
+    "updatePolicy",
+];
+
+/// Variables that differ between ranks, so that one value for all would train the wrong thing.
+pub(crate) const RESERVED_VARIABLES: [&str; 5] =
+    ["RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR"];
+
+/// The rules of each object in the schema, by its dotted path.
+pub(super) fn rules<'a>(spec_fields: impl Iterator<Item = &'a String>) -> [(&'static str, Vec<Value>); 5] {
+    let name = json!({
+        "rule": "size(self.metadata.name) <= 63",
+        "message": "metadata.name is longer than 63 characters: shorten it",
+    });
+    let frozen =
+        spec_fields.filter(|field| !EDITABLE_FIELDS.contains(&field.as_str())).map(|field| frozen(field));
+    let variable = rule(
+        ".name",
+        &format!("!(self.name in {RESERVED_VARIABLES:?})"),
+        "muster sets this variable for each rank: remove it",
+    );
+    [
+        ("", std::iter::once(name).chain(frozen).collect()),
+        ("spec.env.[]", vec![variable]),
+        ("spec.accelerator", accelerator()),
+        ("spec.launcher", launcher()),
+        ("spec.scheduling", vec![scheduling()]),
+    ]
+}
+
+fn frozen(field: &str) -> Value {
+    let (new, old) = (format!("self.spec.{field}"), format!("oldSelf.spec.{field}"));
+    let rerun = "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun']";
+    let unstarted = "!has(oldSelf.status) || !has(oldSelf.status.startTime)";
+    let failed = "has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed'";
+    rule(
+        &format!(".spec.{field}"),
+        &format!(
+            "{rerun} || {unstarted} || {failed} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))"
+        ),
+        "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name",
+    )
+}
+
+fn accelerator() -> Vec<Value> {
+    let devices = ["GPU", "TPU", "NPU", "IPU"];
+    let mut rules = vec![
+        only_for("count", &devices),
+        only_for("resourceName", &devices),
+        only_for("deviceClassName", &devices),
+        only_for("vendor", &["GPU", "NPU"]),
+        only_for("model", &["GPU", "TPU", "NPU"]),
+        only_for("topology", &["TPU"]),
+        only_for("slices", &["TPU"]),
+        only_for("rankTable", &["NPU"]),
+        only_for("vipu", &["IPU"]),
+        rule(
+            ".deviceClassName",
+            "!(has(self.resourceName) && has(self.deviceClassName))",
+            "devices come from a device plugin or from a claim: remove this or resourceName",
+        ),
+    ];
+    rules.extend([("model", "v4, v5e, v5p, v6e or tpu7x"), ("topology", "a shape such as 4x4")].map(
+        |(field, fix)| {
+            let test = format!("has(self.{field}) || !({})", is_type(&["TPU"]));
+            rule(&format!(".{field}"), &test, &format!("a TPU needs a {field}: set it to {fix}"))
+        },
+    ));
+    rules
+}
+
+/// The type may be inferred, which only `plan` can do.
+fn launcher() -> Vec<Value> {
+    let unless_inferred = |field: &str, types: &[&str]| {
+        let test = format!("!has(self.{field}) || !has(self.type) || {}", is_type(types));
+        rule(&format!(".{field}"), &test, &wrong_type(types))
+    };
+    vec![
+        unless_inferred("processes", &["MPI"]),
+        unless_inferred("ipusPerModelReplica", &["Poprun"]),
+        unless_inferred("modelReplicas", &["Poprun"]),
+    ]
+}
+
+fn scheduling() -> Value {
+    rule(
+        ".queue",
+        "!has(self.queue) || !has(self.gang) || self.gang in ['Volcano', 'volcano', 'KAI', 'kai']",
+        "only Volcano and KAI have queues; for Kueue, set the label kueue.x-k8s.io/queue-name",
+    )
+}
+
+fn only_for(field: &str, types: &[&str]) -> Value {
+    rule(&format!(".{field}"), &format!("!has(self.{field}) || {}", is_type(types)), &wrong_type(types))
+}
+
+fn is_type(types: &[&str]) -> String {
+    let spellings: Vec<_> = types.iter().flat_map(|name| [name.to_string(), name.to_lowercase()]).collect();
+    format!("has(self.type) && self.type in {spellings:?}")
+}
+
+fn wrong_type(types: &[&str]) -> String {
+    format!("this is only for type {}: remove it or change the type", types.join(" or "))
+}
+
+fn rule(field: &str, test: &str, message: &str) -> Value {
+    json!({"fieldPath": field, "rule": test, "message": message})
+}

@@ -1,0 +1,212 @@
+//! What the operator reports, and what it must remember.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The state of the job's current run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct TrainingJobStatus {
+    /// Queued, Starting, Running, Restarting, Suspended, Succeeded or Failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<Phase>,
+    /// One line that says why the job is not running, or what broke.
+    #[serde(default)]
+    pub message: String,
+    /// The launcher type, as given or inferred.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launcher: Option<String>,
+    /// Ranks in total.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub processes: Option<u32>,
+    /// The devices of all replicas, such as `32 GPU`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accelerator: Option<String>,
+    /// Replicas whose ranks are running, such as `3/4`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready: Option<String>,
+    /// The run, from 1. An edit to what runs, or a restart of a finished job, starts the next.
+    #[serde(default)]
+    pub run: u32,
+    /// The gang of pods within the run, from 1.
+    #[serde(default)]
+    pub attempt: u32,
+    /// Restarts of this run that were charged to `maxRestarts`.
+    #[serde(default)]
+    pub restarts: u32,
+    /// Restarts of this run that were free.
+    #[serde(default)]
+    pub disruptions: u32,
+    /// When this run's ranks first started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// When this run succeeded or failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
+    /// The generation of the spec that this status describes; -1 until the operator has seen the job.
+    #[serde(default)]
+    pub observed_generation: i64,
+    /// A hash of the fields that say what runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spec_hash: Option<String>,
+    /// The last 5 failures, oldest first. Each names the first thing to break, not the peers that it took
+    /// down.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failures: Vec<FailureRecord>,
+    /// Suspended, Succeeded, Failed and Finished for `kubectl wait`; Reconciling, Ready and Stalled for
+    /// GitOps tools.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// The operator's own notes. Do not build on them.
+    #[serde(default)]
+    pub progress: Progress,
+}
+
+/// Where a run stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Waiting for quota.
+    Queued,
+    /// The first pods are on their way.
+    Starting,
+    /// All ranks have started.
+    Running,
+    /// Between two gangs.
+    Restarting,
+    /// Stopped by `spec.suspend`.
+    Suspended,
+    /// Every rank exited 0.
+    Succeeded,
+    /// It broke and may not restart.
+    Failed,
+}
+
+impl Phase {
+    /// Whether the run has ended.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+/// The first thing to break in one failure.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct FailureRecord {
+    /// When it broke.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<Time>,
+    /// The kind of failure, such as Error, OutOfMemory, Preempted or NodeLost.
+    pub reason: String,
+    /// Whether it counted against the job.
+    pub charged: bool,
+    /// The rank, if one is to blame.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
+    /// The replica, if one is to blame.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<u32>,
+    /// That replica's pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    /// That pod's node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// The exit code; after a signal, 128 plus its number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    /// The rank's last lines, or an explanation.
+    #[serde(default)]
+    pub message: String,
+}
+
+/// What the operator must remember between two looks at a job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Progress {
+    /// How far the current attempt has come.
+    #[serde(default)]
+    pub stage: Stage,
+    /// The size of the current attempt's gang.
+    #[serde(default)]
+    pub replicas: u32,
+    /// Whether its pods run the agent.
+    #[serde(default)]
+    pub agent: bool,
+    /// When its ranks last started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running_time: Option<Time>,
+    /// When it was first seen broken, while the cause is awaited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broken_time: Option<Time>,
+    /// No pod is made before this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_time: Option<Time>,
+    /// Attempts that have ended since the job last ran steadily. The back-off grows with it.
+    #[serde(default)]
+    pub setbacks: u32,
+    /// Times that this run's ranks have been started.
+    #[serde(default)]
+    pub starts: u32,
+    /// Free restarts that the job may itself have caused, since it last ran steadily.
+    #[serde(default)]
+    pub excused: u32,
+    /// Time counted towards the deadline before `activeTime`.
+    #[serde(default)]
+    pub active_seconds: u32,
+    /// Since when time has been counting towards the deadline.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub active_time: Option<Time>,
+    /// The last value of the restart annotation that was acted on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart_request: Option<String>,
+    /// Objects to give back when the job ends or is suspended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held: Vec<Held>,
+}
+
+/// How far an attempt has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum Stage {
+    /// It has no pods.
+    #[default]
+    Waiting,
+    /// Its pods are being made.
+    Creating,
+    /// All its pods were made, so a missing one is a lost one.
+    Created,
+}
+
+/// An object that reserves something for the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Held {
+    /// What it is.
+    pub kind: HeldKind,
+    /// Its name, in the job's namespace.
+    pub name: String,
+}
+
+/// The kinds of object that reserve something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum HeldKind {
+    /// A Service with an address.
+    Service,
+    /// A ResourceClaimTemplate.
+    ClaimTemplate,
+    /// A Workload of Kueue.
+    Workload,
+    /// A PodGroup of Volcano.
+    VolcanoGroup,
+    /// A PodGroup of scheduler-plugins.
+    CoschedulingGroup,
+    /// A PodGroup of KAI.
+    KaiGroup,
+}

@@ -1,0 +1,56 @@
+//! What the operator and the agent say to each other: [`Orders`] one way, a [`Report`] the other.
+//!
+//! A running pod outlives the operator that made it, so a report may only ever gain fields.
+
+mod expand;
+mod keys;
+mod orders;
+mod policy;
+mod report;
+mod resolve;
+
+pub use expand::{escape, references};
+pub use keys::Keys;
+pub use orders::{File, Gang, Launch, Orders, Ranks, Share, Start, Text, Variable, Work};
+pub use policy::{Charge, Counters, Policy};
+pub use report::{Cause, Failure, Outcome, Report};
+pub use resolve::{Command, Environment, Facts, ResolveError};
+
+/// The variable that holds the [`Orders`], as JSON. They are the same in every pod of a gang.
+pub const ORDERS_VARIABLE: &str = "MUSTER_ORDERS";
+/// The variable that holds the pod's replica index.
+pub const REPLICA_VARIABLE: &str = "MUSTER_REPLICA";
+/// The variable that holds the address at which peers reach this replica.
+pub const ADDRESS_VARIABLE: &str = "MUSTER_ADDRESS";
+/// The variable that moves every path below under a folder. It is set only outside a pod.
+pub const ROOT_VARIABLE: &str = "MUSTER_ROOT";
+
+/// The agent's own writable folder.
+pub const HOME: &str = "/muster";
+/// Where the init container puts the agent.
+pub const AGENT: &str = "/muster/muster-agent";
+/// The agent as a remote shell: `muster-rsh [OPTIONS] HOST WORDS...`.
+pub const REMOTE_SHELL: &str = "/muster/bin/muster-rsh";
+/// The agent as the program that a driver starts for each of its [`Ranks`].
+pub const RANK_WRAPPER: &str = "/muster/bin/muster-rank";
+/// The read-only folder of files that the kubelet gives the agent.
+pub const GIVEN: &str = "/muster/given";
+/// The job's certificate, in [`GIVEN`].
+pub const CERTIFICATE_FILE: &str = "tls.crt";
+/// The job's private key, in [`GIVEN`].
+pub const KEY_FILE: &str = "tls.key";
+/// A [`Policy`] as JSON, in [`GIVEN`]. It follows edits to the job, and replaces the one in the orders.
+pub const POLICY_FILE: &str = "policy";
+/// What a replica tells its peers, in [`GIVEN`]. See [`Share`].
+pub const SHARE_FILE: &str = "share";
+/// The container's termination message, where the agent keeps its [`Report`].
+pub const REPORT_FILE: &str = "/dev/termination-log";
+
+/// Where agents in pods meet, over mutual TLS.
+pub const GANG_PORT: u16 = 29390;
+/// Where agents in pods answer HTTP.
+pub const STATUS_PORT: u16 = 29391;
+/// Answers 200 once this attempt's ranks have started.
+pub const STARTED_PATH: &str = "/started";
+/// Answers with the current [`Report`], as JSON.
+pub const STATUS_PATH: &str = "/status";

@@ -1,0 +1,155 @@
+//! Everything an agent needs to know, as data whose size does not depend on the gang's.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Counters, Policy};
+
+/// One attempt's instructions.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Orders {
+    pub gang: Gang,
+    pub policy: Policy,
+    /// The run's counters before this attempt.
+    pub counters: Counters,
+    pub work: Work,
+}
+
+/// Who the agents are and where they meet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Gang {
+    /// Differs between any two attempts. Agents refuse a peer with another one.
+    pub id: String,
+    pub replicas: u32,
+    /// Addresses or names of replica 0, the surest first.
+    pub leader: Vec<String>,
+    pub port: u16,
+    pub status_port: u16,
+    /// The bearer token without which the status port leaves out the ranks' output.
+    pub status_token: String,
+}
+
+/// What to run, in terms that name no framework.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Work {
+    pub start: Start,
+    /// Ranks per replica. Rank `r` belongs in replica `r / slots`.
+    pub slots: u32,
+    pub launch: Launch,
+    /// With [`Start::Leader`]: the ranks that the driver starts through the rank wrapper.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<Ranks>,
+    /// Made in every replica before each start.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub folders: Vec<Text>,
+    /// Written in every replica, as regular files, before each start.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<File>,
+    /// Files to delete and folders to empty before a restart in place. Outside a pod they are under the root.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub leftovers: Vec<String>,
+    /// A file in which a failing process may explain itself better than its last lines do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure_file: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<Share>,
+}
+
+/// Where, and how many times, the command starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    /// Once for each slot of each replica.
+    #[default]
+    EachSlot,
+    /// Once in each replica.
+    EachReplica,
+    /// Once, in replica 0, with a remote shell to every replica.
+    Leader,
+}
+
+/// A command and the variables to set for it, in order.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub command: Vec<Text>,
+    pub env: Vec<Variable>,
+}
+
+/// Ranks that a driver such as `mpirun` places.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ranks {
+    pub total: u32,
+    /// Variables in which the driver may give the rank. The first that is set counts.
+    pub rank_from: Vec<String>,
+    /// The same for the rank within its replica.
+    pub local_rank_from: Vec<String>,
+    pub launch: Launch,
+}
+
+/// An environment variable.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    pub name: String,
+    pub value: Text,
+    /// Gives way to a value that the process would inherit, such as the image's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fallback: bool,
+}
+
+/// A file to write.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct File {
+    pub path: Text,
+    pub content: Text,
+}
+
+/// A JSON document that each replica waits for in its share file and hands to all the others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Share {
+    /// The pod annotation that the kubelet copies into the file.
+    pub annotation: String,
+    /// How long the file may stay empty.
+    pub wait_seconds: u32,
+}
+
+/// Text, marked with who may have a say in it. What users write is never a template.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Text {
+    /// A user's text, in which `$(NAME)` expands as in a container.
+    Expand(String),
+    /// A Jinja template over the [`Facts`](super::Facts).
+    Template(String),
+    #[serde(untagged)]
+    Literal(String),
+    #[serde(untagged)]
+    Joined(Vec<Text>),
+}
+
+impl Text {
+    pub fn literal(value: impl ToString) -> Self {
+        Self::Literal(value.to_string())
+    }
+
+    pub fn template(source: impl Into<String>) -> Self {
+        Self::Template(source.into())
+    }
+
+    /// One of muster's own absolute paths, which move under the root outside a pod.
+    pub fn path(absolute: &str) -> Self {
+        Self::Template(format!("{{{{root}}}}{absolute}"))
+    }
+
+    /// A word that a user wrote.
+    pub fn user(word: &str) -> Self {
+        if word.contains('$') { Self::Expand(word.to_owned()) } else { Self::literal(word) }
+    }
+}
+
+impl Variable {
+    pub fn new(name: impl Into<String>, value: Text) -> Self {
+        Self { name: name.into(), value, fallback: false }
+    }
+}

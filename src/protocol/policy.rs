@@ -1,0 +1,106 @@
+//! The restart budget, which the leader and the operator spend by the same rules.
+
+use serde::{Deserialize, Serialize};
+
+/// The failure policy with its defaults filled in.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Policy {
+    pub in_place: bool,
+    pub max_restarts: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fatal_exit_codes: Vec<i32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub free_exit_codes: Vec<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hang_timeout_seconds: Option<u32>,
+    /// The pod's grace period: how long ranks have after the gang is told to stop.
+    pub grace_seconds: u32,
+}
+
+/// A run's totals, over all its attempts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    /// Times that the ranks have been started. A start's `MUSTER_RESTARTS` is the value before it.
+    pub starts: u32,
+    /// Charged restarts.
+    pub restarts: u32,
+    /// Free restarts.
+    pub disruptions: u32,
+    /// Free restarts that the job may itself have caused, since it last ran steadily.
+    pub excused: u32,
+}
+
+/// What a failure costs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Charge {
+    /// Not the job's doing.
+    Free,
+    /// Free, but only so many times in a row, lest a job loop for ever.
+    Excused,
+    /// One of `maxRestarts`.
+    Charged,
+    /// The job.
+    Fatal,
+}
+
+impl Policy {
+    /// The cost of a process ending with this code (128 plus the signal, if it died of one).
+    pub fn charge(&self, exit_code: Option<i32>) -> Charge {
+        match exit_code {
+            Some(code) if self.fatal_exit_codes.contains(&code) => Charge::Fatal,
+            Some(code) if self.free_exit_codes.contains(&code) => Charge::Excused,
+            _ => Charge::Charged,
+        }
+    }
+}
+
+impl Counters {
+    /// Running for this long clears the back-off and the count of excused restarts.
+    pub const STEADY_SECONDS: u32 = 600;
+    const MAX_EXCUSED: u32 = 10;
+
+    /// Whether a failure of this cost counts against the job.
+    pub fn is_charged(&self, charge: Charge) -> bool {
+        match charge {
+            Charge::Free => false,
+            Charge::Excused => self.excused >= Self::MAX_EXCUSED,
+            Charge::Charged | Charge::Fatal => true,
+        }
+    }
+
+    /// The counters after restarting at this cost, or `None` if the job may not restart.
+    pub fn spend(mut self, charge: Charge, policy: &Policy) -> Option<Self> {
+        if !self.is_charged(charge) {
+            self.disruptions = self.disruptions.saturating_add(1);
+            self.excused += u32::from(charge == Charge::Excused);
+        } else if charge != Charge::Fatal && self.restarts < policy.max_restarts {
+            self.restarts += 1;
+        } else {
+            return None;
+        }
+        Some(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_free_exit_code_is_charged_after_ten_in_a_row() {
+        let policy = Policy { max_restarts: 2, free_exit_codes: vec![75], ..Policy::default() };
+        let spend = |counters: &Counters| counters.spend(policy.charge(Some(75)), &policy);
+        let last = std::iter::successors(Some(Counters::default()), spend).last().unwrap();
+        assert_eq!((last.disruptions, last.restarts), (10, 2));
+        assert!(last.spend(Charge::Free, &policy).is_some());
+    }
+
+    #[test]
+    fn a_fatal_exit_code_allows_no_restart() {
+        let policy = Policy { max_restarts: 2, fatal_exit_codes: vec![2], ..Policy::default() };
+        assert_eq!(Counters::default().spend(policy.charge(Some(2)), &policy), None);
+        assert_eq!(Counters::default().spend(policy.charge(Some(3)), &policy).unwrap().restarts, 1);
+    }
+}

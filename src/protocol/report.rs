@@ -1,0 +1,205 @@
+//! What an agent knows of its attempt, and how that fits in a termination message.
+
+use serde::{Deserialize, Serialize};
+
+use super::Counters;
+
+/// The gang's story so far. It states facts; the operator passes judgement on the `ending`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Report {
+    /// They count restarts in place, but not the `ending`.
+    pub counters: Counters,
+    pub outcome: Outcome,
+    /// When the ranks last started, in Unix seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<i64>,
+    /// What ended the attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ending: Option<Failure>,
+    /// The latest failures that were restarted in place, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub recovered: Vec<Failure>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    /// No verdict yet. In a termination message: the agent was killed.
+    #[default]
+    #[serde(other)]
+    Open,
+}
+
+/// The first thing to break.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Failure {
+    /// In Unix seconds.
+    pub time: i64,
+    pub cause: Cause,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
+    /// After a signal, 128 plus its number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    /// For a recovered failure: whether it used one of `maxRestarts`.
+    pub charged: bool,
+    /// The process's last lines, or the agent's own explanation.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// A process exited with a code other than 0.
+    Exit,
+    /// A process died of a signal that the agent did not send.
+    Signal,
+    /// The kernel killed a process for want of memory.
+    OutOfMemory,
+    /// No rank wrote anything for the hang timeout.
+    Hang,
+    /// The replica's agent closed its connection or fell silent.
+    Lost,
+    /// The replica was told to stop.
+    Stopped,
+    /// The replica could not get ready to start; another pod might.
+    Setup,
+    /// The command cannot work as written: a missing program, or ranks in the wrong replicas.
+    Unrunnable,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Failure {
+    /// The most bytes in a `message`.
+    pub const MAX_MESSAGE: usize = 1024;
+}
+
+impl Report {
+    /// The most entries in `recovered`.
+    pub const MAX_RECOVERED: usize = 5;
+    /// The kubelet reads only the end of a longer termination message.
+    const MAX_ENCODED: usize = 4096;
+
+    /// Lines of JSON, the most needed first, since the kubelet may cut all but the first 512 bytes:
+    /// the report without its text, the ending's message, then the recovered failures, newest first.
+    pub fn encode(&self) -> String {
+        let mut head = self.clone();
+        let recovered = std::mem::take(&mut head.recovered);
+        let message = head.ending.as_mut().map(|ending| std::mem::take(&mut ending.message));
+        let lines = [line(&head), line(&message.unwrap_or_default())];
+        let mut encoded = String::new();
+        for line in lines.into_iter().chain(recovered.iter().rev().map(line)) {
+            if encoded.len() + line.len() > Self::MAX_ENCODED {
+                break;
+            }
+            encoded += &line;
+        }
+        encoded
+    }
+
+    /// Reads what is left of an encoded report. The user's process can write that file too, so trust nothing.
+    pub fn decode(encoded: &str) -> Option<Self> {
+        let mut lines = encoded[..encoded.floor_char_boundary(Self::MAX_ENCODED)].lines();
+        let head = lines.next().filter(|head| head.starts_with("{\"counters\":"))?;
+        let mut report: Self = serde_json::from_str(head).ok()?;
+        let message = lines.next().and_then(|line| serde_json::from_str(line).ok());
+        if let Some(ending) = &mut report.ending {
+            ending.message = message.unwrap_or_default();
+        }
+        report.recovered =
+            lines.map_while(|line| serde_json::from_str(line).ok()).take(Self::MAX_RECOVERED).collect();
+        report.recovered.reverse();
+        Some(report)
+    }
+
+    /// The report without anything that a rank wrote.
+    pub fn redacted(mut self) -> Self {
+        self.ending.iter_mut().chain(&mut self.recovered).for_each(|failure| failure.message.clear());
+        self
+    }
+}
+
+fn line(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default() + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn widest(message: &str) -> Report {
+        let most = u32::MAX;
+        let failure = |time| Failure {
+            time,
+            cause: Cause::OutOfMemory,
+            replica: Some(most),
+            rank: Some(most),
+            exit_code: Some(i32::MIN),
+            charged: false,
+            message: message.into(),
+        };
+        Report {
+            counters: Counters { starts: most, restarts: most, disruptions: most, excused: most },
+            outcome: Outcome::Succeeded,
+            started_at: Some(i64::MIN),
+            ending: Some(failure(i64::MIN)),
+            recovered: (1..=5).map(failure).collect(),
+        }
+    }
+
+    #[test]
+    fn a_report_survives_encoding() {
+        let report = widest("ValueError: \"é\"\nbye");
+        assert_eq!(Report::decode(&report.encode()), Some(report));
+    }
+
+    #[test]
+    fn the_first_512_bytes_stand_alone() {
+        let report = widest(&"x".repeat(Failure::MAX_MESSAGE));
+        let encoded = report.encode();
+        assert!(encoded.len() <= 4096);
+        let cut = Report::decode(&encoded[..512]).unwrap();
+        assert_eq!(cut, Report { recovered: vec![], ..report.redacted() });
+    }
+
+    #[test]
+    fn the_first_format_stays_readable_and_later_fields_are_ignored() {
+        let stored = concat!(
+            r#"{"counters":{"starts":2,"restarts":1,"disruptions":0,"excused":0},"outcome":"Failed","later":1,"#,
+            r#""startedAt":9,"ending":{"time":12,"cause":"Exit","replica":1,"rank":3,"exitCode":2,"charged":false}}"#,
+            "\n\"boom\"\n",
+            r#"{"time":8,"cause":"Newer","charged":true,"message":"first"}"#,
+        );
+        let report = Report::decode(stored).unwrap();
+        assert_eq!((report.counters.starts, report.counters.restarts), (2, 1));
+        assert_eq!((report.outcome, report.started_at), (Outcome::Failed, Some(9)));
+        let ending = report.ending.unwrap();
+        assert_eq!((ending.cause, ending.rank, ending.exit_code), (Cause::Exit, Some(3), Some(2)));
+        assert_eq!(ending.message, "boom");
+        assert_eq!((report.recovered[0].cause, report.recovered[0].charged), (Cause::Unknown, true));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn damage_after_the_head_leaves_the_counters(at in 0..4000usize, junk in any::<Vec<u8>>()) {
+            let report = widest(&"é".repeat(300));
+            let mut bytes = report.encode().into_bytes();
+            bytes.truncate(at);
+            bytes.extend(junk.repeat(100));
+            let decoded = Report::decode(&String::from_utf8_lossy(&bytes));
+            prop_assert!(at < 512 || decoded.unwrap().counters == report.counters);
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Turns orders into a process's exact words and variables.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use minijinja::value::Serde;
+use minijinja::{Error, ErrorKind, UndefinedBehavior, Value, context};
+
+use super::expand::expand;
+use super::{Launch, Text};
+
+pub type Environment = BTreeMap<String, String>;
+
+/// What templates can name. Most of it is known only once the gang has met.
+#[derive(Clone, Debug)]
+pub struct Facts {
+    /// The prefix of muster's own paths: empty in a pod.
+    pub root: String,
+    /// The name of the process's user, made up if the image has none for it.
+    pub user: String,
+    /// The network interface that has this replica's address.
+    pub interface: String,
+    /// The CPUs that this replica may use.
+    pub cpus: u32,
+    /// Whether the replicas share one machine's ports, as they do outside a cluster.
+    pub shared_ports: bool,
+    /// Starts of this run before this one.
+    pub restarts: u32,
+    pub replica: u32,
+    /// For a command that starts ranks itself: the first of its replica's.
+    pub rank: u32,
+    pub local_rank: u32,
+    hosts: Value,
+    shared: Value,
+}
+
+/// A process, ready to start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Command {
+    pub words: Vec<String>,
+    /// The variables to set over the inherited ones.
+    pub env: Environment,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ResolveError {
+    #[error("{}", .0.detail().map_or_else(|| .0.to_string(), str::to_owned))]
+    Template(#[from] Error),
+    #[error("$(NAME) references expand to more than {} KiB, which no process can be given", MAX_EXPANDED >> 10)]
+    TooLong,
+}
+
+/// Linux's limit on one argument or variable.
+const MAX_EXPANDED: usize = 128 << 10;
+
+static TEMPLATES: LazyLock<minijinja::Environment> = LazyLock::new(|| {
+    let mut templates = minijinja::Environment::new();
+    templates.set_undefined_behavior(UndefinedBehavior::Strict);
+    // Brackets an IPv6 address, so that a port can follow it.
+    templates.add_filter("bracketed", |host: &str| match host.contains(':') {
+        true => format!("[{host}]"),
+        false => host.to_owned(),
+    });
+    templates
+        .add_function("fail", |why: String| Err::<String, _>(Error::new(ErrorKind::InvalidOperation, why)));
+    templates
+});
+
+impl Facts {
+    /// The facts of rank 0's first start, given each replica's address or name and what it shared.
+    /// Clones are cheap whatever the size of the gang.
+    pub fn new(hosts: Vec<String>, shared: &[serde_json::Value]) -> Self {
+        Self {
+            root: String::new(),
+            user: "muster".into(),
+            interface: "eth0".into(),
+            cpus: 1,
+            shared_ports: false,
+            restarts: 0,
+            replica: 0,
+            rank: 0,
+            local_rank: 0,
+            hosts: hosts.into(),
+            shared: Serde(shared).into(),
+        }
+    }
+
+    /// The same facts for one slot of one replica.
+    pub fn at(&self, replica: u32, local_rank: u32, slots: u32) -> Self {
+        let rank = replica.saturating_mul(slots).saturating_add(local_rank);
+        Self { replica, local_rank, rank, ..self.clone() }
+    }
+
+    fn context(&self) -> Value {
+        let Self {
+            root,
+            user,
+            interface,
+            cpus,
+            shared_ports,
+            restarts,
+            replica,
+            rank,
+            local_rank,
+            hosts,
+            shared,
+        } = self.clone();
+        context!(
+            root,
+            user,
+            interface,
+            cpus,
+            shared_ports,
+            restarts,
+            replica,
+            rank,
+            local_rank,
+            hosts,
+            shared
+        )
+    }
+}
+
+impl Text {
+    /// The text for a process whose variables `lookup` gives.
+    pub fn resolve<'a>(
+        &'a self,
+        facts: &Facts,
+        lookup: &dyn Fn(&str) -> Option<&'a str>,
+    ) -> Result<String, ResolveError> {
+        match self {
+            Self::Literal(text) => Ok(text.clone()),
+            Self::Template(source) => Ok(TEMPLATES.render_str(source, facts.context())?),
+            Self::Joined(parts) => parts.iter().map(|part| part.resolve(facts, lookup)).collect(),
+            Self::Expand(text) => {
+                let pieces = expand(text, lookup);
+                let length: usize = pieces.iter().map(|piece| piece.len()).sum();
+                if length < MAX_EXPANDED { Ok(pieces.concat()) } else { Err(ResolveError::TooLong) }
+            }
+        }
+    }
+
+    /// The text where no variable matters: a file's path or content.
+    pub fn render(&self, facts: &Facts) -> Result<String, ResolveError> {
+        self.resolve(facts, &|_| None)
+    }
+}
+
+impl Launch {
+    /// The process to start. Each variable sees the inherited ones and those before it; the words see all.
+    pub fn resolve(&self, facts: &Facts, inherited: &Environment) -> Result<Command, ResolveError> {
+        let mut env = Environment::new();
+        let resolve = |text: &Text, env: &Environment| {
+            text.resolve(facts, &|name| env.get(name).or_else(|| inherited.get(name)).map(String::as_str))
+        };
+        for variable in &self.env {
+            if !(variable.fallback && inherited.contains_key(&variable.name)) {
+                let value = resolve(&variable.value, &env)?;
+                env.insert(variable.name.clone(), value);
+            }
+        }
+        let words = self.command.iter().map(|word| resolve(word, &env)).collect::<Result<_, _>>()?;
+        Ok(Command { words, env })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Variable;
+
+    #[test]
+    fn each_process_gets_its_own_words_and_user_text_is_never_a_template() {
+        let launch = Launch {
+            command: vec![
+                Text::user("--to=$(URL)/$(RANK)"),
+                Text::literal("$(RANK)"),
+                Text::user("{{rank}}$"),
+            ],
+            env: vec![
+                Variable::new("RANK", Text::template("{{rank}}")),
+                Variable::new(
+                    "URL",
+                    Text::Joined(vec![Text::template("{{hosts[0]|bracketed}}:"), Text::user("$(P)")]),
+                ),
+                Variable { fallback: true, ..Variable::new("P", Text::literal(1)) },
+            ],
+        };
+        let launch: Launch = serde_json::from_str(&serde_json::to_string(&launch).unwrap()).unwrap();
+        let facts = Facts::new(vec!["fd00::1".into(), "fd00::2".into()], &[]).at(1, 1, 2);
+        let command = launch.resolve(&facts, &Environment::from([("P".into(), "80".into())])).unwrap();
+        assert_eq!(command.words, ["--to=[fd00::1]:80/3", "$(RANK)", "{{rank}}$"]);
+        assert!(!command.env.contains_key("P"));
+    }
+
+    #[test]
+    fn references_cannot_grow_without_bound() {
+        let doubling = Variable::new("A", Text::user("$(A)$(A)"));
+        let launch = Launch { command: vec![], env: vec![doubling; 64] };
+        let result = launch.resolve(&Facts::new(vec![], &[]), &Environment::new());
+        assert!(matches!(result, Err(ResolveError::TooLong)));
+    }
+
+    #[test]
+    fn a_template_can_fail_in_its_own_words() {
+        let error = Text::template("{{ fail('no devices') }}").render(&Facts::new(vec![], &[])).unwrap_err();
+        assert_eq!(error.to_string(), "no devices");
+    }
+}
