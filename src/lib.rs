@@ -3,7 +3,10 @@
 mod agent;
 pub mod api;
 mod cli;
+mod plan;
 mod protocol;
+mod render;
+mod scheduling;
 
 #[doc(hidden)]
 pub use {agent::main as agent_main, cli::main as cli_main};

@@ -135,7 +135,7 @@ impl Text {
             Self::Expand(text) => {
                 let pieces = expand(text, lookup);
                 let length: usize = pieces.iter().map(|piece| piece.len()).sum();
-                if length < MAX_EXPANDED { Ok(pieces.concat()) } else { Err(ResolveError::TooLong) }
+                if length < MAX_EXPANDED { Ok(join(&pieces)) } else { Err(ResolveError::TooLong) }
             }
         }
     }
@@ -144,6 +144,20 @@ impl Text {
     pub fn render(&self, facts: &Facts) -> Result<String, ResolveError> {
         self.resolve(facts, &|_| None)
     }
+}
+
+/// Joins expanded text so that `$(MASTER_ADDR):$(MASTER_PORT)` parses on IPv6 as it does on IPv4.
+fn join(pieces: &[&str]) -> String {
+    let mut text = String::new();
+    for (at, piece) in pieces.iter().enumerate() {
+        let before_port = pieces.get(at + 1).is_some_and(|next| next.starts_with(':'));
+        if before_port && piece.parse::<std::net::Ipv6Addr>().is_ok() {
+            text.extend(["[", piece, "]"]);
+        } else {
+            text += piece;
+        }
+    }
+    text
 }
 
 impl Launch {
@@ -191,6 +205,13 @@ mod tests {
         let command = launch.resolve(&facts, &Environment::from([("P".into(), "80".into())])).unwrap();
         assert_eq!(command.words, ["--to=[fd00::1]:80/3", "$(RANK)", "{{rank}}$"]);
         assert!(!command.env.contains_key("P"));
+    }
+
+    #[test]
+    fn an_ipv6_address_is_bracketed_before_a_port() {
+        let text = Text::user("tcp://$(A):80 $(A) [$(A)]:80");
+        let resolved = text.resolve(&Facts::new(vec![], &[]), &|_| Some("fd00::1")).unwrap();
+        assert_eq!(resolved, "tcp://[fd00::1]:80 fd00::1 [fd00::1]:80");
     }
 
     #[test]

@@ -1,0 +1,182 @@
+//! What each family of devices needs from a pod. A family is one file and one arm of [`plan`].
+
+mod gpu;
+mod ipu;
+mod npu;
+mod tpu;
+
+use serde_json::{Value, json};
+
+use super::environment::Variables;
+use super::findings::one_of;
+use super::template::PodSettings;
+use super::{Findings, Identity, merge};
+use crate::api::AcceleratorType::{CPU, GPU, IPU, NPU, TPU};
+use crate::api::{Accelerator, AcceleratorType, TrainingJobSpec};
+use crate::protocol::{File, Share};
+
+const MAX_REPLICAS: u32 = 10_000;
+
+/// A job's devices, and what comes with them.
+#[derive(Clone, Debug)]
+pub struct Devices {
+    pub family: AcceleratorType,
+    /// Devices per replica.
+    pub count: u32,
+    pub replicas: u32,
+    pub request: Request,
+    /// Selectors, tolerations and the like, as a pod template.
+    pub template: Value,
+    /// Replicas per TPU slice, where a slice has several.
+    pub(super) slice_size: Option<u32>,
+    pub(super) env: Variables,
+    /// Variables that only a process that is one rank may have.
+    pub(super) rank_env: Variables,
+    pub(super) files: Vec<File>,
+    pub(super) share: Option<Share>,
+    /// Files that a dead rank leaves in the way of the next.
+    pub(super) leftovers: Vec<&'static str>,
+}
+
+/// How a pod asks for its devices.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    Nothing,
+    /// From a device plugin.
+    Resource(String),
+    /// Through Dynamic Resource Allocation, from this class.
+    Claim(String),
+}
+
+/// What a family has to go on.
+struct Given<'a> {
+    accelerator: &'a Accelerator,
+    spec: &'a TrainingJobSpec,
+    identity: &'a Identity,
+    pod: &'a PodSettings,
+    /// The site's node label for the model.
+    model_label: Option<&'a str>,
+}
+
+pub fn type_of(spec: &TrainingJobSpec) -> AcceleratorType {
+    spec.accelerator.as_ref().and_then(|accelerator| accelerator.type_).unwrap_or(CPU)
+}
+
+pub fn plan(
+    spec: &TrainingJobSpec,
+    identity: &Identity,
+    pod: &PodSettings,
+    model_label: Option<&str>,
+    findings: &mut Findings,
+) -> Devices {
+    let accelerator = &spec.accelerator.clone().unwrap_or_default();
+    let given = Given { accelerator, spec, identity, pod, model_label };
+    check_fields(accelerator, type_of(spec), findings);
+    let mut devices = match type_of(spec) {
+        CPU => Devices { count: 0, ..Devices::new(&given, None) },
+        GPU => gpu::plan(&given, findings),
+        TPU => tpu::plan(&given, findings),
+        NPU => npu::plan(&given, findings),
+        IPU => ipu::plan(&given),
+    };
+    if !(1..=MAX_REPLICAS).contains(&spec.replicas.unwrap_or(1)) {
+        findings.refuse("spec.replicas", "must be from 1 to 10,000");
+    }
+    devices.replicas = devices.replicas.clamp(1, MAX_REPLICAS);
+    devices
+}
+
+/// The family of a device plugin's resource, if muster knows it.
+pub fn family_of(resource: &str) -> Option<AcceleratorType> {
+    let prefixes = [
+        (GPU, &["nvidia.com/mig-", "nvidia.com/gpu.", "gpu.intel.com/xe"][..]),
+        (NPU, &["huawei.com/Ascend", "huawei.com/npu", npu::NEURON, npu::GAUDI]),
+        (TPU, &[tpu::RESOURCE]),
+        (IPU, &[ipu::RESOURCE]),
+    ];
+    let by_prefix =
+        prefixes.iter().find(|(_, known)| known.iter().any(|prefix| resource.starts_with(prefix)));
+    by_prefix.map(|(family, _)| *family).or(gpu::RESOURCES.contains(&resource).then_some(GPU))
+}
+
+fn check_fields(given: &Accelerator, family: AcceleratorType, findings: &mut Findings) {
+    let any = &[GPU, TPU, NPU, IPU][..];
+    let fields = [
+        ("count", given.count.is_some(), any),
+        ("resourceName", given.resource_name.is_some(), any),
+        ("deviceClassName", given.device_class_name.is_some(), any),
+        ("vendor", given.vendor.is_some(), &[GPU, NPU]),
+        ("model", given.model.is_some(), &[GPU, TPU, NPU]),
+        ("topology", given.topology.is_some(), &[TPU]),
+        ("slices", given.slices.is_some(), &[TPU]),
+        ("rankTable", given.rank_table.is_some(), &[NPU]),
+        ("vipu", given.vipu.is_some(), &[IPU]),
+    ];
+    for (field, _, families) in fields.iter().filter(|(_, set, families)| *set && !families.contains(&family))
+    {
+        let message = format!("this is only for type {}: remove it or change the type", one_of(*families));
+        findings.refuse(format!("spec.accelerator.{field}"), message);
+    }
+    if given.resource_name.is_some() && given.device_class_name.is_some() {
+        let message = "devices come from a device plugin or from a claim: remove this or resourceName";
+        findings.refuse("spec.accelerator.deviceClassName", message);
+    }
+    if given.resource_name.as_ref().is_some_and(|name| !name.contains('/')) {
+        findings.refuse(
+            "spec.accelerator.resourceName",
+            "needs its vendor's domain, as in nvidia.com/mig-1g.10gb",
+        );
+    }
+}
+
+impl Devices {
+    /// Devices that need no more than `resource`, or whatever the job names in its place.
+    fn new(given: &Given, resource: Option<&str>) -> Self {
+        let Accelerator { count, resource_name, device_class_name, .. } = given.accelerator;
+        let request = match (device_class_name, resource_name.as_deref().or(resource)) {
+            (Some(class), _) => Request::Claim(class.clone()),
+            (None, Some(resource)) => Request::Resource(resource.into()),
+            (None, None) => Request::Nothing,
+        };
+        Self {
+            family: type_of(given.spec),
+            count: count.unwrap_or(1).clamp(1, 1024),
+            replicas: given.spec.replicas.unwrap_or(1),
+            request,
+            template: json!({}),
+            slice_size: None,
+            env: Variables::default(),
+            rank_env: Variables::default(),
+            files: Vec::new(),
+            share: None,
+            leftovers: Vec::new(),
+        }
+    }
+
+    /// Device nodes are tainted with their resource's name, by convention.
+    fn tolerate(&mut self, taint: &str) {
+        self.place(json!({"tolerations": [{"key": taint, "operator": "Exists", "effect": "NoSchedule"}]}));
+    }
+
+    fn select(&mut self, label: &str, value: &str) {
+        self.place(json!({"nodeSelector": {label: value}}));
+    }
+
+    fn place(&mut self, spec: Value) {
+        merge(&mut self.template, &json!({"spec": spec}));
+    }
+
+    pub fn total(&self) -> u32 {
+        self.count.saturating_mul(self.replicas)
+    }
+
+    /// For `kubectl get`: `32 GPU`, or `CPU`.
+    pub fn summary(&self) -> String {
+        if self.family == CPU { CPU.to_string() } else { format!("{} {}", self.total(), self.family) }
+    }
+
+    /// What sets one replica of one gang apart from the others, as a pod template.
+    pub fn template_for(&self, replica: u32, gang: &str) -> Value {
+        self.slice_size.map_or(Value::Null, |size| tpu::own_node_pool(&format!("{gang}-{}", replica / size)))
+    }
+}

@@ -1,0 +1,116 @@
+//! Hyperparameters: the given ones, those derived from them, and their spelling as arguments.
+
+mod arguments;
+mod derived;
+mod hydra;
+mod spelling;
+
+use serde_json::{Map, Value};
+
+pub use self::arguments::arguments;
+pub use self::derived::{Totals, derive};
+pub use self::spelling::json;
+use super::Findings;
+use crate::api::TrainingJobSpec;
+
+const MAX_KEYS: usize = 1000;
+const MAX_BYTES: usize = 64 << 10;
+const MAX_DEPTH: usize = 32;
+
+/// Keys and values, sorted by key, with no null under any key.
+pub type Hyperparameters = Map<String, Value>;
+
+/// The hyperparameters that the job states, or none if they pass a limit.
+pub fn given(spec: &TrainingJobSpec, findings: &mut Findings) -> Hyperparameters {
+    let mut all = Hyperparameters::new();
+    for (key, value) in spec.hyperparameters.iter().filter(|(_, value)| !value.is_null()) {
+        match check_key(key).and_then(|()| check_value(value, 1)) {
+            Ok(()) => drop(all.insert(key.clone(), without_nulls(value))),
+            Err(message) => findings.refuse(format!("spec.hyperparameters.{key}"), message),
+        }
+    }
+    if let Err(message) = check_size(&all) {
+        findings.refuse("spec.hyperparameters", message);
+        all.clear();
+    }
+    all
+}
+
+/// kubectl drops a null under a key whenever it patches, so it can only ever mean "absent".
+pub fn without_nulls(value: &Value) -> Value {
+    match value {
+        Value::Object(fields) => {
+            let present = fields.iter().filter(|(_, value)| !value.is_null());
+            present.map(|(key, value)| (key.clone(), without_nulls(value))).collect()
+        }
+        Value::Array(items) => items.iter().map(without_nulls).collect(),
+        scalar => scalar.clone(),
+    }
+}
+
+fn check_size(all: &Hyperparameters) -> Result<(), String> {
+    if all.len() > MAX_KEYS || json(all).len() > MAX_BYTES {
+        return Err(format!(
+            "the limit is {MAX_KEYS} keys and {} KiB: move the bulk to a file",
+            MAX_BYTES >> 10
+        ));
+    }
+    Ok(())
+}
+
+fn check_key(key: &str) -> Result<(), String> {
+    match key {
+        "true" | "false" => Err(format!(
+            "kubectl reads the bare keys y, n, yes, no, on and off as {key}: put the key in quotes"
+        )),
+        "" => Err("has an empty key: name it".into()),
+        _ => check_text(key),
+    }
+}
+
+fn check_text(text: &str) -> Result<(), String> {
+    if text.contains('\0') {
+        Err("holds a NUL character, which no process can be given".into())
+    } else {
+        Ok(())
+    }
+}
+
+fn check_value(value: &Value, depth: usize) -> Result<(), String> {
+    match value {
+        _ if depth > MAX_DEPTH => Err(format!("is nested deeper than {MAX_DEPTH} levels: flatten it")),
+        Value::String(text) => check_text(text),
+        Value::Array(items) => items.iter().try_for_each(|item| check_value(item, depth + 1)),
+        Value::Object(fields) => fields
+            .iter()
+            .try_for_each(|(key, value)| check_key(key).and_then(|()| check_value(value, depth + 1))),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::fixtures::*;
+
+    #[test]
+    fn nulls_are_left_out_of_the_json() {
+        let plan = planned("hyperparameters: {lr: 1.0e-5, opt: {a: 1}}");
+        assert_env(&started(&plan, 0, 0), r#"MUSTER_HYPERPARAMETERS={"lr":0.00001,"opt":{"a":1}}"#);
+        let nested = serde_json::json!({"a": null, "b": [null, {"c": null}]});
+        assert_eq!(super::without_nulls(&nested), serde_json::json!({"b": [null, {}]}));
+    }
+
+    #[test]
+    fn what_cannot_arrive_whole_is_refused() {
+        assert_refused("hyperparameters: {'true': 1}", "spec.hyperparameters.true", "in quotes");
+        assert_refused("hyperparameters: {grid: {'false': 1}}", "spec.hyperparameters.grid", "in quotes");
+        assert_refused(r#"hyperparameters: {a: "\0"}"#, "spec.hyperparameters.a", "NUL");
+        let deep = format!("hyperparameters: {{a: {}{}}}", "[".repeat(33), "]".repeat(33));
+        assert_refused(&deep, "spec.hyperparameters.a", "32 levels");
+        assert_refused(
+            &format!("hyperparameters: {{a: {}}}", "x".repeat(70_000)),
+            "spec.hyperparameters",
+            "64 KiB",
+        );
+    }
+}

@@ -1,0 +1,35 @@
+//! Values as text. Numbers are in plain decimal, because `int("1e6")` and `int("32.0")` fail in Python.
+
+use std::io;
+
+use serde::Serialize;
+use serde_json::{Number, Value};
+
+pub fn number(number: &Number) -> String {
+    number.as_f64().filter(|_| number.is_f64()).map_or_else(|| number.to_string(), |float| float.to_string())
+}
+
+/// One argument: a string as it is, a boolean as Python writes it, a list or an object as JSON.
+pub fn word(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Bool(true) => "True".into(),
+        Value::Bool(false) => "False".into(),
+        other => json(other),
+    }
+}
+
+/// Compact JSON.
+pub fn json(value: &impl Serialize) -> String {
+    let mut serializer = serde_json::Serializer::with_formatter(Vec::new(), PlainNumbers);
+    let written = value.serialize(&mut serializer).map(|()| serializer.into_inner());
+    written.ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
+}
+
+struct PlainNumbers;
+
+impl serde_json::ser::Formatter for PlainNumbers {
+    fn write_f64<W: io::Write + ?Sized>(&mut self, writer: &mut W, value: f64) -> io::Result<()> {
+        write!(writer, "{value}")
+    }
+}

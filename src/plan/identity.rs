@@ -1,0 +1,143 @@
+//! The names of a job's objects. They are fixed, so making one twice does no harm.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::Value;
+
+use super::Findings;
+use super::hyperparameters::without_nulls;
+use crate::api::EDITABLE_FIELDS;
+
+/// One run of one job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub name: String,
+    pub namespace: Option<String>,
+    /// Empty for a job that is in no cluster.
+    pub uid: String,
+    pub run: u32,
+}
+
+impl Identity {
+    pub fn new(metadata: &ObjectMeta, run: u32) -> Self {
+        Self {
+            name: metadata
+                .name
+                .clone()
+                .or_else(|| Some(metadata.generate_name.clone()? + "xxxxx"))
+                .unwrap_or_default(),
+            namespace: metadata.namespace.clone(),
+            uid: metadata.uid.clone().unwrap_or_default(),
+            run,
+        }
+    }
+
+    pub(super) fn check(&self, findings: &mut Findings) {
+        let legal = |label: &str| {
+            let plain = label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+            plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
+        };
+        if self.name.len() > 63 {
+            findings.refuse("metadata.name", "is longer than 63 characters: shorten it");
+        } else if !self.name.split('.').all(legal) {
+            findings.refuse(
+                "metadata.name",
+                "must be lower-case letters and digits, with `-` or `.` between them",
+            );
+        }
+    }
+
+    /// What tells this attempt from every other.
+    pub fn gang(&self, attempt: u32) -> String {
+        digest(&format!("{}/{}/{attempt}", self.uid, self.run), 8)
+    }
+
+    pub fn pod(&self, replica: u32, attempt: u32) -> String {
+        format!("{}-{replica}-{}", self.name, self.gang(attempt))
+    }
+
+    /// The name of the Secret and of the headless Service, which last as long as the job.
+    pub fn lasting(&self) -> String {
+        format!("{}-{}", self.stem(), digest(&format!("{}/{}", self.name, self.uid), 6))
+    }
+
+    pub fn leader_service(&self) -> String {
+        format!("{}-leader", self.lasting())
+    }
+
+    /// The name of objects whose content follows the spec.
+    pub fn of_run(&self) -> String {
+        format!("{}-{}", self.lasting(), self.run)
+    }
+
+    pub fn hostname(&self, replica: u32) -> String {
+        format!("{}-{replica}", self.stem())
+    }
+
+    /// Each replica's DNS name, relative to the namespace so that the cluster's domain does not matter.
+    pub fn hosts(&self, replicas: u32) -> Vec<String> {
+        if replicas == 1 {
+            return vec!["localhost".into()];
+        }
+        let (stem, service) = (self.stem(), self.lasting());
+        (0..replicas).map(|replica| format!("{stem}-{replica}.{service}")).collect()
+    }
+
+    /// The job's name as the start of a Service's, which has no dots and begins with a letter.
+    pub(super) fn stem(&self) -> String {
+        let prefix = if self.name.starts_with(|first: char| first.is_ascii_lowercase()) { "" } else { "j" };
+        let plain = self.name.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '-' });
+        let stem: String = prefix.chars().chain(plain).take(40).collect();
+        stem.trim_end_matches('-').to_owned()
+    }
+}
+
+/// The first hexadecimal digits of a SHA-256.
+pub fn digest(text: &str, digits: usize) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+    let hex = hash.as_ref().iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    hex.filter_map(|digit| char::from_digit(digit.into(), 16)).take(digits).collect()
+}
+
+/// A hash of what runs. It is over the JSON that the user wrote, so that no upgrade of muster changes it.
+pub fn spec_hash(spec: &Value) -> String {
+    let mut spec = without_nulls(spec);
+    if let Some(fields) = spec.as_object_mut() {
+        fields.retain(|field, _| !EDITABLE_FIELDS.contains(&field.as_str()));
+    }
+    digest(&spec.to_string(), 16)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn any_job_name_gives_legal_service_and_host_names() {
+        for name in ["7b-sft", "llama3.1", &"a".repeat(63), &format!("{}.{}", "1".repeat(38), "b".repeat(24))]
+        {
+            let identity = Identity { name: name.into(), namespace: None, uid: "u".into(), run: u32::MAX };
+            for label in [identity.leader_service(), identity.of_run(), identity.hostname(9999)] {
+                assert!(label.len() <= 63 && !label.contains('.'), "{label}");
+                assert!(label.starts_with(|first: char| first.is_ascii_lowercase()), "{label}");
+            }
+        }
+    }
+
+    /// Running jobs hold this hash. If it changed, an upgrade would start them all again.
+    #[test]
+    fn the_spec_hash_is_fixed_and_ignores_editable_fields() {
+        let spec = json!({"image": "i", "hyperparameters": {"lr": 0.1, "a": 1}, "command": ["x"]});
+        let canonical = r#"{"command":["x"],"hyperparameters":{"a":1,"lr":0.1},"image":"i"}"#;
+        assert_eq!(spec_hash(&spec), digest(canonical, 16));
+        assert_eq!(digest("abc", 16), "ba7816bf8f01cfea");
+
+        let mut edited = spec.clone();
+        edited["suspend"] = true.into();
+        edited["hyperparameters"]["unset"] = Value::Null;
+        assert_eq!(spec_hash(&edited), spec_hash(&spec));
+        edited["replicas"] = 1.into();
+        assert_ne!(spec_hash(&edited), spec_hash(&spec));
+    }
+}

@@ -1,0 +1,105 @@
+//! `Driver`: one program in replica 0 starts all ranks, through the agent as its remote shell.
+//!
+//! The settings of Open MPI 4, Open MPI 5, MPICH and Intel MPI do not clash, so all four are made.
+
+use super::{Recipe, Request, Variables, pytorch};
+use crate::api::AcceleratorType;
+use crate::plan::work::{HOSTFILE, hostfile};
+use crate::protocol::{REMOTE_SHELL, Start, Text};
+
+const MPICH_HOSTFILE: &str = "/muster/hostfile.mpich";
+const INTEL_HOSTFILE: &str = "/muster/hostfile.intel";
+const SESSIONS: &str = "/muster/tmp";
+/// Commands written for an MPIJob name the hostfile in this folder.
+const MPIJOB_FOLDER: &str = "/etc/mpi";
+
+pub fn recipe(request: &Request, command: Vec<Text>) -> Recipe {
+    let slots = request.shape.slots;
+    let mut env = pytorch::master_variables(request);
+    // A longer list might not fit in a variable, and then no process could start.
+    if request.devices.replicas <= 3000 {
+        env.defer("POPRUN_HOSTS", Text::template("{{hosts|join(',')}}"));
+    }
+    open_mpi(&mut env);
+    hydra(&mut env, slots);
+    if request.devices.family == AcceleratorType::IPU {
+        env.defer_suggestion("TF_POPLAR_EXEC_CACHE", Text::user("$(POPLAR_EXECUTABLE_CACHE_DIR)"));
+    }
+    let mut files = vec![hostfile(MPICH_HOSTFILE, &format!(":{slots}")), hostfile(INTEL_HOSTFILE, "")];
+    if !request.pod.mounts_over(MPIJOB_FOLDER) {
+        files.push(hostfile(&format!("{MPIJOB_FOLDER}/hostfile"), &format!(" slots={slots}")));
+    }
+    let folders = vec![Text::path(SESSIONS)];
+    Recipe {
+        start: Start::Leader,
+        command,
+        env,
+        folders,
+        files,
+        scratch: vec![MPIJOB_FOLDER],
+        ..Recipe::default()
+    }
+}
+
+/// Version 5 ignores the names of version 4, and would run every rank in the first pod and exit 0.
+fn open_mpi(env: &mut Variables) {
+    for (four, five, value) in [
+        ("plm_rsh_agent", "plm_ssh_agent", Text::path(REMOTE_SHELL)),
+        ("orte_default_hostfile", "prte_default_hostfile", Text::path(HOSTFILE)),
+        ("plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn", Text::literal(1)),
+        // The root may be read-only.
+        ("orte_tmpdir_base", "prte_tmpdir_base", Text::path(SESSIONS)),
+    ] {
+        env.defer(&format!("OMPI_MCA_{four}"), value.clone());
+        env.defer(&format!("PRTE_MCA_{five}"), value);
+    }
+    // Pods of one node would each pin their first rank to the same core.
+    env.defer_suggestion("OMPI_MCA_hwloc_base_binding_policy", Text::literal("none"));
+    env.defer_suggestion("PRTE_MCA_hwloc_default_binding_policy", Text::literal("none"));
+    // Otherwise the daemon leaves the remote shell, which then cannot end it when the caller dies.
+    env.defer("OMPI_MCA_orte_leave_session_attached", Text::literal(1));
+    env.defer("OMPI_ALLOW_RUN_AS_ROOT", Text::literal(1));
+    env.defer("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", Text::literal(1));
+}
+
+/// MPICH's launcher, and Intel's fork of it.
+fn hydra(env: &mut Variables, slots: u32) {
+    for (name, value) in [
+        ("HYDRA_LAUNCHER", Text::literal("rsh")),
+        ("HYDRA_LAUNCHER_EXEC", Text::path(REMOTE_SHELL)),
+        ("HYDRA_HOST_FILE", Text::path(MPICH_HOSTFILE)),
+        ("I_MPI_HYDRA_BOOTSTRAP", Text::literal("rsh")),
+        ("I_MPI_HYDRA_BOOTSTRAP_EXEC", Text::path(REMOTE_SHELL)),
+        ("I_MPI_HYDRA_HOST_FILE", Text::path(INTEL_HOSTFILE)),
+        ("I_MPI_PERHOST", Text::literal(slots)),
+    ] {
+        env.defer(name, value);
+    }
+    // Workers would call back by the driver's short host name, which they cannot resolve.
+    env.defer_suggestion("HYDRA_IFACE", Text::template("{{interface}}"));
+    env.defer_suggestion("I_MPI_HYDRA_IFACE", Text::template("{{interface}}"));
+    env.defer_suggestion("I_MPI_PIN", Text::literal("off"));
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::fixtures::*;
+
+    #[test]
+    fn a_driver_gets_the_hosts_in_each_dialect_and_no_rank() {
+        let plan = planned("command: [mpirun, x], replicas: 2, launcher: {processesPerReplica: 3}");
+        let driver = started(&plan, 0, 0);
+        assert_env(
+            &driver,
+            "POPRUN_HOSTS=10.0.0.1,10.0.0.2 MASTER_ADDR=10.0.0.1 I_MPI_PERHOST=3 USER=muster !RANK !WORLD_SIZE",
+        );
+        for (variable, content) in [
+            ("OMPI_MCA_orte_default_hostfile", "10.0.0.1 slots=3\n10.0.0.2 slots=3\n"),
+            ("PRTE_MCA_prte_default_hostfile", "10.0.0.1 slots=3\n10.0.0.2 slots=3\n"),
+            ("HYDRA_HOST_FILE", "10.0.0.1:3\n10.0.0.2:3\n"),
+            ("I_MPI_HYDRA_HOST_FILE", "10.0.0.1\n10.0.0.2\n"),
+        ] {
+            assert_eq!(written(&plan, &met(&plan, &[]), &driver.env[variable]).unwrap(), content);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! How a command becomes ranks. A launcher is one file and one arm of [`recipe`].
+
+mod command;
+mod driver;
+mod infer;
+mod jax;
+mod mpi;
+mod pitfalls;
+mod poprun;
+mod pytorch;
+mod sagemaker;
+mod tensorflow;
+mod xla;
+
+pub use self::command::hides_exit_codes;
+use super::environment::Variables;
+use super::findings::one_of;
+use super::hyperparameters::Hyperparameters;
+use super::template::PodSettings;
+use super::{Devices, Findings, Identity};
+use crate::api::LauncherType::{Driver, JAX, MPI, PerDevice, PerPod, Poprun, SageMaker, TensorFlow, XLA};
+use crate::api::{Launcher, LauncherType, TrainingJobSpec};
+use crate::protocol::{File, Start, Text};
+
+/// The launcher and the number of ranks. Derived hyperparameters need these, and the command needs those.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub launcher: LauncherType,
+    pub agent: bool,
+    /// Ranks per replica.
+    pub slots: u32,
+    /// Ranks in total.
+    pub processes: u32,
+}
+
+/// What a launcher has to go on.
+pub struct Request<'a> {
+    pub spec: &'a TrainingJobSpec,
+    pub identity: &'a Identity,
+    pub devices: &'a Devices,
+    pub hyperparameters: &'a Hyperparameters,
+    pub pod: &'a PodSettings,
+    pub shape: Shape,
+    pub port: u16,
+}
+
+/// What a launcher needs done.
+#[derive(Default)]
+pub struct Recipe {
+    pub start: Start,
+    pub command: Vec<Text>,
+    /// What each rank runs, if `command` starts the rank wrapper.
+    pub rank_command: Option<Vec<Text>>,
+    pub env: Variables,
+    pub folders: Vec<Text>,
+    pub files: Vec<File>,
+    /// Folders outside the agent's own that it must be able to write.
+    pub scratch: Vec<&'static str>,
+    pub failure_file: Option<Text>,
+}
+
+pub fn shape(
+    spec: &TrainingJobSpec,
+    devices: &Devices,
+    hyperparameters: &Hyperparameters,
+    findings: &mut Findings,
+) -> Shape {
+    let given = settings(spec);
+    let usual_slots = given.processes_per_replica.unwrap_or(devices.count).clamp(1, 1024);
+    let launcher = given.type_.unwrap_or_else(|| infer::launcher(spec, devices, usual_slots, findings));
+    check_fields(&given, launcher, findings);
+    let (slots, processes) = match launcher {
+        PerDevice | PerPod | Driver | XLA => (usual_slots, None),
+        JAX | TensorFlow => (1, None),
+        MPI => (usual_slots, given.processes.map(|total| ("spec.launcher.processes".into(), total))),
+        Poprun => (poprun::instances_per_replica(&given, devices, findings), None),
+        SageMaker => sagemaker::size(hyperparameters, usual_slots, findings),
+    };
+    let processes = mpi::total(slots, devices.replicas, processes, findings);
+    Shape { launcher, agent: has_agent(spec), slots, processes }
+}
+
+pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
+    let Request { spec, shape, .. } = request;
+    let recipe = match shape.launcher {
+        PerDevice => pytorch::per_device(request, command::line(request, findings)),
+        PerPod => pytorch::per_pod(request, command::line(request, findings)),
+        Driver => driver::recipe(request, command::line(request, findings)),
+        MPI => mpi::recipe(request, command::line(request, findings), Vec::new()),
+        Poprun => poprun::recipe(request, command::line(request, findings)),
+        XLA => xla::recipe(request, findings),
+        JAX => jax::recipe(request, command::line(request, findings)),
+        TensorFlow => tensorflow::recipe(request, command::line(request, findings)),
+        SageMaker => sagemaker::recipe(request, findings),
+    };
+    pitfalls::check(request, &recipe, findings);
+
+    let several = recipe.start == Start::EachSlot && shape.slots > 1;
+    if !shape.agent && (several || recipe.start == Start::Leader || !recipe.files.is_empty()) {
+        refuse_without_agent("spec.launcher.type", spec, findings);
+    } else if !shape.agent && settings(spec).agent == Some(true) {
+        refuse_without_agent("spec.launcher.agent", spec, findings);
+    }
+    recipe
+}
+
+fn settings(spec: &TrainingJobSpec) -> Launcher {
+    spec.launcher.clone().unwrap_or_default()
+}
+
+/// The agent cannot know an image's entry point, so it needs a command. SageMaker's has a default.
+pub fn has_agent(spec: &TrainingJobSpec) -> bool {
+    let given = settings(spec);
+    given.agent != Some(false) && (!spec.command.is_empty() || given.type_ == Some(SageMaker))
+}
+
+pub fn is_jax(spec: &TrainingJobSpec) -> bool {
+    settings(spec).type_ == Some(JAX)
+}
+
+pub fn refuse_without_agent(field: &str, spec: &TrainingJobSpec, findings: &mut Findings) {
+    let message = match settings(spec).agent {
+        Some(false) => "needs the agent: remove `agent: false` from spec.launcher",
+        _ => "needs the agent, which cannot know an image's entry point: set spec.command",
+    };
+    findings.refuse(field, message);
+}
+
+fn check_fields(given: &Launcher, launcher: LauncherType, findings: &mut Findings) {
+    let fields = [
+        ("args", !given.args.is_empty(), &[MPI, Poprun, SageMaker][..]),
+        ("processes", given.processes.is_some(), &[MPI]),
+        ("ipusPerModelReplica", given.ipus_per_model_replica.is_some(), &[Poprun]),
+        ("modelReplicas", given.model_replicas.is_some(), &[Poprun]),
+    ];
+    for (field, _, types) in fields.iter().filter(|(_, set, types)| *set && !types.contains(&launcher)) {
+        let message = format!("this is only for type {}: remove it or change the type", one_of(*types));
+        findings.refuse(format!("spec.launcher.{field}"), message);
+    }
+    if matches!(launcher, JAX | TensorFlow)
+        && given.processes_per_replica.is_some_and(|processes| processes > 1)
+    {
+        let message = format!("{launcher} drives all of a pod's devices from one process: remove it");
+        findings.refuse("spec.launcher.processesPerReplica", message);
+    }
+}

@@ -1,0 +1,261 @@
+//! Commands that are known to train alone, or to hang, and the words that mend them.
+
+use super::command::{Program, Words, base_name, first_operand, is_option, option_value, shell_script};
+use super::{Findings, Recipe, Request, mpi, settings};
+use crate::api::AcceleratorType;
+use crate::protocol::{Start, Text};
+
+const TORCHRUN_SWITCHES: [&str; 7] =
+    ["--standalone", "-m", "--module", "--no-python", "--run-path", "--virtual-local-rank", "--use-env"];
+const TORCHRUN_OPTIONS: &str = "help nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf standalone \
+    max-restarts monitor-interval start-method event-log-handler role module no-python run-path log-dir redirects tee \
+    local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters node-rank master-addr master-port local-addr \
+    logs-specs numa-binding signals-to-handle virtual-local-rank";
+
+const ACCELERATE_WORDS: &str = "--multi_gpu --num_machines $(MUSTER_REPLICAS) --machine_rank $(NODE_RANK) \
+    --num_processes $(MUSTER_PROCESSES) --main_process_ip $(MASTER_ADDR) --main_process_port $(MASTER_PORT)";
+const DEEPSPEED_WORDS: [(&str, &str); 4] = [
+    ("--hostfile", "$(MUSTER_HOSTFILE)"),
+    ("--node_rank", "$(NODE_RANK)"),
+    ("--master_addr", "$(MASTER_ADDR)"),
+    ("--master_port", "$(MASTER_PORT)"),
+];
+
+pub fn check(request: &Request, recipe: &Recipe, findings: &mut Findings) {
+    let words = Words::of(request.spec);
+    let several_pods = request.devices.replicas > 1;
+    check_nesting(request, recipe, &words, findings);
+    let mut lacks = |options: &[&str], fix: &str| {
+        if several_pods && !words.has(options) {
+            findings.refuse("spec.command", format!("would train in one pod only: add `{fix}`"));
+        }
+    };
+    match words.program {
+        Program::Horovodrun => lacks(
+            &["--hostfile", "-hostfile", "-H", "--hosts", "--host-discovery-script", "--config-file"],
+            "-np $(MUSTER_PROCESSES) --hostfile $(MUSTER_HOSTFILE)",
+        ),
+        Program::Poprun => lacks(&["--host", "-H"], "--host $(POPRUN_HOSTS)"),
+        Program::Deepspeed if several_pods => deepspeed(request, &words, findings),
+        Program::Torchrun => torchrun(request, recipe, &words, findings),
+        Program::Accelerate => accelerate(request, &words, findings),
+        Program::Shell if several_pods => {
+            let script = shell_script(&words).and_then(<[_]>::first).unwrap_or(&"");
+            if script.contains("torchrun") && script.contains("--standalone") {
+                findings.warn(
+                    "spec.command",
+                    "`torchrun --standalone` trains a copy in each pod: remove --standalone",
+                );
+            }
+        }
+        _ => {}
+    }
+    let args = settings(request.spec).args;
+    if !args.is_empty() && recipe.rank_command.is_none() {
+        findings
+            .refuse("spec.launcher.args", "are words for mpirun, which this job does not use: remove them");
+    } else if args.iter().any(|word| mpi::sets_count(word)) {
+        findings
+            .refuse("spec.launcher.args", "muster gives the number of ranks: set launcher.processes instead");
+    }
+}
+
+/// A launcher under a launcher starts the ranks many times over, or only in one pod.
+fn check_nesting(request: &Request, recipe: &Recipe, words: &Words, findings: &mut Findings) {
+    let per_rank = recipe.rank_command.is_some() || recipe.start == Start::EachSlot;
+    let several_pods = request.devices.replicas > 1;
+    let right = match words.program {
+        Program::Mpirun | Program::Horovodrun | Program::Poprun
+            if recipe.rank_command.is_some() || (recipe.start != Start::Leader && several_pods) =>
+        {
+            "Driver"
+        }
+        Program::Torchrun if recipe.start == Start::Leader && several_pods => "PerPod",
+        Program::Torchrun | Program::Accelerate | Program::Deepspeed | Program::Mpirun
+            if per_rank && request.shape.slots > 1 =>
+        {
+            if words.program == Program::Mpirun {
+                "Driver"
+            } else {
+                "PerPod"
+            }
+        }
+        _ => return,
+    };
+    let message =
+        format!("`{}` starts ranks itself: set it to {right}, or remove it", base_name(request.spec));
+    findings.refuse("spec.launcher.type", message);
+}
+
+fn torchrun(request: &Request, recipe: &Recipe, words: &Words, findings: &mut Findings) {
+    let (replicas, slots) = (request.devices.replicas, request.shape.slots);
+    let takes_value =
+        |option: &str| option != "--" && !TORCHRUN_SWITCHES.iter().any(|name| is_option(option, name));
+    let own = &words.rest[..first_operand(&words.rest, takes_value)];
+    let literal = |name| option_value(own, name).filter(|value| !value.contains("$("));
+    let mut alone = |option: &str| {
+        findings.refuse(
+            "spec.command",
+            format!("with {option}, torchrun hangs or trains alone: remove it, muster sets it"),
+        );
+    };
+    if replicas > 1 && own.contains(&"--standalone") {
+        alone("--standalone");
+    }
+    for option in ["--rdzv-endpoint", "--master-addr"] {
+        if replicas > 1
+            && literal(option).is_some_and(|host| host.starts_with("localhost") || host.starts_with("127."))
+        {
+            alone(&format!("{option} on loopback"));
+        }
+    }
+    if literal("--nnodes").and_then(|nodes| nodes.parse().ok()).is_some_and(|nodes: u32| nodes != replicas) {
+        alone(&format!("--nnodes other than {replicas}"));
+    }
+    if replicas > 1 && literal("--node-rank").is_some() {
+        alone("one --node-rank for all pods");
+    }
+    let follows_devices = |processes: &str| request.devices.count > 0 && ["auto", "gpu"].contains(&processes);
+    if literal("--nproc-per-node")
+        .is_some_and(|processes| processes.parse() != Ok(slots) && !follows_devices(processes))
+    {
+        let message = format!(
+            "--nproc-per-node overrides the {slots} planned: remove it and set launcher.processesPerReplica"
+        );
+        findings.warn("spec.command", message);
+    }
+
+    let flags = recipe.command.iter().filter_map(|word| match word {
+        Text::Literal(word) => word.strip_prefix("--")?.split('=').next(),
+        _ => None,
+    });
+    let keys = flags.filter(|key| !own.contains(&"--") && request.hyperparameters.contains_key(*key));
+    for key in keys.filter(|key| confuses_torchrun(key)) {
+        let message =
+            format!("torchrun takes --{key} for one of its own options: put `--` before the script's name");
+        findings.refuse(format!("spec.hyperparameters.{key}"), message);
+    }
+}
+
+/// argparse gives up on a flag that starts two of its options, even after the script's name.
+fn confuses_torchrun(key: &str) -> bool {
+    let spellings = TORCHRUN_OPTIONS.split(' ').flat_map(|name| [name.to_owned(), name.replace('-', "_")]);
+    let mut started: Vec<_> = spellings.filter(|name| name.starts_with(key)).collect();
+    started.dedup();
+    started.len() > 1 && !started.iter().any(|name| name == key)
+}
+
+fn accelerate(request: &Request, words: &Words, findings: &mut Findings) {
+    let Request { devices, shape, port, .. } = request;
+    if shape.processes == 1 || words.has(&["--num_processes"]) {
+        return;
+    }
+    let fix = format!("add `{ACCELERATE_WORDS}`");
+    if words.has(&["--config_file"]) {
+        if devices.replicas > 1 && !words.has(&["--machine_rank"]) {
+            findings
+                .warn("spec.command", format!("one config file cannot give each pod its own rank: {fix}"));
+        }
+    } else if devices.family == AcceleratorType::CPU {
+        findings.refuse(
+            "spec.command",
+            format!("on the CPU, `accelerate launch` trains independent copies: {fix}"),
+        );
+    } else if *port != 29500 && !words.has(&["--main_process_port"]) {
+        findings
+            .warn("spec.launcher.port", "accelerate ignores it: add `--main_process_port $(MASTER_PORT)`");
+    }
+}
+
+fn deepspeed(request: &Request, words: &Words, findings: &mut Findings) {
+    let has = |option: &str| words.has(&[option]) || (option == "--hostfile" && words.has(&["-H"]));
+    let per_pod = has("--no_ssh");
+    if !per_pod && (has("--hostfile") || request.pod.mounts_over("/job/hostfile")) {
+        return;
+    }
+    let missing = DEEPSPEED_WORDS.iter().filter(|(option, _)| !has(option));
+    let mut fix: Vec<_> = missing.map(|(option, value)| format!("{option} {value}")).collect();
+    fix.extend((!per_pod).then(|| "--no_ssh".into()));
+    if !fix.is_empty() {
+        findings.refuse(
+            "spec.command",
+            format!("deepspeed would train in one pod only: add `{}`", fix.join(" ")),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::fixtures::*;
+
+    fn spec(command: &str) -> String {
+        format!("replicas: 2, command: {:?}", command.split(' ').collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_command_that_trains_alone_is_refused_with_the_words_to_add() {
+        for (command, words) in [
+            ("torchrun --standalone x.py", "--standalone"),
+            ("python -m torch.distributed.run --rdzv_endpoint localhost:0 x.py", "loopback"),
+            ("torchrun --nnodes=1 x.py", "other than 2"),
+            ("torchrun --node_rank 0 x.py", "--node-rank"),
+            ("accelerate launch x.py", "--num_processes $(MUSTER_PROCESSES)"),
+            ("deepspeed x.py", "--hostfile $(MUSTER_HOSTFILE)"),
+            ("deepspeed --no_ssh --hostfile f x.py", "add `--node_rank $(NODE_RANK)"),
+            ("horovodrun -np 2 python x.py", "--hostfile"),
+            ("poprun python x.py", "--host $(POPRUN_HOSTS)"),
+        ] {
+            assert_refused(&spec(command), "spec.command", words);
+        }
+    }
+
+    #[test]
+    fn the_suggested_words_and_the_scripts_own_flags_pass() {
+        for command in [
+            &format!("accelerate launch {} x.py", super::ACCELERATE_WORDS),
+            "deepspeed --hostfile $(MUSTER_HOSTFILE) x.py",
+            "torchrun --nnodes 2 --node-rank $(NODE_RANK) x.py --standalone",
+        ] {
+            assert_eq!(planned(&spec(command)).warnings, []);
+        }
+    }
+
+    #[test]
+    fn a_launcher_under_a_launcher_is_refused() {
+        for (command, launcher, right) in [
+            ("torchrun x.py", "type: PerDevice, processesPerReplica: 2", "PerPod"),
+            ("torchrun x.py", "type: Driver", "PerPod"),
+            ("mpirun x", "type: MPI", "Driver"),
+            ("mpirun x", "type: PerPod", "Driver"),
+        ] {
+            assert_refused(
+                &format!("{}, launcher: {{{launcher}}}", spec(command)),
+                "spec.launcher.type",
+                right,
+            );
+        }
+    }
+
+    #[test]
+    fn a_hyperparameter_that_torchrun_would_take_is_refused() {
+        for key in ["r", "m", "d", "s", "l", "log", "node", "start", "run", "local", "master"] {
+            let hyperparameters = format!("hyperparameters: {{{key}: 8, lr: 1, role: x}}");
+            let field = format!("spec.hyperparameters.{key}");
+            assert_refused(&format!("{}, {hyperparameters}", spec("torchrun x.py")), &field, "`--`");
+            planned(&format!("{}, {hyperparameters}", spec("torchrun -- x.py")));
+        }
+        planned(&format!("{}, hyperparameters: {{lr: 1, role: x, steps: 2}}", spec("torchrun x.py")));
+    }
+
+    #[test]
+    fn what_is_only_suspect_gets_a_warning() {
+        assert_warned(
+            "replicas: 2, command: [sh, -c, torchrun --standalone x.py]",
+            "spec.command",
+            "--standalone",
+        );
+        assert_warned(&spec("torchrun --nproc_per_node=8 x.py"), "spec.command", "processesPerReplica");
+        let codes = format!("{}, failurePolicy: {{fatalExitCodes: [2]}}", spec("torchrun x.py"));
+        assert_warned(&codes, "spec.failurePolicy.fatalExitCodes", "into 1");
+    }
+}

@@ -1,0 +1,79 @@
+//! `XLA`: spawns a script's `_mp_fn` through torch_xla, on every local device or on one.
+
+use super::command::{self, Program, Words, python_script_index};
+use super::{Findings, Recipe, Request, pytorch};
+use crate::api::AcceleratorType;
+use crate::protocol::{Start, Text};
+
+pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
+    let Request { devices, shape, .. } = request;
+    let mut command = command::line(request, findings);
+    let words = Words::of(request.spec);
+    let script = python_script_index(&words.rest);
+    if words.program == Program::Python
+        && words.rest.get(script).is_some_and(|script| script.ends_with(".py"))
+    {
+        let spawn = ["-c", include_str!("xla_spawn.py"), if shape.slots == 1 { "one" } else { "all" }];
+        command.splice(script + 1..script + 1, spawn.map(Text::literal));
+    } else {
+        findings.refuse("spec.command", "the XLA launcher imports a script: write [python, script.py]");
+    }
+
+    let mut env = pytorch::pod_variables(request);
+    env.set("NUM_TPU_WORKERS", shape.slots);
+    match devices.family {
+        AcceleratorType::CPU => {
+            env.set("PJRT_DEVICE", "CPU");
+            env.set("CPU_NUM_DEVICES", shape.slots);
+            if devices.replicas > 1 {
+                findings.refuse(
+                    "spec.replicas",
+                    "on the CPU, torch_xla would train a copy in each pod: set it to 1",
+                );
+            }
+        }
+        AcceleratorType::GPU => {
+            env.set("PJRT_DEVICE", "CUDA");
+            env.set("GPU_NUM_DEVICES", shape.slots);
+        }
+        AcceleratorType::TPU => {
+            env.set("PJRT_DEVICE", "TPU");
+            if ![1, devices.count].contains(&shape.slots) {
+                let message = format!("torch_xla spawns on one chip or on all: set 1 or {}", devices.count);
+                findings.refuse("spec.launcher.processesPerReplica", message);
+            }
+        }
+        AcceleratorType::NPU | AcceleratorType::IPU => env.set("NEURONCORE_NUM_DEVICES", shape.slots),
+    }
+    // The runtime's process 0 serves the store, and need not be on worker 0.
+    if devices.slice_size.is_some() {
+        env.remove("MASTER_ADDR");
+    }
+    Recipe { start: Start::EachReplica, command, env, ..Recipe::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::fixtures::*;
+
+    const SLICE: &str = "accelerator: {type: TPU, model: v5e, topology: 4x4}";
+
+    #[test]
+    fn the_script_follows_the_spawner() {
+        let plan = planned(&format!(
+            "{SLICE}, command: [python, -u, x.py], hyperparameters: {{a: 1}}, launcher: {{type: XLA}}"
+        ));
+        let process = started(&plan, 1, 0);
+        assert_eq!(process.words[..3], ["python", "-u", "-c"]);
+        assert_eq!(process.words[4..], ["all", "x.py", "--a", "1"]);
+        assert_env(&process, "PJRT_DEVICE=TPU NUM_TPU_WORKERS=4 !MASTER_ADDR !LOCAL_RANK");
+    }
+
+    #[test]
+    fn what_torch_xla_cannot_do_is_refused() {
+        let two = format!("{SLICE}, launcher: {{type: XLA, processesPerReplica: 2}}");
+        assert_refused(&two, "spec.launcher.processesPerReplica", "1 or 4");
+        assert_refused("command: [python, -m, x], launcher: {type: XLA}", "spec.command", "script.py");
+        assert_refused("replicas: 2, launcher: {type: XLA}", "spec.replicas", "a copy in each pod");
+    }
+}

@@ -1,0 +1,102 @@
+//! The settings that may change under a running job, and the choice of scheduler and queue.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+
+use super::{Findings, Site, launcher};
+use crate::api::{FailurePolicy, GangScheduler, RestartStrategy, TrainingJob, TrainingJobSpec};
+use crate::protocol::Policy;
+
+/// The editable fields of a spec. They are read apart from the rest, which may no longer plan.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Controls {
+    pub failure_policy: FailurePolicy,
+    pub suspend: bool,
+    pub active_deadline_seconds: Option<u32>,
+    #[serde(rename = "podTTLSecondsAfterFinished")]
+    pub pod_ttl_seconds_after_finished: Option<u32>,
+    pub ttl_seconds_after_finished: Option<u32>,
+}
+
+impl Controls {
+    /// The restart budget. How the agent restarts and stops is in the plan's policy.
+    pub fn budget(&self) -> Policy {
+        budget(&self.failure_policy)
+    }
+
+    pub fn start_timeout_seconds(&self) -> u32 {
+        self.failure_policy.start_timeout_seconds.unwrap_or(1800)
+    }
+}
+
+fn budget(given: &FailurePolicy) -> Policy {
+    Policy {
+        max_restarts: given.max_restarts.unwrap_or(3),
+        fatal_exit_codes: given.fatal_exit_codes.clone(),
+        free_exit_codes: given.free_exit_codes.clone(),
+        ..Policy::default()
+    }
+}
+
+pub fn plan(job: &TrainingJob, agent: bool, grace_seconds: u32, findings: &mut Findings) -> Policy {
+    let given = job.spec.failure_policy.clone().unwrap_or_default();
+    let needs_agent = [
+        ("restartStrategy", given.restart_strategy == Some(RestartStrategy::InPlace)),
+        ("hangTimeoutSeconds", given.hang_timeout_seconds.is_some()),
+    ];
+    for (field, _) in needs_agent.iter().filter(|(_, set)| *set && !agent) {
+        launcher::refuse_without_agent(&format!("spec.failurePolicy.{field}"), &job.spec, findings);
+    }
+    if let Some(code) = given.free_exit_codes.iter().find(|code| given.fatal_exit_codes.contains(code)) {
+        findings
+            .refuse("spec.failurePolicy.freeExitCodes", format!("{code} is also fatal: keep it in one list"));
+    }
+    for (field, codes) in
+        [("fatalExitCodes", &given.fatal_exit_codes), ("freeExitCodes", &given.free_exit_codes)]
+    {
+        if !codes.is_empty() && launcher::hides_exit_codes(&job.spec) {
+            let message = "torchrun turns every exit code into 1: start the script with `python` instead";
+            findings.warn(format!("spec.failurePolicy.{field}"), message);
+        }
+    }
+    if job.spec.ttl_seconds_after_finished.is_some() {
+        let message = "a GitOps tool that heals drift runs a deleted job again, for ever: \
+                       under one, use podTTLSecondsAfterFinished";
+        findings.warn("spec.ttlSecondsAfterFinished", message);
+    }
+    Policy {
+        in_place: agent && given.restart_strategy != Some(RestartStrategy::Recreate),
+        hang_timeout_seconds: given.hang_timeout_seconds,
+        grace_seconds,
+        ..budget(&given)
+    }
+}
+
+pub fn gang(spec: &TrainingJobSpec, site: &Site, findings: &mut Findings) -> GangScheduler {
+    let given = spec.scheduling.clone().unwrap_or_default();
+    let gang = given.gang.or(site.gang).unwrap_or(GangScheduler::None);
+    if given.queue.is_some() && !matches!(gang, GangScheduler::Volcano | GangScheduler::KAI) {
+        let message = "only Volcano and KAI have queues: set scheduling.gang, \
+                       or for Kueue set the label kueue.x-k8s.io/queue-name";
+        findings.refuse("spec.scheduling.queue", message);
+    }
+    gang
+}
+
+/// A job's place in Kueue, from its labels.
+#[derive(Clone, Debug)]
+pub struct Queue {
+    pub name: String,
+    pub priority_class: Option<String>,
+    pub max_seconds: Option<u32>,
+}
+
+pub fn queue(metadata: &ObjectMeta) -> Option<Queue> {
+    let label = |name: &str| metadata.labels.as_ref()?.get(&format!("kueue.x-k8s.io/{name}")).cloned();
+    Some(Queue {
+        name: label("queue-name").filter(|name| !name.is_empty())?,
+        priority_class: label("priority-class"),
+        max_seconds: label("max-exec-time-seconds").and_then(|seconds| seconds.parse().ok()),
+    })
+}

@@ -1,0 +1,51 @@
+//! From a plan to Kubernetes objects, without I/O. They are JSON, so that fields newer than our libraries survive.
+
+mod pod;
+mod support;
+#[cfg(test)]
+mod tests;
+
+use serde_json::Value;
+
+pub use self::pod::Pods;
+pub use self::support::{needs_keys, supporting_objects};
+use crate::plan::Plan;
+use crate::protocol::{Counters, GANG_PORT, Gang, Orders, STATUS_PORT};
+
+/// The label that tells the pods of one attempt from those of every other.
+pub const GANG_LABEL: &str = "muster.dev/gang";
+/// The leader's annotation that carries edits to the failure policy into its pod.
+pub const POLICY_ANNOTATION: &str = "muster.dev/policy";
+
+/// What sets one attempt's pods apart.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub number: u32,
+    /// The run's counters so far.
+    pub counters: Counters,
+    /// The ClusterIP of the leader's Service.
+    pub leader_address: Option<String>,
+    /// What Kueue's admission adds, as a pod template.
+    pub placement: Value,
+}
+
+impl Attempt {
+    /// A run's first attempt, before any cluster has had a say.
+    pub fn first() -> Self {
+        Self { number: 1, counters: Counters::default(), leader_address: None, placement: Value::Null }
+    }
+}
+
+pub fn orders(plan: &Plan, attempt: &Attempt) -> Orders {
+    let name = (plan.replicas > 1).then(|| plan.identity.leader_service());
+    let gang = Gang {
+        id: plan.identity.gang(attempt.number),
+        replicas: plan.replicas,
+        leader: attempt.leader_address.iter().cloned().chain(name).collect(),
+        port: GANG_PORT,
+        status_port: STATUS_PORT,
+        // Whoever can learn the UID can read the job or its Events, where the same lines stand.
+        status_token: plan.identity.uid.clone(),
+    };
+    Orders { gang, policy: plan.policy.clone(), counters: attempt.counters, work: plan.work.clone() }
+}

@@ -1,0 +1,224 @@
+//! A gang's pods: layers of templates that all replicas share, then what sets each apart.
+
+use serde_json::{Value, json};
+
+use super::{Attempt, GANG_LABEL, POLICY_ANNOTATION, needs_keys, orders};
+use crate::api::{ATTEMPT_LABEL, MAIN_CONTAINER, REPLICA_LABEL, RUN_LABEL};
+use crate::plan::{Plan, Request, merge};
+use crate::protocol::{self, AGENT, Facts, GANG_PORT, ResolveError, STATUS_PORT, Text, escape};
+use crate::scheduling::{gang, owned};
+
+/// Renders replicas one at a time, so that a large gang is never in memory whole.
+pub struct Pods<'a> {
+    plan: &'a Plan,
+    attempt: u32,
+    shared: Value,
+    /// Before the gang has met, replicas go by their DNS names.
+    facts: Facts,
+}
+
+impl<'a> Pods<'a> {
+    pub fn new(plan: &'a Plan, attempt: &Attempt) -> Self {
+        let mut shared = base(plan, attempt);
+        for layer in [
+            &if plan.agent { agent(plan, attempt) } else { Value::Null },
+            &devices(plan),
+            &plan.devices.template,
+            &gang::membership(plan),
+            &plan.site_template,
+            &own_fields(plan),
+            &json!(plan.spec.pod_template),
+            &attempt.placement,
+        ] {
+            merge(&mut shared, layer);
+        }
+        let mut facts = Facts::new(plan.identity.hosts(plan.replicas), &[]);
+        facts.restarts = attempt.counters.starts;
+        Self { plan, attempt: attempt.number, shared, facts }
+    }
+
+    pub fn pod(&self, replica: u32) -> Result<Value, ResolveError> {
+        let (plan, identity) = (self.plan, &self.plan.identity);
+        let facts = self.facts.at(replica, 0, plan.work.slots);
+        let mut pod = self.shared.clone();
+        let policy =
+            (plan.agent && replica == 0).then(|| json!({POLICY_ANNOTATION: json!(plan.policy).to_string()}));
+        let own = json!({
+            "metadata": {
+                "name": identity.pod(replica, self.attempt),
+                "labels": {REPLICA_LABEL: replica.to_string()},
+                "annotations": policy,
+            },
+            "spec": {"hostname": identity.hostname(replica), "subdomain": (plan.replicas > 1).then(|| identity.lasting())},
+        });
+        merge(&mut pod, &own);
+        merge(&mut pod, &plan.devices.template_for(replica, &identity.gang(self.attempt)));
+
+        // The wiring goes first, so that the user's variables can refer to it.
+        let wiring = plan.wiring.iter().map(|set| Ok(variable(&set.name, &set.value.render(&facts)?)));
+        let mut trainer = json!({"env": wiring.collect::<Result<Vec<_>, ResolveError>>()?});
+        if plan.agent {
+            merge(
+                &mut trainer,
+                &json!({"env": [variable(protocol::REPLICA_VARIABLE, &replica.to_string())]}),
+            );
+        } else {
+            merge(&mut trainer, &plain_command(plan, &facts)?);
+        }
+        if let Some(shared) = pod.pointer_mut("/spec/containers/0") {
+            merge(&mut trainer, shared);
+            *shared = trainer;
+        }
+        Ok(pod)
+    }
+}
+
+fn base(plan: &Plan, attempt: &Attempt) -> Value {
+    let mut pod = owned(("v1", "Pod"), "", &plan.identity);
+    let labels = json!({
+        RUN_LABEL: plan.identity.run.to_string(),
+        ATTEMPT_LABEL: attempt.number.to_string(),
+        GANG_LABEL: plan.identity.gang(attempt.number),
+    });
+    merge(&mut pod["metadata"]["labels"], &json!(plan.labels));
+    merge(&mut pod["metadata"]["labels"], &labels);
+    pod["metadata"]["annotations"] = json!({"kubectl.kubernetes.io/default-container": MAIN_CONTAINER});
+
+    let scratch = plan.scratch.iter().map(|path| (format!("muster{}", path.replace('/', "-")), path));
+    let (volumes, mounts): (Vec<_>, Vec<_>) = scratch
+        .map(|(name, path)| {
+            let folder = if path == "/dev/shm" { json!({"medium": "Memory"}) } else { json!({}) };
+            (json!({"name": name, "emptyDir": folder}), json!({"name": name, "mountPath": path}))
+        })
+        .unzip();
+    pod["spec"] = json!({
+        "restartPolicy": "Never",
+        // Every job's leader Service would otherwise add its variables to every trainer of the namespace.
+        "enableServiceLinks": false,
+        "volumes": volumes,
+        "containers": [{"name": MAIN_CONTAINER, "volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}],
+    });
+    if plan.pod.host_network {
+        // Declared ports become host ports, by which the scheduler keeps two gangs off one node.
+        let ports =
+            [plan.port].into_iter().chain([GANG_PORT, STATUS_PORT].into_iter().filter(|_| plan.agent));
+        let ports: Vec<_> = ports.map(|port| json!({"containerPort": port, "hostPort": port})).collect();
+        merge(
+            &mut pod,
+            &with_trainer(json!({"dnsPolicy": "ClusterFirstWithHostNet"}), json!({"ports": ports})),
+        );
+    }
+    pod
+}
+
+fn agent(plan: &Plan, attempt: &Attempt) -> Value {
+    let annotation = |path: &str, key: &str| json!({"path": path, "fieldRef": {"fieldPath": format!("metadata.annotations['{key}']")}});
+    let share = plan.work.share.iter().map(|share| annotation(protocol::SHARE_FILE, &share.annotation));
+    let files: Vec<_> = share.chain([annotation(protocol::POLICY_FILE, POLICY_ANNOTATION)]).collect();
+    let mut sources = vec![json!({"downwardAPI": {"items": files}})];
+    sources.extend(needs_keys(plan).then(|| json!({"secret": {"name": plan.identity.lasting()}})));
+
+    let mut spec = json!({
+        "initContainers": [installer(plan)],
+        "volumes": [{"name": "muster", "emptyDir": {}}, {"name": "muster-given", "projected": {"sources": sources}}],
+    });
+    // An empty list would be a list all the same, and keep the service account's secrets out.
+    if !plan.site.agent.pull_secrets.is_empty() {
+        spec["imagePullSecrets"] =
+            plan.site.agent.pull_secrets.iter().map(|name| json!({"name": name})).collect();
+    }
+    let trainer = json!({
+        "command": [AGENT, "run"],
+        "env": [
+            {"name": protocol::ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            variable(protocol::ORDERS_VARIABLE, &json!(orders(plan, attempt)).to_string()),
+        ],
+        "volumeMounts": [
+            {"name": "muster", "mountPath": protocol::HOME},
+            {"name": "muster-given", "mountPath": protocol::GIVEN, "readOnly": true},
+        ],
+        // It never gives up: the operator keeps the start timeout.
+        "startupProbe": {
+            "httpGet": {"path": protocol::STARTED_PATH, "port": STATUS_PORT},
+            "periodSeconds": 1,
+            "failureThreshold": i32::MAX,
+        },
+    });
+    with_trainer(spec, trainer)
+}
+
+/// It asks for what the trainer asks for. That costs no quota, since they never run together, and keeps the QoS class.
+fn installer(plan: &Plan) -> Value {
+    let mut resources = plan.spec.resources.clone().unwrap_or_default();
+    resources.claims = None;
+    for list in [&mut resources.limits, &mut resources.requests].into_iter().flatten() {
+        list.retain(|name, _| ["cpu", "memory", "ephemeral-storage"].contains(&name.as_str()));
+    }
+    json!({
+        "name": "muster",
+        "image": plan.site.agent.image,
+        "imagePullPolicy": plan.site.agent.pull_policy,
+        "command": ["/muster-agent", "install", "/to/muster-agent"],
+        "resources": resources,
+        "volumeMounts": [{"name": "muster", "mountPath": "/to"}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": true,
+            "runAsNonRoot": !plan.pod.runs_as_root,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    })
+}
+
+fn devices(plan: &Plan) -> Value {
+    match &plan.devices.request {
+        Request::Nothing => Value::Null,
+        Request::Resource(name) => {
+            let count = json!({name: plan.devices.count.to_string()});
+            with_trainer(json!({}), json!({"resources": {"limits": count, "requests": count}}))
+        }
+        Request::Claim(_) => with_trainer(
+            json!({"resourceClaims": [{"name": "muster-devices", "resourceClaimTemplateName": plan.identity.of_run()}]}),
+            json!({"resources": {"claims": [{"name": "muster-devices"}]}}),
+        ),
+    }
+}
+
+/// The job's fields that mean what they mean in a pod.
+fn own_fields(plan: &Plan) -> Value {
+    let spec = &plan.spec;
+    let trainer = json!({
+        "image": spec.image,
+        "env": plan.user_variables().collect::<Vec<_>>(),
+        "envFrom": Some(&spec.env_from).filter(|sources| !sources.is_empty()),
+        "resources": spec.resources,
+        "workingDir": spec.working_dir,
+        "volumeMounts": spec.volume_mounts,
+    });
+    with_trainer(json!({"volumes": spec.volumes}), trainer)
+}
+
+/// Without the agent, the kubelet expands the user's references.
+fn plain_command(plan: &Plan, facts: &Facts) -> Result<Value, ResolveError> {
+    let words = plan.work.launch.command.iter().map(|word| match word {
+        Text::Expand(text) => Ok(text.clone()),
+        other => other.render(facts).map(|text| escape(&text)),
+    });
+    let mut command = words.collect::<Result<Vec<_>, _>>()?;
+    let args = command.split_off(plan.spec.command.len().min(command.len()));
+    let [command, args] = [command, args].map(|words| Some(words).filter(|words| !words.is_empty()));
+    Ok(json!({"command": command, "args": args}))
+}
+
+fn variable(name: &str, value: &str) -> Value {
+    json!({"name": name, "value": escape(value)})
+}
+
+/// A pod template of these pod settings and these settings of the main container.
+fn with_trainer(mut spec: Value, mut trainer: Value) -> Value {
+    trainer["name"] = json!(MAIN_CONTAINER);
+    spec["containers"] = json!([trainer]);
+    json!({"spec": spec})
+}

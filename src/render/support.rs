@@ -1,0 +1,66 @@
+//! What must exist before a gang's pods.
+
+use serde_json::{Value, json};
+
+use super::GANG_LABEL;
+use crate::api::{AcceleratorType, Held, HeldKind, REPLICA_LABEL};
+use crate::plan::{Plan, Request};
+use crate::protocol::{CERTIFICATE_FILE, GANG_PORT, KEY_FILE, Keys, Start};
+use crate::scheduling::{self, gang, owned};
+
+/// Whether the job's agents talk to each other or to a driver.
+pub fn needs_keys(plan: &Plan) -> bool {
+    plan.agent && (plan.replicas > 1 || plan.work.start == Start::Leader)
+}
+
+/// The Secret, if `keys` are given; the Services; and the claim template and PodGroup, if the job has them.
+pub fn supporting_objects(plan: &Plan, attempt: u32, keys: Option<&Keys>) -> Vec<Value> {
+    let gang = plan.identity.gang(attempt);
+    let held = scheduling::held_with_pods(plan).into_iter().map(|held| match held.kind {
+        HeldKind::Service => leader_service(plan, &held, &gang),
+        HeldKind::ClaimTemplate => claim_template(plan, &held),
+        group => gang::pod_group(plan, group),
+    });
+    let headless = (plan.replicas > 1).then(|| headless_service(plan, &gang));
+    keys.map(|keys| secret(plan, keys)).into_iter().chain(headless).chain(held).collect()
+}
+
+fn secret(plan: &Plan, keys: &Keys) -> Value {
+    let mut secret = owned(("v1", "Secret"), &plan.identity.lasting(), &plan.identity);
+    secret["immutable"] = json!(true);
+    secret["stringData"] = json!({CERTIFICATE_FILE: keys.certificate, KEY_FILE: keys.key});
+    secret
+}
+
+/// Both Services select one gang, since the pod of a dead node stays an endpoint for as long as it exists.
+fn headless_service(plan: &Plan, gang: &str) -> Value {
+    let mut service = owned(("v1", "Service"), &plan.identity.lasting(), &plan.identity);
+    service["spec"] =
+        json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {GANG_LABEL: gang}});
+    service
+}
+
+/// Its address is known before any pod exists, so the agents meet without asking DNS, which caches "no such name".
+fn leader_service(plan: &Plan, held: &Held, gang: &str) -> Value {
+    let mut service = owned(scheduling::type_of(held.kind), &held.name, &plan.identity);
+    service["spec"] = json!({
+        "publishNotReadyAddresses": true,
+        "selector": {GANG_LABEL: gang, REPLICA_LABEL: "0"},
+        "ports": [{"name": "tcp-gang", "port": GANG_PORT}],
+    });
+    service
+}
+
+fn claim_template(plan: &Plan, held: &Held) -> Value {
+    let mut wanted = match plan.devices.family {
+        // The TPU driver refuses part of a node.
+        AcceleratorType::TPU => json!({"allocationMode": "All"}),
+        _ => json!({"allocationMode": "ExactCount", "count": plan.devices.count}),
+    };
+    if let Request::Claim(class) = &plan.devices.request {
+        wanted["deviceClassName"] = json!(class);
+    }
+    let mut template = owned(scheduling::type_of(held.kind), &held.name, &plan.identity);
+    template["spec"] = json!({"spec": {"devices": {"requests": [{"name": "devices", "exactly": wanted}]}}});
+    template
+}

@@ -1,0 +1,183 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::plan::fixtures::*;
+use crate::plan::{Site, plan};
+use crate::protocol::{Command, Environment, Facts, Launch, Text, Variable};
+
+fn pod(spec: &str, replica: u32) -> Value {
+    Pods::new(&planned(spec), &Attempt::first()).pod(replica).unwrap()
+}
+
+fn trainer(pod: &Value) -> &Value {
+    &pod["spec"]["containers"][0]
+}
+
+fn each<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
+    list.as_array().into_iter().flatten().filter_map(|item| item[key].as_str()).collect()
+}
+
+/// The container's first process, once the kubelet has expanded references.
+fn as_the_kubelet_starts(pod: &Value) -> Command {
+    let items = |field: &str| trainer(pod)[field].as_array().cloned().unwrap_or_default();
+    let text = |value: &Value| Text::user(value.as_str().unwrap_or_default());
+    let env = items("env")
+        .iter()
+        .map(|set| Variable::new(set["name"].as_str().unwrap(), text(&set["value"])))
+        .collect();
+    let command = items("command").iter().chain(&items("args")).map(text).collect();
+    Launch { command, env }.resolve(&Facts::new(vec![], &[]), &Environment::new()).unwrap()
+}
+
+/// Rank 0, through the kubelet and, if there is one, the agent.
+fn first_rank(pod: &Value) -> Command {
+    let mut container = as_the_kubelet_starts(pod);
+    let Some(orders) = container.env.get("MUSTER_ORDERS") else { return container };
+    let orders: Orders = serde_json::from_str(orders).unwrap();
+    let rank = orders.work.launch.resolve(&Facts::new(vec!["10.0.0.1".into()], &[]), &container.env).unwrap();
+    container.env.extend(rank.env);
+    Command { words: rank.words, env: container.env }
+}
+
+#[test]
+fn a_gpu_job_renders_as_recorded() {
+    let plan =
+        planned("replicas: 4, accelerator: {type: GPU, count: 8}, hyperparameters: {lr: 3.0e-4, epochs: 90}");
+    let mut objects = supporting_objects(&plan, 1, None);
+    objects.push(Pods::new(&plan, &Attempt::first()).pod(1).unwrap());
+    insta::assert_json_snapshot!(objects);
+}
+
+#[test]
+fn the_pod_spec_shows_the_wiring() {
+    let container = as_the_kubelet_starts(&pod("replicas: 2, accelerator: {type: GPU, count: 4}", 1));
+    assert_env(&container, "RANK=4 NODE_RANK=1 WORLD_SIZE=8 MASTER_PORT=29500 MUSTER_REPLICA=1");
+    assert_eq!(container.env["MASTER_ADDR"], planned("").identity.hosts(2)[0]);
+}
+
+#[test]
+fn a_pod_does_not_grow_with_the_gang_or_name_the_clusters_domain() {
+    let [small, large] = [10, 10_000]
+        .map(|replicas| pod(&format!("replicas: {replicas}, launcher: {{type: MPI}}"), 1).to_string());
+    assert!(large.len() < small.len() + 100);
+    assert!(!large.contains("cluster.local"));
+}
+
+#[test]
+fn nothing_appears_twice() {
+    let pod = pod(
+        "accelerator: {type: GPU}, launcher: {agent: false}, env: [{name: PYTHONUNBUFFERED, value: '0'}], \
+         volumes: [{name: shm, emptyDir: {}}], volumeMounts: [{name: shm, mountPath: /dev/shm/}], \
+         podTemplate: {spec: {tolerations: [{key: nvidia.com/gpu, operator: Exists}]}}",
+        0,
+    );
+    assert_eq!(
+        each(&trainer(&pod)["env"], "name").iter().filter(|name| **name == "PYTHONUNBUFFERED").count(),
+        1
+    );
+    assert_eq!(each(&trainer(&pod)["volumeMounts"], "name"), ["shm"]);
+    assert_eq!(pod["spec"]["tolerations"], json!([{"key": "nvidia.com/gpu", "operator": "Exists"}]));
+    assert_eq!(trainer(&pod)["command"], json!(["python", "train.py"]));
+    assert!(pod["spec"]["initContainers"].is_null());
+}
+
+#[test]
+fn a_variable_can_extend_the_images_value() {
+    let plan = planned("env: [{name: PATH, value: '$(PATH):/x'}]");
+    assert!(
+        !as_the_kubelet_starts(&Pods::new(&plan, &Attempt::first()).pod(0).unwrap()).env.contains_key("PATH")
+    );
+    let image = Environment::from([("PATH".into(), "/bin".into())]);
+    assert_env(&plan.work.launch.resolve(&met(&plan, &[]), &image).unwrap(), "PATH=/bin:/x");
+}
+
+#[test]
+fn the_job_wins_over_the_site_and_pods_keep_out_of_other_tools_claims() {
+    let template = json!({"spec": {"runtimeClassName": "nvidia", "priorityClassName": "low", "tolerations": [{"key": "site"}]}});
+    let site = json!({"accelerators": {"gpu": {"modelLabel": "cloud/gpu", "podTemplate": template}}});
+    let site: Site = serde_json::from_value(site).unwrap();
+    let mut job =
+        job("accelerator: {type: GPU, model: l4}, podTemplate: {spec: {priorityClassName: high, later: 1}}");
+    let labels = ["team", "kueue.x-k8s.io/queue-name", "app.kubernetes.io/instance"];
+    job.metadata.labels = Some(labels.map(|label| (label.into(), "x".into())).into());
+
+    let pod = Pods::new(&plan(&job, 1, &site).unwrap(), &Attempt::first()).pod(0).unwrap();
+    let spec = &pod["spec"];
+    assert_eq!(
+        (&spec["runtimeClassName"], &spec["priorityClassName"], &spec["later"]),
+        (&json!("nvidia"), &json!("high"), &json!(1))
+    );
+    assert_eq!(spec["nodeSelector"], json!({"cloud/gpu": "l4"}));
+    assert_eq!(each(&spec["tolerations"], "key"), ["nvidia.com/gpu", "site"]);
+    assert_eq!(labels.map(|label| pod["metadata"]["labels"][label].is_string()), [true, false, false]);
+}
+
+#[test]
+fn a_device_class_replaces_the_resource() {
+    let spec = "accelerator: {type: GPU, count: 2, deviceClassName: gpu.nvidia.com}";
+    let [template] = &supporting_objects(&planned(spec), 1, None)[..] else { panic!("one object") };
+    let wanted = json!({"allocationMode": "ExactCount", "count": 2, "deviceClassName": "gpu.nvidia.com"});
+    assert_eq!(template["spec"]["spec"]["devices"]["requests"][0]["exactly"], wanted);
+    let pod = pod(spec, 0);
+    assert_eq!(pod["spec"]["resourceClaims"][0]["resourceClaimTemplateName"], template["metadata"]["name"]);
+    assert_eq!(trainer(&pod)["resources"], json!({"claims": [{"name": "muster-devices"}]}));
+}
+
+#[test]
+fn a_template_may_not_repeat_a_field_of_the_job() {
+    let template = |spec: &str| format!("podTemplate: {{spec: {{{spec}}}}}");
+    assert_refused(
+        &template("containers: [{name: trainer, image: x}]"),
+        "spec.podTemplate.spec.containers[0].image",
+        "spec.image",
+    );
+    assert_refused(
+        &template("containers: [{name: main, tty: true}]"),
+        "spec.podTemplate.spec.containers[0]",
+        "`trainer`",
+    );
+    assert_refused(
+        &template("restartPolicy: OnFailure"),
+        "spec.podTemplate.spec.restartPolicy",
+        "failurePolicy",
+    );
+}
+
+fn received(value: &Value, style: &str, agent: bool) -> Command {
+    let mut job = job(&format!("hyperparameterFormat: {{style: {style}}}, launcher: {{agent: {agent}}}"));
+    job.spec.hyperparameters.insert("k".into(), value.clone());
+    first_rank(&Pods::new(&plan(&job, 1, &Site::default()).unwrap(), &Attempt::first()).pod(0).unwrap())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_text_arrives_exactly(text in r#"(\$\(RANK\)|\{\{rank\}\}|[-$()'" \\\n]|[^\x00]){0,12}"#, agent: bool) {
+        let value = json!(text);
+        let rank = received(&value, "Equals", agent);
+        prop_assert_eq!(&rank.words[2..], [format!("--k={text}")]);
+        prop_assert_eq!(serde_json::from_str::<Value>(&rank.env["MUSTER_HYPERPARAMETERS"]).unwrap(), json!({"k": text}));
+        let words = received(&value, "Flags", agent).words;
+        prop_assert_eq!(words[2..].join("="), format!("--k={text}"));
+        prop_assert_eq!(words.len() == 3, text.starts_with('-'));
+    }
+
+    #[test]
+    fn any_number_arrives_exactly_and_without_an_exponent(whole: i64, float: f64, agent: bool) {
+        prop_assert_eq!(&received(&json!(whole), "Equals", agent).words[2], &format!("--k={whole}"));
+        let word = received(&json!(float), "Equals", agent).words.remove(2);
+        prop_assert!(!word.contains('e') && word["--k=".len()..].parse() == Ok(float));
+    }
+
+    #[test]
+    fn no_pod_template_causes_a_panic(template in r#"\{"(containers|initContainers|volumes|affinity|tolerations)":(1|"a"|\[\]|\{\}|\[1\]|\[\{"name":"trainer"(,"(ports|securityContext)":(1|\[1\]))?\}\])\}"#) {
+        let job = job(&format!("accelerator: {{type: TPU, model: v5e, topology: 4x4}}, podTemplate: {{spec: {template}}}"));
+        if let Ok(plan) = plan(&job, 1, &Site::default()) {
+            let pod = Pods::new(&plan, &Attempt::first()).pod(0).unwrap();
+            prop_assert_eq!(&trainer(&pod)["image"], "train:1");
+        }
+    }
+}

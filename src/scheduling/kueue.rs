@@ -1,0 +1,291 @@
+//! Kueue. muster owns the job's Workload, so no pod exists while it is queued and nobody edits its spec.
+
+use k8s_openapi::jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{owned, type_of};
+use crate::api::{Held, HeldKind, REPLICA_LABEL};
+use crate::plan::{Plan, Queue, digest, merge};
+
+pub const API_VERSION: &str = "kueue.x-k8s.io/v1beta2";
+const POD_SET: &str = "main";
+
+/// Where a job stands in its queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// It has no Workload.
+    Absent,
+    Waiting(String),
+    Admitted,
+    /// It must stop its pods, and then give its quota back.
+    Evicted(String),
+}
+
+/// What Kueue must be told of the job's pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    NotReady,
+    Ready,
+    /// After an eviction, none is left.
+    Vacated,
+    Finished {
+        succeeded: bool,
+    },
+}
+
+/// A class whose `value` is the Workload's priority.
+pub struct PriorityClass<'a> {
+    pub api_version: &'static str,
+    pub kind: &'static str,
+    pub name: &'a str,
+}
+
+/// A Workload as the API server has it.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Workload(Value);
+
+/// The queue is part of the name because a Workload cannot change queues once it has quota.
+pub fn held(plan: &Plan) -> Option<Held> {
+    let name = format!("{}-{}", plan.identity.of_run(), digest(&plan.queue.as_ref()?.name, 4));
+    Some(Held { kind: HeldKind::Workload, name })
+}
+
+pub fn priority_class(plan: &Plan) -> Option<PriorityClass<'_>> {
+    let own = plan.queue.as_ref()?.priority_class.as_deref();
+    let own = own.map(|name| PriorityClass { api_version: API_VERSION, kind: "WorkloadPriorityClass", name });
+    let of_pods = plan.pod.priority_class.as_deref();
+    own.or(of_pods.map(|name| PriorityClass {
+        api_version: "scheduling.k8s.io/v1",
+        kind: "PriorityClass",
+        name,
+    }))
+}
+
+/// The Workload for pods like `pod`, if the job names a queue. `priority` is the value of its [`priority_class`].
+pub fn workload(plan: &Plan, pod: &Value, priority: Option<i64>) -> Option<Value> {
+    let (Queue { name: queue, max_seconds, .. }, held) = (plan.queue.as_ref()?, held(plan)?);
+    let mut workload = owned(type_of(held.kind), &held.name, &plan.identity);
+    workload["metadata"]["labels"]["kueue.x-k8s.io/job-uid"] = json!(plan.identity.uid);
+
+    let mut pod_set = json!({"name": POD_SET, "count": plan.replicas, "template": {"spec": pod["spec"]}});
+    for demand in ["required", "preferred"] {
+        if let Some(level) =
+            pod["metadata"]["annotations"].get(format!("kueue.x-k8s.io/podset-{demand}-topology"))
+        {
+            pod_set["topologyRequest"] = json!({demand: level, "podIndexLabel": REPLICA_LABEL});
+        }
+    }
+    workload["spec"] = json!({"queueName": queue, "podSets": [pod_set]});
+    let class = priority_class(plan).filter(|_| priority.is_some());
+    let class = class.map(
+        |class| json!({"group": class.api_version.split('/').next(), "kind": class.kind, "name": class.name}),
+    );
+    let optional =
+        json!({"maximumExecutionTimeSeconds": max_seconds, "priority": priority, "priorityClassRef": class});
+    merge(&mut workload["spec"], &optional);
+    Some(workload)
+}
+
+impl Workload {
+    pub fn admission(&self) -> Admission {
+        let has_quota = self.0["status"]["admission"].is_object();
+        let message = |kind: &str| self.condition(kind)["message"].as_str().unwrap_or_default().to_owned();
+        if has_quota && self.is("Evicted") {
+            Admission::Evicted(message("Evicted"))
+        } else if has_quota && self.is("Admitted") {
+            Admission::Admitted
+        } else if has_quota {
+            Admission::Waiting("quota is reserved, and admission checks are pending".into())
+        } else if self.0["spec"]["active"] == false {
+            Admission::Waiting("its Workload is deactivated".into())
+        } else {
+            Admission::Waiting(message("QuotaReserved"))
+        }
+    }
+
+    /// The ResourceFlavors that it was admitted to.
+    pub fn flavors(&self) -> std::collections::BTreeSet<&str> {
+        self.assignment()["flavors"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter_map(|(_, name)| name.as_str())
+            .collect()
+    }
+
+    /// What the admission adds to `pod`, as a pod template, or the label that it cannot agree on.
+    pub fn placement(&self, flavors: &[Value], pod: &Value) -> Result<Value, String> {
+        let mut placement = json!({"metadata": {
+            "labels": {"kueue.x-k8s.io/podset": POD_SET},
+            "annotations": {"kueue.x-k8s.io/workload": self.0["metadata"]["name"]},
+        }, "spec": {}});
+        let of_flavors = flavors.iter().map(|flavor| &flavor["spec"]).map(|spec| (spec, &spec["nodeLabels"]));
+        let updates =
+            items(&self.0["status"]["admissionChecks"]).flat_map(|check| items(&check["podSetUpdates"]));
+        let updates = updates
+            .filter(|update| update["name"] == POD_SET)
+            .map(|update| (update, &update["nodeSelector"]));
+        for (source, selector) in of_flavors.chain(updates) {
+            for (label, value) in selector.as_object().into_iter().flatten() {
+                let mut earlier =
+                    [pod, &placement].into_iter().filter_map(|pod| pod["spec"]["nodeSelector"].get(label));
+                if let Some(other) = earlier.find(|other| *other != value) {
+                    return Err(format!(
+                        "Kueue admitted the job to nodes with {label}={value}, but it needs {other}"
+                    ));
+                }
+            }
+            merge(
+                &mut placement["metadata"],
+                &json!({"labels": source["labels"], "annotations": source["annotations"]}),
+            );
+            merge(
+                &mut placement["spec"],
+                &json!({"nodeSelector": selector, "tolerations": source["tolerations"]}),
+            );
+        }
+        if self.assignment()["topologyAssignment"].is_object() {
+            placement["spec"]["schedulingGates"] = json!([{"name": "kueue.x-k8s.io/topology"}]);
+            if self.0["spec"]["podSets"][0]["topologyRequest"].is_null() {
+                placement["metadata"]["annotations"]["kueue.x-k8s.io/podset-unconstrained-topology"] =
+                    json!("true");
+            }
+        }
+        Ok(placement)
+    }
+
+    /// The Workload with its status brought up to date, unless it is already.
+    pub fn told(&self, standing: Standing, now: Timestamp) -> Option<Value> {
+        let mut told = self.clone();
+        let has_run = self.is("PodsReady") || self.condition("PodsReady")["reason"] == "WaitForRecovery";
+        match standing {
+            Standing::Ready if self.is("PodsReady") => {}
+            Standing::Ready => {
+                told.set("PodsReady", true, if has_run { "Recovered" } else { "Started" }, now)
+            }
+            Standing::NotReady => {
+                told.set("PodsReady", false, if has_run { "WaitForRecovery" } else { "WaitForStart" }, now)
+            }
+            Standing::Finished { succeeded } => {
+                told.set("Finished", true, if succeeded { "Succeeded" } else { "Failed" }, now)
+            }
+            Standing::Vacated => told.vacate(now),
+        }
+        (told.0 != self.0).then_some(told.0)
+    }
+
+    /// Kueue does not free an evicted job's quota: the job's controller does, when the pods have gone.
+    fn vacate(&mut self, now: Timestamp) {
+        let admitted =
+            self.condition("Admitted")["lastTransitionTime"].as_str().and_then(|time| time.parse().ok());
+        let ran = admitted
+            .filter(|_| self.is("Admitted"))
+            .map_or(0, |since: Timestamp| now.duration_since(since).as_secs());
+        let reason = self.condition("Evicted")["reason"].as_str().unwrap_or("Evicted").to_owned();
+        let Some(status) = self.0["status"].as_object_mut() else { return };
+        status.remove("admission");
+        let before = status.get("accumulatedPastExecutionTimeSeconds").and_then(Value::as_i64).unwrap_or(0);
+        status.insert("accumulatedPastExecutionTimeSeconds".into(), before.saturating_add(ran.max(0)).into());
+        self.set("QuotaReserved", false, "Pending", now);
+        self.set("Admitted", false, "NoReservation", now);
+        self.set("PodsReady", false, "WaitForStart", now);
+        self.set("Requeued", ["Preempted", "NodeFailures"].contains(&&*reason), &reason, now);
+    }
+
+    fn set(&mut self, kind: &str, holds: bool, reason: &str, now: Timestamp) {
+        let (status, old) = (if holds { "True" } else { "False" }, self.condition(kind));
+        if old["status"] == status && old["reason"] == reason {
+            return;
+        }
+        let since = if old["status"] == status {
+            old["lastTransitionTime"].clone()
+        } else {
+            json!(format!("{now:.0}"))
+        };
+        let mut conditions: Vec<_> =
+            items(&self.0["status"]["conditions"]).filter(|old| old["type"] != kind).cloned().collect();
+        conditions.push(json!({"type": kind, "status": status, "reason": reason, "message": "", "lastTransitionTime": since}));
+        merge(&mut self.0, &json!({"status": {"conditions": conditions}}));
+    }
+
+    fn assignment(&self) -> &Value {
+        &self.0["status"]["admission"]["podSetAssignments"][0]
+    }
+
+    fn condition(&self, kind: &str) -> &Value {
+        items(&self.0["status"]["conditions"])
+            .find(|condition| condition["type"] == kind)
+            .unwrap_or(&Value::Null)
+    }
+
+    fn is(&self, kind: &str) -> bool {
+        self.condition(kind)["status"] == "True"
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: i64) -> Timestamp {
+        Timestamp::from_second(seconds).unwrap()
+    }
+
+    fn admitted() -> Workload {
+        let assignment = json!({"name": POD_SET, "flavors": {"cpu": "spot", "memory": "spot"}});
+        let mut workload = Workload(
+            json!({"metadata": {"name": "w"}, "status": {"admission": {"podSetAssignments": [assignment]}}}),
+        );
+        workload.set("QuotaReserved", true, "QuotaReserved", at(100));
+        assert!(matches!(workload.admission(), Admission::Waiting(_)));
+        workload.set("Admitted", true, "Admitted", at(100));
+        workload
+    }
+
+    #[test]
+    fn pods_ready_tells_a_start_from_a_recovery() {
+        let mut workload = admitted();
+        for (standing, reason) in [
+            (Standing::NotReady, "WaitForStart"),
+            (Standing::Ready, "Started"),
+            (Standing::NotReady, "WaitForRecovery"),
+            (Standing::Ready, "Recovered"),
+        ] {
+            workload = Workload(workload.told(standing, at(200)).unwrap());
+            assert_eq!(workload.condition("PodsReady")["reason"], reason);
+            assert_eq!(workload.told(standing, at(300)), None);
+        }
+    }
+
+    #[test]
+    fn vacating_frees_the_quota_and_requeues_only_after_preemption() {
+        for (reason, requeued) in [("Preempted", true), ("PodsReadyTimeout", false)] {
+            let mut workload = admitted();
+            workload.set("Evicted", true, reason, at(150));
+            assert!(matches!(workload.admission(), Admission::Evicted(_)));
+            let vacated = Workload(workload.told(Standing::Vacated, at(160)).unwrap());
+            assert!(matches!(vacated.admission(), Admission::Waiting(_)));
+            assert_eq!((vacated.is("Requeued"), vacated.is("QuotaReserved")), (requeued, false));
+            assert_eq!(vacated.0["status"]["accumulatedPastExecutionTimeSeconds"], 60);
+        }
+    }
+
+    #[test]
+    fn flavors_place_the_pods_unless_they_contradict_them() {
+        let workload = admitted();
+        assert_eq!(Vec::from_iter(workload.flavors()), ["spot"]);
+        let flavors = [json!({"spec": {"nodeLabels": {"pool": "spot"}, "tolerations": [{"key": "spot"}]}})];
+        let placement = workload.placement(&flavors, &json!({})).unwrap();
+        assert_eq!(
+            placement["spec"],
+            json!({"nodeSelector": {"pool": "spot"}, "tolerations": [{"key": "spot"}]})
+        );
+        let pinned = json!({"spec": {"nodeSelector": {"pool": "own"}}});
+        assert!(workload.placement(&flavors, &pinned).unwrap_err().contains("pool"));
+    }
+}
