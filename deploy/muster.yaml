@@ -1,0 +1,1326 @@
+# Generated from charts/muster by `make manifest`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: muster-system
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: muster
+  namespace: "muster-system"
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: muster
+  namespace: "muster-system"
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  site.yaml: |
+    agent:
+      image: "muster:0.1.0"
+      pullPolicy: IfNotPresent
+      pullSecrets: []
+    gang: "None"
+    accelerators: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: trainingjobs.muster.dev
+spec:
+  group: muster.dev
+  names:
+    kind: TrainingJob
+    plural: trainingjobs
+    shortNames:
+    - tj
+    singular: trainingjob
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.ready
+      name: Ready
+      type: string
+    - jsonPath: .status.accelerator
+      name: Accelerator
+      type: string
+    - jsonPath: .status.restarts
+      name: Restarts
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A gang of pods that train one model together.
+        properties:
+          spec:
+            description: What to run, on what, and what to do when it breaks.
+            properties:
+              accelerator:
+                description: "The devices of each replica. Default: none, the CPU."
+                properties:
+                  count:
+                    description: "Devices per replica. Default: 1; on a TPU, 4 chips or the whole of a smaller slice."
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  deviceClassName:
+                    description: >-
+                      Asks for the devices through Dynamic Resource Allocation instead of a device
+                      plugin.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  model:
+                    description: "GPU: the value of the vendor's product label on the node. TPU, required: v4, v5e, v5p, v6e or tpu7x. Huawei NPU: Ascend910 (the default), Ascend910B, Ascend910C, Ascend310 or Ascend310P."
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                  rankTable:
+                    description: "Huawei NPU: writes `hccl.json` and names it in RANK_TABLE_FILE. Default: false."
+                    type: boolean
+                  resourceName:
+                    description: >-
+                      Replaces the device plugin's resource, as for MIG, virtual NPUs or another
+                      vendor.
+                    maxLength: 317
+                    minLength: 1
+                    type: string
+                  slices:
+                    description: "TPU: the number of slices. Default: 1."
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                  topology:
+                    description: "TPU, required: the shape of one slice, such as 4x4 or 2x2x4."
+                    maxLength: 32
+                    minLength: 1
+                    type: string
+                  type:
+                    description: CPU (the default), GPU, TPU, NPU or IPU.
+                    enum:
+                    - CPU
+                    - GPU
+                    - TPU
+                    - NPU
+                    - IPU
+                    - cpu
+                    - gpu
+                    - tpu
+                    - npu
+                    - ipu
+                    type: string
+                  vendor:
+                    description: "GPU: NVIDIA (the default), AMD or Intel. NPU: Huawei (the default), AWS or Intel."
+                    enum:
+                    - NVIDIA
+                    - AMD
+                    - Intel
+                    - Huawei
+                    - AWS
+                    - nvidia
+                    - amd
+                    - intel
+                    - huawei
+                    - aws
+                    type: string
+                  vipu:
+                    description: "IPU: the V-IPU server of a Pod system. No device is then requested unless `resourceName` is set."
+                    properties:
+                      host:
+                        description: The server's name or address.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      partition:
+                        description: "The partition to use. Default: a name unique to the job."
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      port:
+                        description: "The server's port. Default: 8090."
+                        maximum: 65535
+                        minimum: 1
+                        type: integer
+                    required:
+                    - host
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .count
+                  message: "this is only for type GPU or TPU or NPU or IPU: remove it or change the type"
+                  rule: "!has(self.count) || has(self.type) && self.type in [\"GPU\", \"gpu\", \"TPU\", \"tpu\", \"NPU\", \"npu\", \"IPU\", \"ipu\"]"
+                - fieldPath: .resourceName
+                  message: "this is only for type GPU or TPU or NPU or IPU: remove it or change the type"
+                  rule: "!has(self.resourceName) || has(self.type) && self.type in [\"GPU\", \"gpu\", \"TPU\", \"tpu\", \"NPU\", \"npu\", \"IPU\", \"ipu\"]"
+                - fieldPath: .deviceClassName
+                  message: "this is only for type GPU or TPU or NPU or IPU: remove it or change the type"
+                  rule: "!has(self.deviceClassName) || has(self.type) && self.type in [\"GPU\", \"gpu\", \"TPU\", \"tpu\", \"NPU\", \"npu\", \"IPU\", \"ipu\"]"
+                - fieldPath: .vendor
+                  message: "this is only for type GPU or NPU: remove it or change the type"
+                  rule: "!has(self.vendor) || has(self.type) && self.type in [\"GPU\", \"gpu\", \"NPU\", \"npu\"]"
+                - fieldPath: .model
+                  message: "this is only for type GPU or TPU or NPU: remove it or change the type"
+                  rule: "!has(self.model) || has(self.type) && self.type in [\"GPU\", \"gpu\", \"TPU\", \"tpu\", \"NPU\", \"npu\"]"
+                - fieldPath: .topology
+                  message: "this is only for type TPU: remove it or change the type"
+                  rule: "!has(self.topology) || has(self.type) && self.type in [\"TPU\", \"tpu\"]"
+                - fieldPath: .slices
+                  message: "this is only for type TPU: remove it or change the type"
+                  rule: "!has(self.slices) || has(self.type) && self.type in [\"TPU\", \"tpu\"]"
+                - fieldPath: .rankTable
+                  message: "this is only for type NPU: remove it or change the type"
+                  rule: "!has(self.rankTable) || has(self.type) && self.type in [\"NPU\", \"npu\"]"
+                - fieldPath: .vipu
+                  message: "this is only for type IPU: remove it or change the type"
+                  rule: "!has(self.vipu) || has(self.type) && self.type in [\"IPU\", \"ipu\"]"
+                - fieldPath: .deviceClassName
+                  message: "devices come from a device plugin or from a claim: remove this or resourceName"
+                  rule: "!(has(self.resourceName) && has(self.deviceClassName))"
+                - fieldPath: .model
+                  message: "a TPU needs a model: set it to v4, v5e, v5p, v6e or tpu7x"
+                  rule: has(self.model) || !(has(self.type) && self.type in ["TPU", "tpu"])
+                - fieldPath: .topology
+                  message: "a TPU needs a topology: set it to a shape such as 4x4"
+                  rule: has(self.topology) || !(has(self.type) && self.type in ["TPU", "tpu"])
+              activeDeadlineSeconds:
+                description: >-
+                  Fails the run after this long, not counting time suspended or queued. Editable
+                  at any time.
+                maximum: 2000000000
+                minimum: 1
+                type: integer
+              args:
+                description: >-
+                  Words after the command and before the hyperparameters. `$(NAME)` expands per
+                  process.
+                items:
+                  type: string
+                maxItems: 1000
+                type: array
+              command:
+                description: "The program and its first arguments, as in a container. `$(NAME)` expands per process, so `$(RANK)` and `$(LOCAL_RANK)` work. Default: the image's entry point, run once per pod without the agent."
+                items:
+                  type: string
+                maxItems: 1000
+                type: array
+              derivedHyperparameters:
+                description: >-
+                  Hyperparameters computed in order from earlier ones and from the size of the
+                  job.
+                items:
+                  description: A hyperparameter computed from others.
+                  properties:
+                    expression:
+                      description: >-
+                        A Jinja expression. It sees earlier hyperparameters, with `-` read as `_`, and
+                        `job`, `run`, `replicas`, `devices` and `processes`.
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                    name:
+                      description: The key to add.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                  required:
+                  - expression
+                  - name
+                  type: object
+                maxItems: 100
+                type: array
+              env:
+                description: >-
+                  Variables, as in a container. They win over muster's own, and `$(NAME)` expands
+                  per process. RANK, LOCAL_RANK, WORLD_SIZE, NODE_RANK and MASTER_ADDR are refused.
+                items:
+                  description: EnvVar represents an environment variable present in a Container.
+                  properties:
+                    name:
+                      description: >-
+                        Name of the environment variable. May consist of any printable ASCII characters
+                        except '='.
+                      type: string
+                    value:
+                      description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                      type: string
+                    valueFrom:
+                      description: >-
+                        Source for the environment variable's value. Cannot be used if value is not
+                        empty.
+                      properties:
+                        configMapKeyRef:
+                          description: Selects a key of a ConfigMap.
+                          properties:
+                            key:
+                              description: >-
+                                The key to select from the ConfigMap's Data field. Keys in the BinaryData field
+                                are not currently propagated to container env vars.
+                              type: string
+                            name:
+                              description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                              type: string
+                            optional:
+                              description: Specify whether the ConfigMap or its key must be defined
+                              type: boolean
+                          required:
+                          - key
+                          - name
+                          type: object
+                        fieldRef:
+                          description: "Selects a field of the pod: supports metadata.name, metadata.namespace, `metadata.labels['<KEY>']`, `metadata.annotations['<KEY>']`, spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP, status.podIPs."
+                          properties:
+                            apiVersion:
+                              description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                              type: string
+                            fieldPath:
+                              description: Path of the field to select in the specified API version.
+                              type: string
+                          required:
+                          - fieldPath
+                          type: object
+                        fileKeyRef:
+                          description: >-
+                            FileKeyRef selects a key of the env file. Requires the EnvFiles feature gate to
+                            be enabled.
+                          properties:
+                            key:
+                              description: >-
+                                The key within the env file. An invalid key will prevent the pod from starting.
+                                The keys defined within a source may consist of any printable ASCII characters
+                                except '='. During Alpha stage of the EnvFiles feature gate, the key size is
+                                limited to 128 characters.
+                              type: string
+                            optional:
+                              description: >-
+                                Specify whether the file or its key must be defined. If the file or key does
+                                not exist, then the env var is not published. If optional is set to true and the
+                                specified key does not exist, the environment variable will not be set in the Pod's
+                                containers. If optional is set to false and the specified key does not exist, an
+                                error will be returned during Pod creation.
+                              type: boolean
+                            path:
+                              description: >-
+                                The path within the volume from which to select the file. Must be relative and
+                                may not contain the '..' path or start with '..'.
+                              type: string
+                            volumeName:
+                              description: The name of the volume mount containing the env file.
+                              type: string
+                          required:
+                          - key
+                          - path
+                          - volumeName
+                          type: object
+                        resourceFieldRef:
+                          description: "Selects a resource of the container: only resources limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage, requests.cpu, requests.memory and requests.ephemeral-storage) are currently supported."
+                          properties:
+                            containerName:
+                              description: "Container name: required for volumes, optional for env vars"
+                              type: string
+                            divisor:
+                              description: Specifies the output format of the exposed resources, defaults to "1"
+                              x-kubernetes-int-or-string: true
+                            resource:
+                              description: "Required: resource to select"
+                              type: string
+                          required:
+                          - resource
+                          type: object
+                        secretKeyRef:
+                          description: Selects a key of a secret in the pod's namespace
+                          properties:
+                            key:
+                              description: The key of the secret to select from. Must be a valid secret key.
+                              type: string
+                            name:
+                              description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                              type: string
+                            optional:
+                              description: Specify whether the Secret or its key must be defined
+                              type: boolean
+                          required:
+                          - key
+                          - name
+                          type: object
+                      type: object
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .name
+                    message: "muster sets this variable for each rank: remove it"
+                    rule: "!(self.name in [\"RANK\", \"LOCAL_RANK\", \"WORLD_SIZE\", \"NODE_RANK\", \"MASTER_ADDR\"])"
+                maxItems: 1000
+                type: array
+              envFrom:
+                description: ConfigMaps and Secrets to take variables from, as in a container.
+                items:
+                  description: EnvFromSource represents the source of a set of ConfigMaps or Secrets
+                  properties:
+                    configMapRef:
+                      description: The ConfigMap to select from
+                      properties:
+                        name:
+                          description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                          type: string
+                        optional:
+                          description: Specify whether the ConfigMap must be defined
+                          type: boolean
+                      required:
+                      - name
+                      type: object
+                    prefix:
+                      description: >-
+                        Optional text to prepend to the name of each environment variable. May consist
+                        of any printable ASCII characters except '='.
+                      type: string
+                    secretRef:
+                      description: The Secret to select from
+                      properties:
+                        name:
+                          description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                          type: string
+                        optional:
+                          description: Specify whether the Secret must be defined
+                          type: boolean
+                      required:
+                      - name
+                      type: object
+                  type: object
+                maxItems: 100
+                type: array
+              failurePolicy:
+                description: When to restart and when to give up. Editable at any time.
+                properties:
+                  fatalExitCodes:
+                    description: Exit codes that fail the job at once, if the first failure has one.
+                    items:
+                      format: int32
+                      maximum: 255
+                      minimum: 1
+                      type: integer
+                    maxItems: 255
+                    type: array
+                  freeExitCodes:
+                    description: Exit codes that restart the job without charge, if the first failure has one.
+                    items:
+                      format: int32
+                      maximum: 255
+                      minimum: 1
+                      type: integer
+                    maxItems: 255
+                    type: array
+                  hangTimeoutSeconds:
+                    description: "No output from any rank for this long is a failure. Default: no limit."
+                    maximum: 2000000000
+                    minimum: 1
+                    type: integer
+                  maxRestarts:
+                    description: "Restarts that the job's own failures may use. Preemption, eviction, deletion and node loss are free. Default: 3."
+                    maximum: 2000000000
+                    minimum: 0
+                    type: integer
+                  restartStrategy:
+                    description: "InPlace restarts the processes inside the running pods; Recreate always makes new pods. Default: InPlace with the agent."
+                    enum:
+                    - InPlace
+                    - Recreate
+                    - inplace
+                    - recreate
+                    type: string
+                  startTimeoutSeconds:
+                    description: "The time allowed from an attempt's first scheduled pod until all ranks have started. Charged, unless the wait was for the scheduler. Default: 1800."
+                    maximum: 2000000000
+                    minimum: 1
+                    type: integer
+                type: object
+              hyperparameterFormat:
+                description: "How hyperparameters become arguments. Default: `--key value`."
+                properties:
+                  lists:
+                    description: "Words gives `--x 1 2`, JSON `--x [1,2]`, Comma `--x 1,2` and Repeat `--x 1 --x 2`. Default: Words for Flags, JSON for Equals. Nested lists are always JSON."
+                    enum:
+                    - Words
+                    - JSON
+                    - Comma
+                    - Repeat
+                    - words
+                    - json
+                    - comma
+                    - repeat
+                    type: string
+                  omit:
+                    description: Keys that are not passed as arguments.
+                    items:
+                      type: string
+                    maxItems: 1000
+                    type: array
+                  style:
+                    description: >-
+                      Flags (the default) gives `--lr 0.1`, Equals `--lr=0.1` and Hydra `lr=0.1`.
+                      None passes no arguments.
+                    enum:
+                    - Flags
+                    - Equals
+                    - Hydra
+                    - None
+                    - flags
+                    - equals
+                    - hydra
+                    - none
+                    type: string
+                  switches:
+                    description: "Keys that are bare flags: present when true, absent when false."
+                    items:
+                      type: string
+                    maxItems: 1000
+                    type: array
+                type: object
+              hyperparameters:
+                description: >-
+                  Any keys and values. They follow `args`, sorted by key, as literal text, and
+                  are in MUSTER_HYPERPARAMETERS as JSON. Nulls are left out.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              image:
+                description: The container image of every replica.
+                maxLength: 1024
+                minLength: 1
+                type: string
+              launcher:
+                description: "How the command is started. Default: inferred from its first word."
+                properties:
+                  agent:
+                    description: "False gives plain pods that run the command directly, and refuses what needs the agent. Default: true."
+                    type: boolean
+                  args:
+                    description: "MPI and Poprun: extra words for mpirun or poprun."
+                    items:
+                      type: string
+                    maxItems: 1000
+                    type: array
+                  ipusPerModelReplica:
+                    description: "Poprun: the IPUs that one copy of the model spans. Default: 1."
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  modelReplicas:
+                    description: "Poprun: copies of the model in total. Default: enough to use all IPUs."
+                    maximum: 10240000
+                    minimum: 1
+                    type: integer
+                  port:
+                    description: "MASTER_PORT. Default: 29500."
+                    maximum: 65535
+                    minimum: 1
+                    type: integer
+                  processes:
+                    description: "MPI: a total of ranks smaller than all slots."
+                    maximum: 10240000
+                    minimum: 1
+                    type: integer
+                  processesPerReplica:
+                    description: "Ranks in each pod. Default: the device count, or 1 on the CPU."
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  type:
+                    description: "PerDevice starts the command once per device, PerPod once per pod, and Driver once in replica 0. MPI, Poprun, XLA, JAX, TensorFlow and SageMaker add what those systems need. Default: inferred from the command's first word."
+                    enum:
+                    - PerDevice
+                    - PerPod
+                    - Driver
+                    - MPI
+                    - Poprun
+                    - XLA
+                    - JAX
+                    - TensorFlow
+                    - SageMaker
+                    - perdevice
+                    - perpod
+                    - driver
+                    - mpi
+                    - poprun
+                    - xla
+                    - jax
+                    - tensorflow
+                    - sagemaker
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .processes
+                  message: "this is only for type MPI: remove it or change the type"
+                  rule: "!has(self.processes) || !has(self.type) || has(self.type) && self.type in [\"MPI\", \"mpi\"]"
+                - fieldPath: .ipusPerModelReplica
+                  message: "this is only for type Poprun: remove it or change the type"
+                  rule: "!has(self.ipusPerModelReplica) || !has(self.type) || has(self.type) && self.type in [\"Poprun\", \"poprun\"]"
+                - fieldPath: .modelReplicas
+                  message: "this is only for type Poprun: remove it or change the type"
+                  rule: "!has(self.modelReplicas) || !has(self.type) || has(self.type) && self.type in [\"Poprun\", \"poprun\"]"
+              podTTLSecondsAfterFinished:
+                description: "Deletes the pods this long after the end and keeps the job: the clean-up for GitOps. Editable at any time."
+                maximum: 2000000000
+                minimum: 0
+                type: integer
+              podTemplate:
+                description: Any other pod setting, merged over what muster renders.
+                properties:
+                  metadata:
+                    description: Labels and annotations for every pod.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels, besides the job's own.
+                        type: object
+                    type: object
+                  spec:
+                    description: >-
+                      Part of a pod's spec. Lists merge by their Kubernetes keys, and tolerations are
+                      appended. The main container is `trainer`; what has a field in the job is
+                      refused here.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+              replicas:
+                description: "The number of pods. Default: 1, or on a TPU the hosts of all slices."
+                maximum: 10000
+                minimum: 1
+                type: integer
+              resources:
+                description: >-
+                  CPU, memory and other resources of each replica, as in a container. Devices
+                  belong in `accelerator`.
+                properties:
+                  claims:
+                    description: >-
+                      Claims lists the names of resources, defined in spec.resourceClaims, that are
+                      used by this container. This field depends on the DynamicResourceAllocation
+                      feature gate. This field is immutable. It can only be set for containers.
+                    items:
+                      description: ResourceClaim references one entry in PodSpec.ResourceClaims.
+                      properties:
+                        name:
+                          description: >-
+                            Name must match the name of one entry in pod.spec.resourceClaims of the Pod
+                            where this field is used. It makes that resource available inside a container.
+                          type: string
+                        request:
+                          description: >-
+                            Request is the name chosen for a request in the referenced claim. If empty,
+                            everything from the claim is made available, otherwise only the result of this
+                            request.
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    type: array
+                  limits:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: "Limits describes the maximum amount of compute resources allowed. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                    type: object
+                  requests:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: "Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/"
+                    type: object
+                type: object
+              scheduling:
+                description: "Gang scheduling. Default: the operator's setting. Kueue is chosen by the label `kueue.x-k8s.io/queue-name`."
+                properties:
+                  gang:
+                    description: "None, Volcano, Coscheduling or KAI. Default: the operator's setting."
+                    enum:
+                    - None
+                    - Volcano
+                    - Coscheduling
+                    - KAI
+                    - none
+                    - volcano
+                    - coscheduling
+                    - kai
+                    type: string
+                  queue:
+                    description: "Volcano and KAI: the queue to join."
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .queue
+                  message: >-
+                    only Volcano and KAI have queues; for Kueue, set the label
+                    kueue.x-k8s.io/queue-name
+                  rule: "!has(self.queue) || !has(self.gang) || self.gang in ['Volcano', 'volcano', 'KAI', 'kai']"
+              suspend:
+                description: >-
+                  True stops the pods and keeps the job; false resumes it. No restart is charged.
+                  Editable at any time.
+                type: boolean
+              ttlSecondsAfterFinished:
+                description: >-
+                  Deletes the job this long after the end. A GitOps tool that heals drift would
+                  then run it again. Editable at any time.
+                maximum: 2000000000
+                minimum: 0
+                type: integer
+              updatePolicy:
+                description: >-
+                  An edit to what runs starts a new run. Reject (the default) refuses such an
+                  edit once a rank has started, unless the job has failed. Rerun always allows it.
+                enum:
+                - Reject
+                - Rerun
+                - reject
+                - rerun
+                type: string
+              volumeMounts:
+                description: Where the volumes appear, as in a container.
+                items:
+                  description: VolumeMount describes a mounting of a Volume within a container.
+                  properties:
+                    bindMountOptions:
+                      description: >-
+                        bindMountOptions is the list of additional bind mount options to apply when
+                        mounting this volume into the container. Allowed values are noexec, nodev, and
+                        nosuid. These are Linux mount options and have no effect on Windows nodes. This field
+                        is not supported with image volumes. This is an alpha field and requires enabling
+                        the VolumeBindMountOptions feature gate.
+                      items:
+                        type: string
+                      type: array
+                    mountPath:
+                      description: Path within the container at which the volume should be mounted.
+                      type: string
+                    mountPropagation:
+                      description: >-
+                        mountPropagation determines how mounts are propagated from the host to
+                        container and the other way around. When not set, MountPropagationNone is used. This
+                        field is beta in 1.10. When RecursiveReadOnly is set to IfPossible or to Enabled,
+                        MountPropagation must be None or unspecified (which defaults to None).
+                      type: string
+                    name:
+                      description: This must match the Name of a Volume.
+                      type: string
+                    readOnly:
+                      description: >-
+                        Mounted read-only if true, read-write otherwise (false or unspecified).
+                        Defaults to false.
+                      type: boolean
+                    recursiveReadOnly:
+                      description: >-
+                        RecursiveReadOnly specifies whether read-only mounts should be handled
+                        recursively. If ReadOnly is false, this field has no meaning and must be unspecified. If
+                        ReadOnly is true, and this field is set to Disabled, the mount is not made
+                        recursively read-only. If this field is set to IfPossible, the mount is made
+                        recursively read-only, if it is supported by the container runtime. If this field is set to
+                        Enabled, the mount is made recursively read-only if it is supported by the
+                        container runtime, otherwise the pod will not be started and an error will be
+                        generated to indicate the reason. If this field is set to IfPossible or Enabled,
+                        MountPropagation must be set to None (or be unspecified, which defaults to None). If this
+                        field is not specified, it is treated as an equivalent of Disabled.
+                      type: string
+                    subPath:
+                      description: >-
+                        Path within the volume from which the container's volume should be mounted.
+                        Defaults to "" (volume's root).
+                      type: string
+                    subPathExpr:
+                      description: >-
+                        Expanded path within the volume from which the container's volume should be
+                        mounted. Behaves similarly to SubPath but environment variable references
+                        $(VAR_NAME) are expanded using the container's environment. Defaults to "" (volume's root).
+                        SubPathExpr and SubPath are mutually exclusive.
+                      type: string
+                  required:
+                  - mountPath
+                  - name
+                  type: object
+                maxItems: 200
+                type: array
+              volumes:
+                description: Volumes, as in a pod.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 200
+                type: array
+              workingDir:
+                description: "The folder in which the command starts. Default: the image's."
+                maxLength: 4096
+                type: string
+            required:
+            - image
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: The state of the job's current run.
+            properties:
+              accelerator:
+                description: The devices of all replicas, such as `32 GPU`.
+                type: string
+              attempt:
+                description: The gang of pods within the run, from 1.
+                minimum: 0
+                type: integer
+              completionTime:
+                description: When this run succeeded or failed.
+                format: date-time
+                type: string
+              conditions:
+                description: >-
+                  Suspended, Succeeded, Failed and Finished for `kubectl wait`; Reconciling,
+                  Ready and Stalled for GitOps tools.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed. If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              disruptions:
+                description: Restarts of this run that were free.
+                minimum: 0
+                type: integer
+              failures:
+                description: >-
+                  The last 5 failures, oldest first. Each names the first thing to break, not the
+                  peers that it took down.
+                items:
+                  description: The first thing to break in one failure.
+                  properties:
+                    charged:
+                      description: Whether it counted against the job.
+                      type: boolean
+                    exitCode:
+                      description: The exit code; after a signal, 128 plus its number.
+                      format: int32
+                      type: integer
+                    message:
+                      description: The rank's last lines, or an explanation.
+                      type: string
+                    node:
+                      description: That pod's node.
+                      type: string
+                    pod:
+                      description: That replica's pod.
+                      type: string
+                    rank:
+                      description: The rank, if one is to blame.
+                      minimum: 0
+                      type: integer
+                    reason:
+                      description: The kind of failure, such as Error, OutOfMemory, Preempted or NodeLost.
+                      type: string
+                    replica:
+                      description: The replica, if one is to blame.
+                      minimum: 0
+                      type: integer
+                    time:
+                      description: When it broke.
+                      format: date-time
+                      type: string
+                  required:
+                  - charged
+                  - reason
+                  type: object
+                type: array
+              launcher:
+                description: The launcher type, as given or inferred.
+                type: string
+              message:
+                description: One line that says why the job is not running, or what broke.
+                type: string
+              observedGeneration:
+                description: >-
+                  The generation of the spec that this status describes; -1 until the operator
+                  has seen the job.
+                format: int64
+                type: integer
+              phase:
+                description: Where a run stands.
+                enum:
+                - Queued
+                - Starting
+                - Running
+                - Restarting
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+              processes:
+                description: Ranks in total.
+                minimum: 0
+                type: integer
+              progress:
+                description: The operator's own notes. Do not build on them.
+                properties:
+                  activeSeconds:
+                    description: Time counted towards the deadline before `activeTime`.
+                    minimum: 0
+                    type: integer
+                  activeTime:
+                    description: Since when time has been counting towards the deadline.
+                    format: date-time
+                    type: string
+                  agent:
+                    description: Whether its pods run the agent.
+                    type: boolean
+                  brokenTime:
+                    description: When it was first seen broken, while the cause is awaited.
+                    format: date-time
+                    type: string
+                  excused:
+                    description: Free restarts that the job may itself have caused, since it last ran steadily.
+                    minimum: 0
+                    type: integer
+                  held:
+                    description: Objects to give back when the job ends or is suspended.
+                    items:
+                      description: An object that reserves something for the job.
+                      properties:
+                        kind:
+                          description: What it is.
+                          enum:
+                          - Service
+                          - ClaimTemplate
+                          - Workload
+                          - VolcanoGroup
+                          - CoschedulingGroup
+                          - KaiGroup
+                          type: string
+                        name:
+                          description: Its name, in the job's namespace.
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    type: array
+                  replicas:
+                    description: The size of the current attempt's gang.
+                    minimum: 0
+                    type: integer
+                  restartRequest:
+                    description: The last value of the restart annotation that was acted on.
+                    type: string
+                  retryTime:
+                    description: No pod is made before this time.
+                    format: date-time
+                    type: string
+                  runningTime:
+                    description: When its ranks last started.
+                    format: date-time
+                    type: string
+                  setbacks:
+                    description: >-
+                      Attempts that have ended since the job last ran steadily. The back-off grows
+                      with it.
+                    minimum: 0
+                    type: integer
+                  stage:
+                    description: How far the current attempt has come.
+                    enum:
+                    - Waiting
+                    - Creating
+                    - Created
+                    type: string
+                  starts:
+                    description: Times that this run's ranks have been started.
+                    minimum: 0
+                    type: integer
+                type: object
+              ready:
+                description: Replicas whose ranks are running, such as `3/4`.
+                type: string
+              restarts:
+                description: Restarts of this run that were charged to `maxRestarts`.
+                minimum: 0
+                type: integer
+              run:
+                description: >-
+                  The run, from 1. An edit to what runs, or a restart of a finished job, starts
+                  the next.
+                minimum: 0
+                type: integer
+              specHash:
+                description: A hash of the fields that say what runs.
+                type: string
+              startTime:
+                description: When this run's ranks first started.
+                format: date-time
+                type: string
+            type: object
+        required:
+        - spec
+        title: TrainingJob
+        type: object
+        x-kubernetes-validations:
+        - message: "metadata.name is longer than 63 characters: shorten it"
+          rule: size(self.metadata.name) <= 63
+        - fieldPath: .spec.accelerator
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.accelerator) ? has(oldSelf.spec.accelerator) && self.spec.accelerator == oldSelf.spec.accelerator : !has(oldSelf.spec.accelerator))"
+        - fieldPath: .spec.args
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.args) ? has(oldSelf.spec.args) && self.spec.args == oldSelf.spec.args : !has(oldSelf.spec.args))"
+        - fieldPath: .spec.command
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command))"
+        - fieldPath: .spec.derivedHyperparameters
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.derivedHyperparameters) ? has(oldSelf.spec.derivedHyperparameters) && self.spec.derivedHyperparameters == oldSelf.spec.derivedHyperparameters : !has(oldSelf.spec.derivedHyperparameters))"
+        - fieldPath: .spec.env
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))"
+        - fieldPath: .spec.envFrom
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom))"
+        - fieldPath: .spec.hyperparameterFormat
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.hyperparameterFormat) ? has(oldSelf.spec.hyperparameterFormat) && self.spec.hyperparameterFormat == oldSelf.spec.hyperparameterFormat : !has(oldSelf.spec.hyperparameterFormat))"
+        - fieldPath: .spec.hyperparameters
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.hyperparameters) ? has(oldSelf.spec.hyperparameters) && self.spec.hyperparameters == oldSelf.spec.hyperparameters : !has(oldSelf.spec.hyperparameters))"
+        - fieldPath: .spec.image
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.image) ? has(oldSelf.spec.image) && self.spec.image == oldSelf.spec.image : !has(oldSelf.spec.image))"
+        - fieldPath: .spec.launcher
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.launcher) ? has(oldSelf.spec.launcher) && self.spec.launcher == oldSelf.spec.launcher : !has(oldSelf.spec.launcher))"
+        - fieldPath: .spec.podTemplate
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.podTemplate) ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate == oldSelf.spec.podTemplate : !has(oldSelf.spec.podTemplate))"
+        - fieldPath: .spec.replicas
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.replicas) ? has(oldSelf.spec.replicas) && self.spec.replicas == oldSelf.spec.replicas : !has(oldSelf.spec.replicas))"
+        - fieldPath: .spec.resources
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources))"
+        - fieldPath: .spec.scheduling
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.scheduling) ? has(oldSelf.spec.scheduling) && self.spec.scheduling == oldSelf.spec.scheduling : !has(oldSelf.spec.scheduling))"
+        - fieldPath: .spec.volumeMounts
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts) && self.spec.volumeMounts == oldSelf.spec.volumeMounts : !has(oldSelf.spec.volumeMounts))"
+        - fieldPath: .spec.volumes
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.volumes) ? has(oldSelf.spec.volumes) && self.spec.volumes == oldSelf.spec.volumes : !has(oldSelf.spec.volumes))"
+        - fieldPath: .spec.workingDir
+          message: "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name"
+          rule: "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun'] || !has(oldSelf.status) || !has(oldSelf.status.startTime) || has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed' || (has(self.spec.workingDir) ? has(oldSelf.spec.workingDir) && self.spec.workingDir == oldSelf.spec.workingDir : !has(oldSelf.spec.workingDir))"
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [muster.dev]
+    resources: [trainingjobs]
+    verbs: [get, list, watch, delete]
+  - apiGroups: [muster.dev]
+    resources: [trainingjobs/status, trainingjobs/finalizers]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create, patch, delete]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [create, delete]
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai]
+    resources: [podgroups]
+    verbs: [create, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status]
+    verbs: [update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-cluster-reads
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [resourceflavors, workloadpriorityclasses]
+    verbs: [get]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-view
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [muster.dev]
+    resources: [trainingjobs, trainingjobs/status]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-edit
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+  - apiGroups: [muster.dev]
+    resources: [trainingjobs]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: muster
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: muster
+subjects:
+  - kind: ServiceAccount
+    name: muster
+    namespace: "muster-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: muster-cluster-reads
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: muster-cluster-reads
+subjects:
+  - kind: ServiceAccount
+    name: muster
+    namespace: "muster-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: muster-lease
+  namespace: "muster-system"
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: muster-lease
+  namespace: "muster-system"
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: muster-lease
+subjects:
+  - kind: ServiceAccount
+    name: muster
+    namespace: "muster-system"
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: muster
+  namespace: "muster-system"
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+  ports:
+    - name: metrics
+      port: 8080
+      targetPort: metrics
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: muster
+  namespace: "muster-system"
+  labels:
+    app.kubernetes.io/name: muster
+    app.kubernetes.io/instance: "muster"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: muster
+      app.kubernetes.io/instance: "muster"
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: muster
+        app.kubernetes.io/name: muster
+        app.kubernetes.io/version: 0.1.0
+      annotations:
+        # The operator reads its site file once, so a change must restart it.
+        checksum/site: "ae9c7d690d8e085ccd6208e7ea7e56a4a3a6967c410b5011667c89effe0a40bb"
+    spec:
+      serviceAccountName: muster
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: "muster:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [/muster, operator]
+          args:
+            - --site=/etc/muster/site.yaml
+            - --lease=muster
+            - --listen-port=8080
+            - --log-format=text
+          env:
+            - name: RUST_LOG
+              value: "info"
+          ports:
+            - name: metrics
+              containerPort: 8080
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: site, mountPath: /etc/muster, readOnly: true}
+      volumes:
+        - name: site
+          configMap:
+            name: muster
