@@ -1,5 +1,76 @@
-//! Inside the pod: the gang, its processes and the remote shell.
+//! The program that runs in every pod, around the user's command. It follows [`Orders`](crate::protocol::Orders)
+//! and knows no framework.
+//!
+//! [`gang`] decides, [`run`] carries the decisions out, and a [`round`] is one start of the ranks.
 
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+mod children;
+mod driver;
+mod gang;
+mod log;
+mod machine;
+mod net;
+mod output;
+mod round;
+mod run;
+mod settings;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+
+use crate::protocol::{RANK_WRAPPER, REMOTE_SHELL};
+
+const USAGE: &str = "usage: muster-agent install PATH | run | --version";
+
+/// The `muster-agent` program, under any of its names.
+pub fn main() -> ExitCode {
+    let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let words: Vec<_> = words.iter().map(String::as_str).collect();
+    let named = |program: &str, path: &str| Path::new(program).file_name() == Path::new(path).file_name();
+    // The second value is the exit code of an error. That of a remote shell is as ssh's.
+    let (result, on_error) = match words[..] {
+        [program, ref rest @ ..] if named(program, REMOTE_SHELL) || named(program, driver::SSH) => {
+            (block_on(driver::remote_shell(rest)), 255)
+        }
+        [program, ..] if named(program, RANK_WRAPPER) => (block_on(driver::wrap_rank()), 1),
+        [_, "run"] => (block_on(run::run()), 1),
+        [_, "install", path] => (install(Path::new(path)), 1),
+        [_, net::LOOK_UP, name] => (net::print_addresses(name), 1),
+        [_, "--version"] => (Ok(print(concat!("muster-agent ", env!("CARGO_PKG_VERSION")))), 1),
+        [_, "--help" | "-h"] => (Ok(print(USAGE)), 1),
+        _ => (Err(anyhow::anyhow!(USAGE)), 2),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        eprintln!("muster: {error:#}");
+        on_error
+    }))
+}
+
+fn print(line: &str) -> u8 {
+    println!("{line}");
+    0
+}
+
+fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
+    // A read of standard input may never return.
+    runtime.shutdown_background();
+    result
+}
+
+fn install(path: &Path) -> Result<u8> {
+    let Some(folder) = path.parent() else { bail!("cannot install as {}", path.display()) };
+    let copy = || {
+        fs::create_dir_all(folder)?;
+        // An earlier copy may be running, and could not be written to.
+        fs::remove_file(path).ok();
+        fs::copy("/proc/self/exe", path)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755))
+    };
+    copy().with_context(|| format!("cannot install as {}", path.display()))?;
+    Ok(0)
 }

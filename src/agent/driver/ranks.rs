@@ -1,0 +1,148 @@
+//! The agent's side of a rank that a driver started: its place, its variables, its output and its end.
+
+use std::io::{self, ErrorKind, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::process::{Pid, Signal};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::UnixStream;
+
+use super::{driver_environment, own_environment};
+use crate::agent::gang::failure;
+use crate::agent::net::{receive, send};
+use crate::agent::round::Round;
+use crate::protocol::{Cause, Command, Environment, Failure};
+
+/// What the wrapper is to run, and how to change its variables for that.
+#[derive(Serialize, Deserialize)]
+pub struct Assignment {
+    pub replica: u32,
+    pub words: Vec<String>,
+    pub env: Environment,
+    pub unset: Vec<String>,
+}
+
+/// What the wrapper says of its rank.
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    Failed(Failure),
+    /// With its process group.
+    Started(i32),
+    Ended {
+        status: i32,
+        by_driver: bool,
+    },
+}
+
+pub async fn supervise(round: &Round, env: Environment, mut wrapper: UnixStream) -> io::Result<()> {
+    if round.is_stopping() {
+        return hold(&mut wrapper).await;
+    }
+    let (rank, assignment) = match assign(round, &env) {
+        Ok(assigned) => assigned,
+        Err(failure) => {
+            round.fail(failure.clone());
+            return send(&mut wrapper, &Err::<(), _>(failure.message)).await;
+        }
+    };
+    send(&mut wrapper, &Ok::<_, ()>(assignment)).await?;
+    let mut output = round.output(take_pipes(&wrapper).await?, round.author(rank))?;
+    let group = match receive(&mut wrapper).await? {
+        News::Started(group) => Pid::from_raw(group.max(0)).filter(|group| !group.is_init()),
+        News::Failed(failure) => {
+            round.fail(failure);
+            None
+        }
+        News::Ended { .. } => None,
+    };
+    let Some(group) = group else { return Ok(()) };
+    round.agent.children.adopt(group);
+    round.driven.groups.borrow_mut().push(group);
+
+    match output.until(receive(&mut wrapper)).await {
+        Ok(News::Ended { by_driver: true, .. }) => {}
+        Ok(News::Ended { status: 0, .. }) => round.driven.succeeded.update(|succeeded| succeeded + 1),
+        Ok(News::Ended { status, .. }) => {
+            round.fail(round.explain(ExitStatus::from_raw(status), Some(rank), &output));
+        }
+        // The driver killed the wrapper, and meant the rank.
+        _ if !round.is_stopping() => round.agent.children.signal(group, Signal::KILL),
+        _ => {}
+    }
+    // Forget the group if it is empty, before its number can become another's.
+    round.driven.groups();
+    tokio::task::spawn_local(output.finish());
+    if round.is_stopping() { hold(&mut wrapper).await } else { Ok(()) }
+}
+
+/// Keeps a wrapper from exiting until it is killed, so that the driver leaves the other ranks their grace.
+async fn hold(wrapper: &mut UnixStream) -> io::Result<()> {
+    wrapper.read_u8().await.map(drop)
+}
+
+/// Checks that the rank belongs here, and works out its command.
+fn assign(round: &Round, env: &Environment) -> Result<(u32, Assignment), Failure> {
+    let settings = &round.agent.settings;
+    let (replica, slots) = (settings.replica, settings.slots());
+    let unrunnable = |why: String| failure(Cause::Unrunnable, replica, why);
+    let misplaced = |problem: String| {
+        unrunnable(format!(
+            "the driver started {problem}; remove any launcher.args that place or count ranks"
+        ))
+    };
+    let ranks = settings.orders.work.ranks.as_ref();
+    let ranks = ranks.ok_or_else(|| unrunnable("the rank wrapper is only for launcher.type MPI".into()))?;
+    let number = |names: &[String]| names.iter().find_map(|name| env.get(name))?.parse::<u32>().ok();
+    let rank = number(&ranks.rank_from).ok_or_else(|| {
+        let names = ranks.rank_from.join(", ");
+        unrunnable(format!("the driver set none of {names}; use Open MPI, MPICH or Intel MPI"))
+    })?;
+    if rank >= ranks.total {
+        return Err(misplaced(format!("rank {rank} in a job of {} ranks", ranks.total)));
+    } else if rank / slots != replica {
+        return Err(misplaced(format!("rank {rank} in replica {replica}, not in replica {}", rank / slots)));
+    } else if !round.driven.ranks.borrow_mut().insert(rank) {
+        return Err(misplaced(format!("rank {rank} twice")));
+    }
+
+    // Where replicas share a machine, an MPI may count them as one host.
+    let local_rank = number(&ranks.local_rank_from).filter(|_| settings.in_pod()).unwrap_or(rank % slots);
+    let mut facts = round.facts.at(replica, local_rank, slots);
+    facts.rank = rank;
+    let mut restored = restore(env, driver_environment(round), &own_environment(round));
+    let resolved = ranks.launch.resolve(&facts, &restored);
+    let Command { words, env: added } =
+        resolved.map_err(|error| failure(Cause::Setup, replica, error.to_string()))?;
+    restored.extend(added);
+    let unset = env.keys().filter(|name| !restored.contains_key(*name)).cloned().collect();
+    Ok((rank, Assignment { replica, words, env: restored, unset }))
+}
+
+/// Undoes the copying of the driver's variables over the pod's own, which MPICH and Intel MPI do.
+/// A value that differs from the driver's was set on purpose, and stays.
+fn restore(given: &Environment, driver: &Environment, own: &Environment) -> Environment {
+    let restored = given.iter().filter_map(|(name, value)| {
+        let value = if driver.get(name) == Some(value) { own.get(name)? } else { value };
+        Some((name.clone(), value.clone()))
+    });
+    restored.collect()
+}
+
+async fn take_pipes(wrapper: &UnixStream) -> io::Result<[OwnedFd; 2]> {
+    let take = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        recvmsg(wrapper, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        let files: Vec<_> = match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(files)) => files.collect(),
+            _ => Vec::new(),
+        };
+        files.try_into().map_err(|_| ErrorKind::InvalidData.into())
+    };
+    wrapper.async_io(Interest::READABLE, take).await
+}

@@ -1,0 +1,260 @@
+//! The agents' part in a remote shell: the caller's passes the command on, and the host's runs it.
+
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::process::{Child, Stdio};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
+use tokio::net::unix::pipe;
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::{REMOTE_ROOT_VARIABLE, driver_environment};
+use crate::agent::children::exit_code;
+use crate::agent::gang::{Peer, failure};
+use crate::agent::net::{Hello, Socket, Tls, read_frame, send, write_frame};
+use crate::agent::round::{Round, cannot_start, process};
+use crate::agent::run::Agent;
+use crate::protocol::{Cause, Environment, Failure};
+
+pub const CHUNK: usize = 32 << 10;
+const SHELL: &str = "/bin/sh";
+/// The host's agent is known to be listening, so this allows only for lost packets.
+const TO_CONNECT: Duration = Duration::from_secs(30);
+/// How long a command has between SIGTERM and SIGKILL once its caller has gone.
+const ORPHAN_GRACE: Duration = Duration::from_secs(2);
+
+/// A command for another replica.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    /// Which start the caller belongs to.
+    restarts: u32,
+    line: String,
+    driver_env: Environment,
+}
+
+/// What passes between a remote command and its caller.
+pub enum Piece {
+    /// Empty at the end of the input.
+    Input(Vec<u8>),
+    Signal(u8),
+    /// The command has taken the last `Input`.
+    Taken,
+    Output(Vec<u8>),
+    Error(Vec<u8>),
+    Exit(u8),
+}
+
+impl Piece {
+    pub async fn write(self, writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        let (mut body, tag) = match self {
+            Self::Input(bytes) => (bytes, b'i'),
+            Self::Signal(number) => (vec![number], b's'),
+            Self::Taken => (vec![], b't'),
+            Self::Output(bytes) => (bytes, b'o'),
+            Self::Error(bytes) => (bytes, b'e'),
+            Self::Exit(code) => (vec![code], b'x'),
+        };
+        body.push(tag);
+        write_frame(writer, &body).await
+    }
+
+    pub async fn read(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+        let mut body = read_frame(reader).await?;
+        Ok(match (body.pop(), &body[..]) {
+            (Some(b'i'), _) => Self::Input(body),
+            (Some(b's'), &[number]) => Self::Signal(number),
+            (Some(b't'), []) => Self::Taken,
+            (Some(b'o'), _) => Self::Output(body),
+            (Some(b'e'), _) => Self::Error(body),
+            (Some(b'x'), &[code]) => Self::Exit(code),
+            _ => return Err(ErrorKind::InvalidData.into()),
+        })
+    }
+}
+
+/// Joins a caller in this replica to the host that it names.
+pub async fn forward(
+    round: &Round,
+    tls: &Tls,
+    host: &str,
+    line: String,
+    mut caller: UnixStream,
+) -> io::Result<()> {
+    let request =
+        Request { restarts: round.facts.restarts, line, driver_env: driver_environment(round).clone() };
+    match connect(round, tls, host, request).await {
+        Ok(mut socket) => copy_bidirectional(&mut caller, &mut socket).await.map(drop),
+        Err(error) => refuse(&mut caller, &format!("{error:#}")).await,
+    }
+}
+
+async fn connect(round: &Round, tls: &Tls, host: &str, request: Request) -> Result<Socket> {
+    let settings = &round.agent.settings;
+    let peer = find(&round.peers, settings.replica, host).with_context(|| {
+        format!("{host:?} is not one of this job's replicas; take hosts from the file $MUSTER_HOSTFILE")
+    })?;
+    let connect = async {
+        let address: IpAddr = peer.address.parse()?;
+        let mut socket = tls.connect(TcpStream::connect((address, settings.orders.gang.port)).await?).await?;
+        send(&mut socket, &Hello::Shell(request)).await?;
+        anyhow::Ok(socket)
+    };
+    let connected = timeout(TO_CONNECT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    connected.with_context(|| format!("cannot reach {host}"))
+}
+
+fn find<'a>(peers: &'a [Peer], own: u32, host: &str) -> Option<&'a Peer> {
+    let own = peers.get(own as usize);
+    if let Ok(address) = host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        let listed = peers.iter().find(|peer| peer.address.parse() == Ok(address));
+        return listed.or(own.filter(|_| matches!(host, "127.0.0.1" | "::1")));
+    }
+    let short = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
+    let named = |peer: &&Peer| peer.hostname.as_deref().and_then(short) == short(host);
+    // Outside a cluster every replica has the same name.
+    own.filter(|own| host == "localhost" || named(own)).or_else(|| peers.iter().find(named))
+}
+
+async fn refuse(caller: &mut (impl AsyncRead + AsyncWrite + Unpin), why: &str) -> io::Result<()> {
+    Piece::Error(format!("muster: {why}\n").into_bytes()).write(caller).await?;
+    Piece::Exit(255).write(caller).await?;
+    // Closing with input unread would reset the connection, and could lose the answer.
+    tokio::io::copy(caller, &mut tokio::io::sink()).await.map(drop)
+}
+
+/// Runs a peer's command for as long as the peer stays.
+pub async fn execute(agent: Rc<Agent>, request: Request, mut caller: Socket) -> io::Result<()> {
+    let round = agent.round.borrow().clone();
+    let Some(round) = round.filter(|round| round.facts.restarts == request.restarts && !round.is_stopping())
+    else {
+        return refuse(&mut caller, "the job is stopping or has restarted").await;
+    };
+    if agent.settings.replica != 0 {
+        round.driven.driver_env.get_or_init(|| request.driver_env);
+    }
+    let (child, exit) = match spawn(&round, request.line) {
+        Ok(spawned) => spawned,
+        Err(failure) => {
+            round.fail(failure.clone());
+            return refuse(&mut caller, &failure.message).await;
+        }
+    };
+    let group = Pid::from_child(&child);
+    let mut ended = false;
+    let result = relay(&agent, child, exit, caller, &mut ended).await;
+    // A command that has ended may have left a daemon on purpose. In a stopping gang, the grace period holds.
+    for signal in [Signal::TERM, Signal::KILL] {
+        if !ended && !round.is_stopping() {
+            agent.children.signal(group, signal);
+            sleep(ORPHAN_GRACE).await;
+        }
+    }
+    result
+}
+
+type Exit = oneshot::Receiver<std::process::ExitStatus>;
+
+fn spawn(round: &Round, line: String) -> Result<(Child, Exit), Failure> {
+    let settings = &round.agent.settings;
+    let mut env = round.command(&round.facts)?.env;
+    if !settings.in_pod() {
+        env.insert(REMOTE_ROOT_VARIABLE.into(), settings.root.clone());
+    }
+    let words = [SHELL.into(), "-c".into(), line];
+    let mut command = process(&words, &env);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    round.agent.children.spawn(&mut command).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => {
+            let why =
+                "the image has no /bin/sh, which MPI needs to start ranks in other replicas; add a shell";
+            failure(Cause::Unrunnable, settings.replica, why)
+        }
+        _ => cannot_start(settings.replica, &words, &error),
+    })
+}
+
+/// Carries streams and signals until the caller hangs up.
+async fn relay(agent: &Agent, child: Child, exit: Exit, caller: Socket, ended: &mut bool) -> io::Result<()> {
+    let group = Pid::from_child(&child);
+    let Child { stdin: Some(stdin), stdout: Some(stdout), stderr: Some(stderr), .. } = child else {
+        return Err(ErrorKind::BrokenPipe.into());
+    };
+    let (mut reader, writer) = tokio::io::split(caller);
+    let writer = Mutex::new(writer);
+    let reply = async |piece: Piece| piece.write(&mut *writer.lock().await).await;
+    let (inputs, mut queue) = mpsc::channel::<Vec<u8>>(1);
+
+    let listen = async {
+        loop {
+            match Piece::read(&mut reader).await? {
+                Piece::Input(bytes) => drop(inputs.try_send(bytes)),
+                Piece::Signal(number) => {
+                    Signal::from_named_raw(number.into())
+                        .inspect(|signal| agent.children.signal(group, *signal));
+                }
+                _ => return Err::<(), io::Error>(ErrorKind::InvalidData.into()),
+            }
+        }
+    };
+    let feed = async {
+        let mut stdin = pipe::Sender::from_owned_fd(stdin.into())?;
+        while let Some(bytes) = queue.recv().await.filter(|bytes| !bytes.is_empty()) {
+            if stdin.write_all(&bytes).await.is_err() {
+                break;
+            }
+            reply(Piece::Taken).await?;
+        }
+        Ok(())
+    };
+    let carry = async |file, piece: fn(Vec<u8>) -> Piece| {
+        let mut pipe = pipe::Receiver::from_owned_fd(file)?;
+        loop {
+            let mut bytes = Vec::with_capacity(CHUNK);
+            if pipe.read_buf(&mut bytes).await? == 0 {
+                return io::Result::Ok(());
+            }
+            reply(piece(bytes)).await?;
+        }
+    };
+    let speak = async {
+        tokio::try_join!(carry(stdout.into(), Piece::Output), carry(stderr.into(), Piece::Error))?;
+        let code = exit.await.map_or(255, exit_code);
+        *ended = true;
+        reply(Piece::Exit(code as u8)).await
+    };
+    tokio::try_join!(listen, feed, speak).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_gangs_hosts_are_found() {
+        let peer = |address: &str, name: &str| Peer {
+            address: address.into(),
+            hostname: Some(name.into()),
+            ..Peer::default()
+        };
+        let peers = [peer("10.0.0.1", "job-0"), peer("fd00::2", "job-1")];
+        for (host, replica) in [
+            ("10.0.0.1", Some(0)),
+            ("[fd00:0::2]", Some(1)),
+            ("job-0.job.team.svc", Some(0)),
+            ("localhost", Some(1)),
+            ("127.0.0.1", Some(1)),
+            ("10.0.0.3", None),
+            ("job-2", None),
+            ("", None),
+        ] {
+            assert_eq!(find(&peers, 1, host), replica.map(|replica: usize| &peers[replica]), "{host}");
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The remote shell's calling end, which takes ssh's command line.
+
+use std::io;
+
+use anyhow::{Context, Result, bail};
+use futures::StreamExt;
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::Notify;
+
+use super::remote::{CHUNK, Piece};
+use super::{Call, call, catch_signals};
+
+/// The options of ssh that take a value.
+const WITH_VALUE: &str = "BbcDEeFIiJLlmOoPpQRSWw";
+
+#[derive(Debug, PartialEq)]
+struct Invocation<'a> {
+    host: &'a str,
+    line: String,
+    reads_input: bool,
+}
+
+/// Runs a command in one of the gang's replicas, and returns its exit code.
+pub async fn remote_shell(words: &[&str]) -> Result<u8> {
+    let Invocation { host, line, reads_input } =
+        parse(words).context("usage: ssh [OPTIONS] HOST COMMAND...")?;
+    let mut signals = catch_signals()?;
+    let (mut reader, mut writer) = call(&Call::Shell { host: host.into(), line }).await?.into_split();
+    let taken = Notify::new();
+
+    // One piece of input at a time, so that a signal never queues behind input that nobody reads.
+    let speak = async {
+        let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; CHUNK]);
+        let (mut open, mut may_send) = (true, true);
+        loop {
+            let piece = tokio::select! {
+                Some(signal) = signals.next() => Piece::Signal(signal.as_raw() as u8),
+                () = taken.notified() => {
+                    may_send = true;
+                    continue;
+                }
+                length = async { if reads_input { stdin.read(&mut buffer).await } else { Ok(0) } },
+                    if open && may_send =>
+                {
+                    let input = buffer[..length.unwrap_or(0)].to_vec();
+                    (open, may_send) = (!input.is_empty(), false);
+                    Piece::Input(input)
+                }
+            };
+            // If the other end has gone, the reader knows why.
+            piece.write(&mut writer).await.ok();
+        }
+    };
+    let listen = async {
+        let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+        loop {
+            match Piece::read(&mut reader).await.with_context(|| format!("lost the connection to {host}"))? {
+                Piece::Output(bytes) => show(&mut stdout, &bytes).await?,
+                Piece::Error(bytes) => show(&mut stderr, &bytes).await?,
+                Piece::Taken => taken.notify_one(),
+                Piece::Exit(code) => return Ok(code),
+                Piece::Input(_) | Piece::Signal(_) => bail!("{host} made no sense"),
+            }
+        }
+    };
+    tokio::select! {
+        result = listen => result,
+        result = speak => result,
+    }
+}
+
+async fn show(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes).await?;
+    stream.flush().await
+}
+
+/// As with ssh, options may follow the host, and the command's words are joined for a shell to split again.
+fn parse<'a>(mut words: &[&'a str]) -> Option<Invocation<'a>> {
+    let (mut host, mut reads_input, mut options_ended) = (None, true, false);
+    while let [word, rest @ ..] = words {
+        words = match word.strip_prefix('-').filter(|_| !options_ended) {
+            Some("-") => {
+                options_ended = true;
+                rest
+            }
+            Some(letters) => {
+                let valued = letters.find(|letter| WITH_VALUE.contains(letter));
+                reads_input &= !letters[..valued.unwrap_or(letters.len())].contains('n');
+                if valued.is_some_and(|at| at + 1 == letters.len()) { rest.get(1..)? } else { rest }
+            }
+            None if host.is_none() => {
+                host = word.rsplit('@').next();
+                rest
+            }
+            None => break,
+        };
+    }
+    let line = if words.is_empty() { "exec /bin/sh".into() } else { words.join(" ") };
+    Some(Invocation { host: host?, line, reads_input })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_command_lines_that_tools_give_to_ssh() {
+        for (words, line, reads_input) in [
+            ("h orted -mca ess \"env\"", "orted -mca ess \"env\"", true),
+            ("-q -x h proxy -n 1", "proxy -n 1", true),
+            ("-o A=no -oUser=n -p22 me@h -p 22 true", "true", true),
+            ("-2 -anl me h -- -x", "-x", false),
+            ("h", "exec /bin/sh", true),
+        ] {
+            let words: Vec<_> = words.split(' ').collect();
+            assert_eq!(parse(&words), Some(Invocation { host: "h", line: line.into(), reads_input }));
+        }
+        assert_eq!(parse(&["-V"]), None);
+        assert_eq!(parse(&["h", "-p"]), None);
+    }
+}

@@ -1,0 +1,76 @@
+//! The program that a driver starts for each rank. It runs the rank as its child, so that the rank inherits
+//! MPI's descriptors, and leaves the rest to its replica's agent.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+
+use anyhow::{Context, Result, anyhow};
+use futures::StreamExt;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::UnixStream;
+
+use super::ranks::{Assignment, News};
+use super::{Call, call, catch_signals};
+use crate::agent::children::exit_code;
+use crate::agent::machine;
+use crate::agent::net::{receive, send};
+use crate::agent::round::{cannot_start, process};
+
+/// Runs this process's rank, and returns its exit code.
+pub async fn wrap_rank() -> Result<u8> {
+    let mut signals = catch_signals()?;
+    let mut agent = call(&Call::Rank { env: machine::environment() }).await?;
+    let assigned: Result<Assignment, String> = receive(&mut agent).await.context("the agent hung up")?;
+    let Assignment { replica, words, env, unset } = assigned.map_err(|why| anyhow!(why))?;
+
+    // The output goes to this pod's log, not through the driver.
+    let ((out, stdout), (err, stderr)) = (io::pipe()?, io::pipe()?);
+    pass(&agent, &[out.as_fd(), err.as_fd()]).await?;
+    let mut command = process(&words, &env);
+    for name in unset {
+        command.env_remove(name);
+    }
+    command.stdout(stdout).stderr(stderr).process_group(0);
+
+    let spawned = tokio::process::Command::from(command).spawn();
+    let code = match spawned {
+        Ok(mut rank) => {
+            let group =
+                rank.id().and_then(|id| Pid::from_raw(id.cast_signed())).context("the rank has no id")?;
+            send(&mut agent, &News::Started(group.as_raw_nonzero().get())).await?;
+            let mut by_driver = false;
+            let status = loop {
+                tokio::select! {
+                    status = rank.wait() => break status?,
+                    Some(signal) = signals.next() => {
+                        by_driver |= ![Signal::USR1, Signal::USR2].contains(&signal);
+                        kill_process_group(group, signal).ok();
+                    }
+                }
+            };
+            send(&mut agent, &News::Ended { status: status.into_raw(), by_driver }).await?;
+            exit_code(status) as u8
+        }
+        Err(error) => {
+            send(&mut agent, &News::Failed(cannot_start(replica, &words, &error))).await?;
+            127
+        }
+    };
+    // The driver kills the other ranks when it sees this exit. The agent hangs up when that is safe.
+    agent.read_u8().await.ok();
+    Ok(code)
+}
+
+async fn pass(agent: &UnixStream, files: &[BorrowedFd<'_>; 2]) -> io::Result<usize> {
+    let send = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(files));
+        Ok(sendmsg(agent, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?)
+    };
+    agent.async_io(Interest::WRITABLE, send).await
+}

@@ -1,0 +1,146 @@
+//! The pod's log. A thread writes it, so that a reader who stalls holds up the ranks but not the agent.
+
+use std::fmt::Display;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+/// How many chunks of the ranks' output may wait to be written.
+const BACKLOG: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Out,
+    Err,
+}
+
+/// Whose output it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Author {
+    Agent,
+    /// A process that needs no introduction.
+    Only,
+    Rank(u32),
+}
+
+/// A place in the backlog.
+pub type Room = Option<OwnedSemaphorePermit>;
+
+enum Job {
+    Write(Stream, Author, Vec<u8>, Room),
+    Flush(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Log {
+    jobs: mpsc::Sender<Job>,
+    backlog: Arc<Semaphore>,
+}
+
+impl Log {
+    pub fn open() -> io::Result<Self> {
+        let (jobs, queue) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || work(queue))?;
+        Ok(Self { jobs, backlog: Arc::new(Semaphore::new(BACKLOG)) })
+    }
+
+    /// Writes a line of the agent's own.
+    pub fn say(&self, line: impl Display) {
+        self.write(Stream::Err, Author::Agent, format!("muster: {line}\n").into_bytes(), None);
+    }
+
+    pub async fn room(&self) -> Room {
+        self.backlog.clone().acquire_owned().await.ok()
+    }
+
+    pub fn write(&self, stream: Stream, author: Author, bytes: Vec<u8>, room: Room) {
+        if !bytes.is_empty() {
+            self.jobs.send(Job::Write(stream, author, bytes, room)).ok();
+        }
+    }
+
+    pub async fn flush(&self) {
+        let (done, flushed) = oneshot::channel();
+        self.jobs.send(Job::Flush(done)).ok();
+        flushed.await.ok();
+    }
+}
+
+fn work(queue: mpsc::Receiver<Job>) {
+    let (mut out, mut err) = (Page::default(), Page::default());
+    for job in queue {
+        match job {
+            Job::Write(Stream::Out, author, bytes, _room) => {
+                write_all(rustix::stdio::stdout(), &out.lay_out(author, bytes));
+            }
+            Job::Write(Stream::Err, author, bytes, _room) => {
+                write_all(rustix::stdio::stderr(), &err.lay_out(author, bytes));
+            }
+            Job::Flush(done) => drop(done),
+        }
+    }
+}
+
+fn write_all(file: BorrowedFd, mut bytes: &[u8]) {
+    while !bytes.is_empty() {
+        match rustix::io::write(file, bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(Errno::INTR | Errno::AGAIN) => std::thread::sleep(Duration::from_millis(1)),
+            // Losing the log is no reason to lose the training.
+            Err(_) => return,
+        }
+    }
+}
+
+/// One stream, on which no two authors ever share a line.
+#[derive(Default)]
+struct Page {
+    unfinished: Option<Author>,
+}
+
+impl Page {
+    fn lay_out(&mut self, author: Author, bytes: Vec<u8>) -> Vec<u8> {
+        let before = std::mem::replace(&mut self.unfinished, (!bytes.ends_with(b"\n")).then_some(author));
+        let continues = before == Some(author);
+        let interrupts = before.is_some() && !continues;
+        let prefix = match author {
+            Author::Rank(rank) => format!("[rank {rank}] "),
+            _ if interrupts => String::new(),
+            _ => return bytes,
+        };
+        let mut page = Vec::with_capacity(bytes.len() * 5 / 4 + prefix.len());
+        page.extend(interrupts.then_some(b'\n'));
+        for (index, line) in bytes.split_inclusive(|byte| *byte == b'\n').enumerate() {
+            if index > 0 || !continues {
+                page.extend_from_slice(prefix.as_bytes());
+            }
+            page.extend_from_slice(line);
+        }
+        page
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_authors_share_a_line() {
+        let mut page = Page::default();
+        let chunks = [
+            (Author::Rank(0), "a\n\nb"),
+            (Author::Rank(0), "c\r"),
+            (Author::Rank(1), "d"),
+            (Author::Only, "e\nf"),
+            (Author::Agent, "g\n"),
+            (Author::Rank(0), "h\n"),
+        ];
+        let written = chunks.map(|(author, text)| page.lay_out(author, text.into())).concat();
+        let expected = "[rank 0] a\n[rank 0] \n[rank 0] bc\r\n[rank 1] d\ne\nf\ng\n[rank 0] h\n";
+        assert_eq!(String::from_utf8(written).unwrap(), expected);
+    }
+}

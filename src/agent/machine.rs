@@ -1,0 +1,75 @@
+//! What the agent finds out about the container that it is in.
+
+use std::fs;
+use std::net::IpAddr;
+
+use rustix::process::{Resource, Rlimit, getrlimit, getuid, setrlimit};
+
+use super::gang::Peer;
+use super::settings::Settings;
+use crate::protocol::{Environment, Facts};
+
+/// The facts that hold for every start in this replica.
+pub fn facts(settings: &Settings, peers: &[Peer]) -> Facts {
+    let hosts = peers.iter().map(|peer| peer.address.clone()).collect();
+    let sharing = peers.iter().filter(|_| settings.orders.work.share.is_some());
+    let mut facts = Facts::new(hosts, &sharing.map(|peer| peer.share.clone()).collect::<Vec<_>>());
+    facts.root.clone_from(&settings.root);
+    facts.shared_ports = !settings.in_pod();
+    facts.cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
+    facts.user = user().unwrap_or(facts.user);
+    facts.interface = interface(settings).unwrap_or(facts.interface);
+    facts.at(settings.replica, 0, settings.slots())
+}
+
+/// Read by hand: the C library would load the image's modules into this static program.
+fn user() -> Option<String> {
+    let uid = getuid().as_raw().to_string();
+    let users = fs::read_to_string("/etc/passwd").ok()?;
+    let entry = users.lines().find(|entry| entry.split(':').nth(2) == Some(&uid))?;
+    entry.split(':').next().map(str::to_owned)
+}
+
+fn interface(settings: &Settings) -> Option<String> {
+    if !settings.in_pod() {
+        return Some("lo".into());
+    }
+    let address: IpAddr = settings.address.parse().ok()?;
+    let interfaces = if_addrs::get_if_addrs().ok()?;
+    interfaces.into_iter().find(|interface| interface.ip() == address).map(|interface| interface.name)
+}
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// This process's variables, less any that are not text. Children inherit those untouched.
+pub fn environment() -> Environment {
+    let as_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        Some((name.into_string().ok()?, value.into_string().ok()?))
+    };
+    std::env::vars_os().filter_map(as_text).collect()
+}
+
+/// How many of this cgroup's processes the kernel has killed for want of memory.
+pub fn oom_kills() -> Option<u64> {
+    let cgroups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let path = |controller| cgroups.lines().find_map(|line| Some(line.split_once(controller)?.1));
+    let (mount, path, file) = match path(":memory:") {
+        Some(path) => ("/sys/fs/cgroup/memory", path, "memory.oom_control"),
+        None => ("/sys/fs/cgroup", path("0::")?, "memory.events"),
+    };
+    // A container may have just its own cgroup mounted, while its path is still the host's.
+    let read = |path| fs::read_to_string(format!("{mount}{path}/{file}"));
+    let counters = read(path).or_else(|_| read("")).ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+/// Raises the limit on open files no further than needed, since the ranks inherit it.
+pub fn allow_open_files(needed: u64) {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let allowed = maximum.map_or(needed, |maximum| maximum.min(needed));
+    if current.is_some_and(|current| current < allowed) {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(allowed), maximum }).ok();
+    }
+}

@@ -1,0 +1,87 @@
+//! Finds the leader, which may not exist yet, behind an address that may not work yet.
+
+use std::io;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::select_all;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Hello, Socket, Tls, send};
+use crate::agent::run::Agent;
+
+/// The agent's own command for looking a name up.
+pub const LOOK_UP: &str = "look-up";
+/// How long the surest route has to itself. DNS remembers a name that was asked for too early as missing.
+const HEAD_START: Duration = Duration::from_secs(2);
+/// When to mention that the leader has not been found.
+const LONG_WAIT: Duration = Duration::from_secs(15);
+
+/// Tries every route until one leads to this gang's leader, and joins by it.
+pub async fn join(agent: &Agent, tls: &Tls) -> Socket {
+    let routes = &agent.settings.orders.gang.leader;
+    if routes.is_empty() {
+        return std::future::pending().await;
+    }
+    loop {
+        let tries =
+            routes.iter().enumerate().map(|(index, host)| Box::pin(reach(agent, tls, host, index == 0)));
+        let (mut socket, ..) = select_all(tries).await;
+        if send(&mut socket, &Hello::Join { replica: agent.settings.replica }).await.is_ok() {
+            return socket;
+        }
+    }
+}
+
+async fn reach(agent: &Agent, tls: &Tls, host: &str, surest: bool) -> Socket {
+    if !surest {
+        sleep(HEAD_START).await;
+    }
+    let (began, mut mentioned) = (Instant::now(), !surest);
+    let port = agent.settings.orders.gang.port;
+    loop {
+        let (addresses, mut pause) = match host.parse() {
+            Ok(address) => (vec![address], Duration::ZERO),
+            Err(_) => (look_up(agent, host).await.unwrap_or_default(), Duration::from_secs(1)),
+        };
+        for address in addresses {
+            match call(tls, address, port, began.elapsed()).await {
+                Ok(socket) => return socket,
+                Err(error) if !mentioned && began.elapsed() > LONG_WAIT => {
+                    agent.log.say(format_args!("waiting for replica 0 at {host} port {port}: {error}"));
+                    mentioned = true;
+                }
+                Err(_) => {}
+            }
+        }
+        pause += (began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(250));
+        sleep(pause).await;
+    }
+}
+
+/// One try, on a fresh socket: the kernel would repeat a dropped packet late, and along the same dead path.
+/// Its limits grow with the time waited, in case the leader is merely far away or busy.
+async fn call(tls: &Tls, address: IpAddr, port: u16, waited: Duration) -> io::Result<Socket> {
+    let to_connect = (waited / 20).clamp(Duration::from_millis(150), Duration::from_secs(1));
+    let stream = timeout(to_connect, TcpStream::connect((address, port))).await??;
+    timeout(waited.clamp(Duration::from_secs(2), Duration::from_secs(20)), tls.connect(stream)).await?
+}
+
+/// Asks in another process: the C library loads the image's name modules, which can crash a static program.
+async fn look_up(agent: &Agent, name: &str) -> Option<Vec<IpAddr>> {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("muster-agent").args([LOOK_UP, name]);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let (child, exit) = agent.children.spawn(&mut command).ok()?;
+    exit.await.ok()?;
+    Some(io::read_to_string(child.stdout?).ok()?.lines().filter_map(|line| line.parse().ok()).collect())
+}
+
+pub fn print_addresses(name: &str) -> Result<u8> {
+    (name, 0).to_socket_addrs()?.take(8).for_each(|address| println!("{}", address.ip()));
+    Ok(0)
+}

@@ -1,0 +1,65 @@
+//! Listening for callers who may be anyone.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use futures::future::{AbortHandle, abortable};
+use futures::stream::FuturesUnordered;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::{sleep, timeout};
+
+use crate::agent::settings::Settings;
+
+/// How long a caller has to make itself known.
+const GREETING: Duration = Duration::from_secs(30);
+/// How many callers beyond the expected ones may be doing so at once.
+const STRANGERS: usize = 128;
+
+pub fn bind(settings: &Settings, port: u16) -> Result<TcpListener> {
+    let listener = if settings.in_pod() {
+        bind_to(Ipv6Addr::UNSPECIFIED.into(), port).or_else(|_| bind_to(Ipv4Addr::UNSPECIFIED.into(), port))
+    } else {
+        bind_to(settings.address.parse().context("the replica's address is not an IP address")?, port)
+    };
+    listener.with_context(|| format!("cannot listen on port {port}"))
+}
+
+fn bind_to(address: IpAddr, port: u16) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    if address.is_ipv6() {
+        rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    socket.set_reuseaddr(true)?;
+    socket.bind((address, port).into())?;
+    // A whole gang may call at once. The kernel lowers this to its own limit.
+    socket.listen(u16::MAX.into())
+}
+
+/// Greets each caller. When there are too many, the oldest goes, so that idle ones cannot shut others out.
+pub async fn serve<T>(listener: TcpListener, expected: usize, greet: impl AsyncFn(TcpStream) -> T) {
+    let mut greetings = FuturesUnordered::new();
+    let mut oldest_first = VecDeque::<AbortHandle>::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(_) = greetings.next() => {}
+            accepted = listener.accept() => {
+                let Ok((stream, _)) = accepted else {
+                    // Out of descriptors, most likely.
+                    sleep(Duration::from_millis(50)).await;
+                    continue;
+                };
+                let (greeting, handle) = abortable(timeout(GREETING, greet(stream)));
+                greetings.push(greeting);
+                oldest_first.push_back(handle);
+                if oldest_first.len() > 2 * expected + STRANGERS {
+                    oldest_first.pop_front().inspect(|oldest| oldest.abort());
+                }
+            }
+        }
+    }
+}

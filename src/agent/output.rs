@@ -1,0 +1,205 @@
+//! Carries one process's output to the log in whole lines, and remembers the last of them.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use tokio::net::unix::pipe;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use super::log::{Author, Log, Room, Stream};
+use crate::protocol::Failure;
+
+/// What a pipe holds, unless its writer asks for more.
+const CHUNK: usize = 64 << 10;
+/// A line is passed on unfinished when it is this long, or this old.
+const LONGEST_LINE: usize = 256 << 10;
+const OLDEST_LINE: Duration = Duration::from_secs(1);
+const TAIL: usize = 4 * Failure::MAX_MESSAGE;
+
+pub struct Output {
+    pipes: [Pipe; 2],
+    author: Author,
+    log: Log,
+    /// Pulsed at each read. The agent does not exit while any clone is alive.
+    activity: watch::Sender<()>,
+    tail: Vec<u8>,
+}
+
+struct Pipe {
+    stream: Stream,
+    reader: Option<pipe::Receiver>,
+    held: Vec<u8>,
+    due: Option<Instant>,
+}
+
+impl Output {
+    pub fn new(
+        pipes: [OwnedFd; 2],
+        author: Author,
+        log: Log,
+        activity: watch::Sender<()>,
+    ) -> io::Result<Self> {
+        let pipe = |stream, file| {
+            let reader = Some(pipe::Receiver::from_owned_fd(file)?);
+            io::Result::Ok(Pipe { stream, reader, held: Vec::new(), due: None })
+        };
+        let [out, err] = pipes;
+        let pipes = [pipe(Stream::Out, out)?, pipe(Stream::Err, err)?];
+        Ok(Self { pipes, author, log, activity, tail: Vec::new() })
+    }
+
+    /// Carries output until the process exits, then what it left in the pipes.
+    /// That does not wait for them to close: its children may hold them, and blame goes by who is first.
+    pub async fn until<T>(&mut self, exit: impl Future<Output = T>) -> T {
+        let mut exit = pin!(exit);
+        let exited = loop {
+            tokio::select! {
+                biased;
+                exited = &mut exit => break exited,
+                () = self.carry() => {}
+            }
+        };
+        for index in 0..2 {
+            let reader = self.pipes[index].reader.as_ref();
+            let waiting = reader.and_then(|reader| rustix::io::ioctl_fionread(reader).ok()).unwrap_or(0);
+            if waiting > 0 {
+                self.read(index, waiting as usize, None);
+            }
+        }
+        exited
+    }
+
+    /// Carries output until nobody can write any more.
+    pub async fn finish(mut self) {
+        while self.pipes.iter().any(|pipe| pipe.reader.is_some()) {
+            self.carry().await;
+        }
+    }
+
+    pub fn last_lines(&self) -> String {
+        last_lines(&self.tail)
+    }
+
+    async fn carry(&mut self) {
+        let [out, err] = &self.pipes;
+        let (index, readable) = tokio::select! {
+            readable = out.ready() => (0, readable),
+            readable = err.ready() => (1, readable),
+        };
+        let room = self.log.room().await;
+        if readable {
+            self.read(index, CHUNK, room);
+        } else {
+            let pipe = &mut self.pipes[index];
+            self.log.write(pipe.stream, self.author, pipe.release(pipe.held.len()), room);
+        }
+    }
+
+    fn read(&mut self, index: usize, most: usize, room: Room) {
+        let pipe = &mut self.pipes[index];
+        let Some(reader) = &pipe.reader else { return };
+        let before = pipe.held.len();
+        pipe.held.reserve_exact(most);
+        // Read whatever the runtime believes, which just after an exit may be out of date.
+        let complete = match rustix::io::read(reader, spare_capacity(&mut pipe.held)) {
+            Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {
+                reader.try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into())).ok();
+                return;
+            }
+            Ok(0) | Err(_) => {
+                pipe.reader = None;
+                if before > 0 && self.author != Author::Only {
+                    pipe.held.push(b'\n');
+                }
+                pipe.held.len()
+            }
+            Ok(_) => {
+                let fresh = &pipe.held[before..];
+                self.activity.send_replace(());
+                self.tail.extend_from_slice(&fresh[fresh.len().saturating_sub(TAIL)..]);
+                self.tail.drain(..self.tail.len().saturating_sub(TAIL));
+                match fresh.iter().rposition(|byte| *byte == b'\n') {
+                    Some(end) => before + end + 1,
+                    None if pipe.held.len() >= LONGEST_LINE => pipe.held.len(),
+                    None => 0,
+                }
+            }
+        };
+        self.log.write(pipe.stream, self.author, pipe.release(complete), room);
+    }
+}
+
+impl Pipe {
+    /// Waits until there is something to read (true), or an unfinished line is due (false).
+    async fn ready(&self) -> bool {
+        let Some(reader) = &self.reader else { return std::future::pending().await };
+        tokio::select! {
+            biased;
+            () = sleep_until(self.due.unwrap_or_else(Instant::now)), if self.due.is_some() => false,
+            _ = reader.readable() => true,
+        }
+    }
+
+    /// Gives up the first bytes that it holds.
+    fn release(&mut self, length: usize) -> Vec<u8> {
+        let mut released = Vec::new();
+        if length > 0 {
+            let rest = self.held.split_off(length);
+            (released, self.due) = (std::mem::replace(&mut self.held, rest), None);
+        }
+        if !self.held.is_empty() {
+            self.due.get_or_insert_with(|| Instant::now() + OLDEST_LINE);
+        }
+        released
+    }
+}
+
+/// The end of some output as plain text that fits a failure's message.
+pub fn last_lines(output: &[u8]) -> String {
+    let output = String::from_utf8_lossy(output);
+    let lines: Vec<_> = output.lines().map(as_shown).filter(|line| !line.is_empty()).collect();
+    let text = lines.join("\n");
+    let excess = text.len().saturating_sub(Failure::MAX_MESSAGE);
+    let mut starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1));
+    match starts.find(|start| *start >= excess) {
+        Some(start) => text[start..].to_owned(),
+        // Of one long line, the start says the most.
+        None => {
+            lines.last().map_or("", |line| &line[..line.floor_char_boundary(Failure::MAX_MESSAGE)]).into()
+        }
+    }
+}
+
+/// A line as a terminal leaves it: a progress bar's last state, without colours or other controls.
+fn as_shown(line: &str) -> String {
+    let last = line.rsplit('\r').find(|state| !state.trim().is_empty()).unwrap_or("");
+    let mut pieces = last.split("\x1b[");
+    let first = pieces.next();
+    let rest = pieces.filter_map(|piece| Some(piece.split_once(|letter| ('@'..='~').contains(&letter))?.1));
+    let letters = first.into_iter().chain(rest).flat_map(str::chars);
+    letters.filter(|letter| *letter == '\t' || !letter.is_control()).collect::<String>().trim_end().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn last_lines_are_plain_text() {
+        let output = b"10%\r20%\r\n\n  \x1b[1;31mValueError\x1b[0m: \xff\x07bad\n";
+        assert_eq!(last_lines(output), "20%\n  ValueError: \u{fffd}bad");
+    }
+
+    #[test]
+    fn last_lines_are_whole_and_fit_a_message() {
+        let many = last_lines(format!("{}end\n", "éééé\n".repeat(1000)).as_bytes());
+        assert!(many.starts_with("éééé\n") && many.ends_with("\nend"));
+        assert!((1000..=Failure::MAX_MESSAGE).contains(&many.len()));
+        let long = last_lines(format!("before\nError: {}", "é".repeat(1000)).as_bytes());
+        assert!(long.starts_with("Error: é") && long.len() <= Failure::MAX_MESSAGE);
+    }
+}

@@ -1,0 +1,120 @@
+//! What the agent is given: its variables, and the files in its pod.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::protocol::{
+    ADDRESS_VARIABLE, CERTIFICATE_FILE, GIVEN, KEY_FILE, Keys, ORDERS_VARIABLE, Orders, POLICY_FILE, Policy,
+    REPLICA_VARIABLE, REPORT_FILE, ROOT_VARIABLE, Report, SHARE_FILE, Share, Start,
+};
+
+pub struct Settings {
+    pub orders: Orders,
+    pub replica: u32,
+    pub address: String,
+    /// Empty in a pod.
+    pub root: String,
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        let variable = |name| env::var(name).with_context(|| format!("cannot read {name}"));
+        let orders: Orders = serde_json::from_str(&variable(ORDERS_VARIABLE)?)
+            .with_context(|| format!("{ORDERS_VARIABLE} is not valid"))?;
+        let replicas = orders.gang.replicas;
+        let replica = variable(REPLICA_VARIABLE)?.parse().ok().filter(|replica| *replica < replicas);
+        Ok(Self {
+            orders,
+            replica: replica
+                .with_context(|| format!("{REPLICA_VARIABLE} must be a number below {replicas}"))?,
+            address: variable(ADDRESS_VARIABLE)?,
+            root: env::var(ROOT_VARIABLE).unwrap_or_default(),
+        })
+    }
+
+    pub fn in_pod(&self) -> bool {
+        self.root.is_empty()
+    }
+
+    pub fn has_driver(&self) -> bool {
+        self.orders.work.start == Start::Leader
+    }
+
+    pub fn slots(&self) -> u32 {
+        self.orders.work.slots.max(1)
+    }
+
+    /// Where one of the protocol's paths is.
+    pub fn path(&self, absolute: &str) -> PathBuf {
+        format!("{}{absolute}", self.root).into()
+    }
+
+    fn given(&self, name: &str) -> Result<String> {
+        let path = self.path(GIVEN).join(name);
+        fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn keys(&self) -> Result<Keys> {
+        Ok(Keys { certificate: self.given(CERTIFICATE_FILE)?, key: self.given(KEY_FILE)? })
+    }
+
+    /// The policy as it is now.
+    pub fn policy(&self) -> Policy {
+        let edited = self.given(POLICY_FILE).ok().and_then(|text| serde_json::from_str(&text).ok());
+        edited.unwrap_or_else(|| self.orders.policy.clone())
+    }
+
+    /// Waits for what this replica is to tell its peers.
+    pub async fn share(&self) -> Result<Value> {
+        const MOST_BYTES: usize = 64 << 10;
+        let Some(Share { annotation, wait_seconds }) = &self.orders.work.share else {
+            return Ok(Value::Null);
+        };
+        let written = async {
+            loop {
+                match self.given(SHARE_FILE) {
+                    Ok(text) if !text.trim().is_empty() => return text,
+                    _ => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+            }
+        };
+        let limit = Duration::from_secs((*wait_seconds).into());
+        let text = tokio::time::timeout(limit, written).await.ok().with_context(|| {
+            format!(
+                "the pod has no annotation {annotation} after {wait_seconds} s; check that the node's device \
+                 plugin writes it"
+            )
+        })?;
+        ensure!(
+            text.len() <= MOST_BYTES,
+            "the pod's annotation {annotation} is over {} KiB",
+            MOST_BYTES >> 10
+        );
+        serde_json::from_str(&text).with_context(|| format!("the pod's annotation {annotation} is not JSON"))
+    }
+
+    /// Writes the termination message. The operator holds every pod's, so most replicas leave out the text.
+    pub fn save(&self, report: &Report) -> io::Result<()> {
+        let latest = report.ending.as_ref().or(report.recovered.last());
+        let encoded = if self.replica < 2 || latest.is_some_and(|latest| latest.replica == Some(self.replica))
+        {
+            report.encode()
+        } else {
+            Report { recovered: Vec::new(), ..report.clone() }.redacted().encode()
+        };
+        // The file is a mount point, so it cannot be replaced; nor may a kill find it empty.
+        let path = self.path(REPORT_FILE);
+        create_parent(&path)?;
+        let mut file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
+        io::Write::write_all(&mut file, encoded.as_bytes())?;
+        file.set_len(encoded.len() as u64)
+    }
+}
+
+pub fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
