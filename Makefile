@@ -17,6 +17,7 @@ test-frameworks:
 lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets --all-features -- -D warnings
+	$(CARGO) clippy --test cluster --test frameworks --all-features -- -D warnings
 	e2e/lint
 
 bench: export MUSTER_CLUSTER ?= bench

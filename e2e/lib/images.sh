@@ -24,7 +24,7 @@ pack_test_images() {
   touch "$images/packed"
 }
 
-# busybox, bash and the C library: all that a framework environment needs around it.
+# busybox, bash and the C and C++ libraries: all that a framework environment needs around it.
 fill_base_image() {
   local root=$1 libraries applet
   mkdir -p "$root"/{bin,etc,root,usr,workspace}
@@ -34,7 +34,7 @@ fill_base_image() {
   for applet in $(busybox --list | grep -vx busybox); do ln -s busybox "$root/bin/$applet"; done
   mapfile -t libraries < <(
     ldd /bin/bash | grep -o '/[^ ]*'
-    dpkg --listfiles libc6 libgcc-s1 | grep -E -- '-linux-gnu/lib[^/]*\.so\.[0-9]+$'
+    dpkg --listfiles libc6 libgcc-s1 libstdc++6 | grep -E -- '-linux-gnu/lib[^/]*\.so\.[0-9]+$'
   )
   printf '%s\n' "${libraries[@]}" | sort -u | xargs cp --dereference --parents --target-directory "$root"
   echo root:x:0:0:root:/root:/bin/sh >"$root/etc/passwd"

@@ -1,4 +1,5 @@
 # Where the harness keeps things, and how it installs the programs that it runs.
+# shellcheck disable=SC2034 # Each script that sources this uses only some of its variables.
 
 E2E=$(realpath "${BASH_SOURCE[0]%/*}/..")
 if [ "$EUID" = 0 ]; then

@@ -1,0 +1,8 @@
+//! Real frameworks in pods. Each test asserts what only a real collective can give.
+
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+#[path = "../../support/mod.rs"]
+mod support;
+
+mod mpi;
