@@ -3,6 +3,8 @@
 mod agent;
 pub mod api;
 mod cli;
+mod lifecycle;
+mod operator;
 mod plan;
 mod protocol;
 mod render;

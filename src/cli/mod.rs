@@ -22,6 +22,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the controller, in a cluster or against a kubeconfig
+    Operator(crate::operator::Options),
     /// Print the CustomResourceDefinition
     Crd,
 }
@@ -40,6 +42,10 @@ pub fn main() -> ExitCode {
 
 async fn dispatch(Cli { command, cluster }: Cli) -> Result<ExitCode> {
     match command {
+        Command::Operator(options) => {
+            let site = site::read(options.site.as_deref())?;
+            crate::operator::run(options, site, cluster.config().await?).await?;
+        }
         Command::Crd => crd::run()?,
     }
     Ok(ExitCode::SUCCESS)

@@ -54,3 +54,5 @@ pub const STATUS_PORT: u16 = 29391;
 pub const STARTED_PATH: &str = "/started";
 /// Answers with the current [`Report`], as JSON.
 pub const STATUS_PATH: &str = "/status";
+/// The header in which each answer gives its gang's id.
+pub const GANG_HEADER: &str = "muster-gang";

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::listen;
 use crate::agent::run::Agent;
-use crate::protocol::{STARTED_PATH, STATUS_PATH};
+use crate::protocol::{GANG_HEADER, STARTED_PATH, STATUS_PATH};
 
 const LONGEST_REQUEST: u64 = 8 << 10;
 
@@ -20,9 +20,10 @@ pub async fn serve(listener: TcpListener, agent: Rc<Agent>) {
             reader.read_line(&mut request).await.ok().filter(|length| *length > 0)?;
         }
         let (status, body) = respond(&request, &agent);
-        let length = body.len();
-        let headers =
-            format!("content-type: application/json\r\ncontent-length: {length}\r\nconnection: close");
+        let (length, gang) = (body.len(), &agent.settings.orders.gang.id);
+        let headers = format!(
+            "content-type: application/json\r\ncontent-length: {length}\r\nconnection: close\r\n{GANG_HEADER}: {gang}"
+        );
         stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await.ok()
     };
     listen::serve(listener, 0, answer).await;

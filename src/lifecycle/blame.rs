@@ -1,0 +1,151 @@
+//! Which of a broken gang's many failures came first, and what it costs.
+
+use std::sync::Arc;
+
+use super::{Pod, Seconds, wording};
+use crate::protocol::{Cause, Charge, Failure, Policy};
+
+pub const UNSCHEDULABLE: &str = "Unschedulable";
+/// A disrupted pod's peers can fail before its own status says why.
+const SETTLE_SECONDS: Seconds = 3;
+/// How long a pod that its peers have named gets to show what became of it.
+const NAMED_POD_SECONDS: Seconds = 10;
+
+#[derive(Clone, Debug)]
+pub struct Blame {
+    pub reason: &'static str,
+    pub charge: Charge,
+    pub replica: Option<u32>,
+    pub rank: Option<u32>,
+    pub exit_code: Option<i32>,
+    pub message: String,
+    /// For how long after the break better evidence may still come.
+    pub patience: Seconds,
+}
+
+impl Blame {
+    pub fn of_gang(reason: &'static str, charge: Charge, message: String) -> Self {
+        Self { reason, charge, replica: None, rank: None, exit_code: None, message, patience: 0 }
+    }
+
+    fn of_pod(pod: &Pod, reason: &'static str, charge: Charge, message: &str) -> Self {
+        Self { replica: Some(pod.replica), ..Self::of_gang(reason, charge, message.into()) }
+    }
+
+    /// What an agent saw, taken at its word.
+    pub fn reported(failure: &Failure, policy: &Policy) -> Self {
+        let by_code = policy.charge(failure.exit_code);
+        let (reason, charge) = match failure.cause {
+            Cause::Exit | Cause::Unknown => ("Error", by_code),
+            Cause::Signal => ("Signal", by_code),
+            Cause::OutOfMemory => ("OutOfMemory", never_free(by_code)),
+            Cause::Hang => ("Hang", Charge::Charged),
+            Cause::Lost => ("ReplicaLost", Charge::Charged),
+            Cause::Stopped => ("Stopped", Charge::Excused),
+            Cause::Setup => ("Setup", Charge::Charged),
+            Cause::Unrunnable => ("Unrunnable", Charge::Fatal),
+        };
+        let Failure { replica, rank, exit_code, .. } = *failure;
+        Self {
+            reason,
+            charge,
+            replica,
+            rank,
+            exit_code,
+            message: failure.message.clone(),
+            patience: SETTLE_SECONDS,
+        }
+    }
+}
+
+/// The cause, by the best evidence at hand: the cluster's doing, then a limit, then the first exit.
+pub fn blame(gang: &[&Arc<Pod>], missing: Option<u32>, policy: &Policy) -> Blame {
+    let pods = || gang.iter().map(|pod| &***pod);
+    let vanished = || Blame { replica: missing, ..Blame::of_gang("Deleted", Charge::Free, String::new()) };
+    let over_limit = || pods().find_map(|pod| over_limit(pod, policy));
+    (pods().find_map(disruption))
+        .or_else(|| {
+            pods().find(|pod| pod.is_deleted()).map(|pod| Blame::of_pod(pod, "Deleted", Charge::Free, ""))
+        })
+        .or_else(|| missing.map(|_| vanished()))
+        .or_else(|| over_limit().or_else(|| reported(gang, policy)))
+        .or_else(|| first_exit(gang, policy))
+        .unwrap_or_else(|| {
+            Blame::of_gang("ReplicaLost", Charge::Charged, "a pod ended without a word".into())
+        })
+}
+
+fn disruption(pod: &Pod) -> Option<Blame> {
+    let rejection = pod.rejection.as_deref();
+    let (reason, charge, note) = match (rejection.map(|note| &*note.reason), pod.disruption.as_deref()) {
+        (Some("Terminated" | "NodeShutdown"), _) => ("NodeShutdown", Charge::Free, rejection?),
+        (_, Some(note)) => match &*note.reason {
+            "PreemptionByScheduler" => ("Preempted", Charge::Free, note),
+            "DeletionByTaintManager" | "DeletionByPodGC" => ("NodeLost", Charge::Free, note),
+            // The job may be what puts its node under pressure.
+            "TerminationByKubelet" => ("Evicted", Charge::Excused, note),
+            _ => ("Evicted", Charge::Free, note),
+        },
+        (Some(_), None) if pod.exit().is_none() => ("Refused", Charge::Excused, rejection?),
+        _ => return pod.lost_time().map(|_| Blame::of_pod(pod, "NodeLost", Charge::Free, "")),
+    };
+    Some(Blame::of_pod(pod, reason, charge, &note.message))
+}
+
+fn over_limit(pod: &Pod, policy: &Policy) -> Option<Blame> {
+    if let Some(eviction) = pod.rejection.as_ref().filter(|note| note.reason == "Evicted") {
+        return Some(Blame::of_pod(pod, "StorageExceeded", Charge::Charged, &eviction.message));
+    }
+    // The runtime flags a container for any kill in its life, so an agent that outlived the kill knows better.
+    let exit = pod.exit().filter(|exit| exit.out_of_memory && exit.code != 0 && ending(pod).is_none())?;
+    let blame = Blame::of_pod(pod, "OutOfMemory", never_free(policy.charge(Some(exit.code))), "");
+    Some(Blame { exit_code: Some(exit.code), patience: SETTLE_SECONDS, ..blame })
+}
+
+fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
+    // An agent that missed the verdict knows only that it lost its leader.
+    let endings = gang.iter().filter_map(|pod| ending(pod));
+    let failure = endings.min_by_key(|failure| (failure.cause == Cause::Lost, failure.message.is_empty()))?;
+    let mut blame = Blame::reported(failure, policy);
+    let named = gang.iter().find(|pod| Some(pod.replica) == failure.replica);
+    let unexplained = matches!(failure.cause, Cause::Lost | Cause::Stopped);
+    // Only the leader and the named pod hold the rank's last lines.
+    let textless = failure.message.is_empty() && gang.first().is_some_and(|leader| !leader.has_ended());
+    if named.is_some_and(|pod| if unexplained { !pod.finished } else { textless && !pod.has_ended() }) {
+        blame.patience = NAMED_POD_SECONDS;
+    }
+    if failure.cause == Cause::Lost {
+        blame.exit_code =
+            named.filter(|pod| ending(pod).is_none()).and_then(|pod| pod.exit()).map(|exit| exit.code);
+    }
+    Some(blame)
+}
+
+/// With no agent's word, the clock decides. Within one second, a signal is likelier the cause than an exit.
+fn first_exit(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
+    let failed = gang.iter().filter_map(|pod| Some((pod, pod.exit().filter(|exit| exit.code != 0)?)));
+    let (pod, exit) = failed.min_by_key(|(_, exit)| (exit.time, exit.code <= 128))?;
+    let reason = if exit.code > 128 { "Signal" } else { "Error" };
+    let blame = Blame::of_pod(pod, reason, policy.charge(Some(exit.code)), &exit.message);
+    Some(Blame { exit_code: Some(exit.code), patience: SETTLE_SECONDS, ..blame })
+}
+
+pub fn start_timeout(gang: &[&Arc<Pod>], timeout: u32) -> Blame {
+    let (reason, charge) = match gang.iter().any(|pod| pod.node.is_none()) {
+        true => (UNSCHEDULABLE, Charge::Free),
+        false => ("StartTimeout", Charge::Charged),
+    };
+    let (replica, why) = wording::holdup(gang, true).unzip();
+    Blame {
+        replica: replica.flatten(),
+        ..Blame::of_gang(reason, charge, format!("after {timeout} s, {}", why.unwrap_or_default()))
+    }
+}
+
+fn ending(pod: &Pod) -> Option<&Failure> {
+    pod.report.as_ref()?.ending.as_ref()
+}
+
+fn never_free(charge: Charge) -> Charge {
+    if charge == Charge::Fatal { charge } else { Charge::Charged }
+}

@@ -1,0 +1,51 @@
+//! The conditions that follow from a phase: muster's own, and those that kstatus reads for Flux and Helm.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+use super::{Seconds, time};
+use crate::api::{Phase, TrainingJobStatus};
+
+fn of(phase: Phase) -> &'static [(&'static str, bool)] {
+    match phase {
+        Phase::Queued | Phase::Starting | Phase::Restarting => &[("Reconciling", true), ("Ready", false)],
+        Phase::Running => &[("Ready", true)],
+        // With no `Ready` at all, kstatus takes a suspended job for a settled one.
+        Phase::Suspended => &[("Suspended", true)],
+        Phase::Succeeded => &[("Succeeded", true), ("Finished", true), ("Ready", true)],
+        Phase::Failed => &[("Failed", true), ("Finished", true), ("Stalled", true), ("Ready", false)],
+    }
+}
+
+/// Brings the conditions in line with the phase. A failed run keeps the `reason` that it was given once.
+pub fn update(status: &mut TrainingJobStatus, reason: Option<&str>, generation: i64, now: Seconds) {
+    let Some(phase) = status.phase else { return };
+    let reason = reason.or(failure(status)).map_or_else(|| format!("{phase:?}"), str::to_owned);
+    let conditions = of(phase).iter().map(|&(kind, holds)| {
+        let holds = if holds { "True" } else { "False" };
+        let since =
+            find(status, kind).filter(|old| old.status == holds).map(|old| old.last_transition_time.clone());
+        Condition {
+            type_: kind.into(),
+            status: holds.into(),
+            reason: reason.clone(),
+            message: status.message.clone(),
+            last_transition_time: since.or(time(now)).unwrap_or(Time(Default::default())),
+            observed_generation: Some(generation),
+        }
+    });
+    status.conditions = conditions.collect();
+}
+
+/// Why the run failed, if it did.
+pub fn failure(status: &TrainingJobStatus) -> Option<&str> {
+    find(status, "Failed").map(|condition| &*condition.reason)
+}
+
+/// Since when the job has been on its way to running.
+pub fn reconciling_since(status: &TrainingJobStatus) -> Option<Seconds> {
+    find(status, "Reconciling").map(|condition| condition.last_transition_time.0.as_second())
+}
+
+fn find<'a>(status: &'a TrainingJobStatus, kind: &str) -> Option<&'a Condition> {
+    status.conditions.iter().find(|condition| condition.type_ == kind)
+}

@@ -1,0 +1,44 @@
+//! The Events that a change of status is worth. They are sent only once it is saved.
+
+use super::{conditions, wording};
+use crate::api::{FailureRecord, Phase, TrainingJobStatus};
+use crate::plan::Problem;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    pub warning: bool,
+    pub reason: String,
+    pub note: String,
+}
+
+pub fn new_failures<'a>(
+    old: &'a TrainingJobStatus,
+    new: &'a TrainingJobStatus,
+) -> impl Iterator<Item = &'a FailureRecord> {
+    new.failures.iter().filter(|failure| !old.failures.contains(failure))
+}
+
+pub fn events(old: &TrainingJobStatus, new: &TrainingJobStatus, doubts: &[Problem]) -> Vec<Event> {
+    let event = |warning, reason: &str, note: &str| Event {
+        warning,
+        reason: reason.into(),
+        note: wording::note(note),
+    };
+    let doubts = doubts.iter().filter(|_| old.run != new.run).take(5);
+    let mut events: Vec<_> = doubts.map(|doubt| event(true, "SuspectSpec", &doubt.to_string())).collect();
+    events.extend(
+        new_failures(old, new).map(|failure| event(true, &failure.reason, &wording::in_full(failure))),
+    );
+    if (old.run, old.phase) != (new.run, new.phase) {
+        events.extend(match new.phase {
+            Some(Phase::Succeeded) => Some(event(false, "Succeeded", &new.message)),
+            Some(Phase::Suspended) => Some(event(false, "Suspended", &new.message)),
+            Some(Phase::Failed) if conditions::failure(new) == Some("InvalidSpec") => {
+                Some(event(true, "InvalidSpec", &new.message))
+            }
+            Some(Phase::Failed) => Some(event(true, "Failed", &new.message)),
+            _ => None,
+        });
+    }
+    events
+}

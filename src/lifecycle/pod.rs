@@ -1,0 +1,109 @@
+//! The little that decisions need to know of a pod.
+
+use super::Seconds;
+use crate::protocol::Report;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub name: Box<str>,
+    pub uid: Box<str>,
+    /// Its owner's UID.
+    pub job_uid: Box<str>,
+    pub run: u32,
+    pub attempt: u32,
+    pub replica: u32,
+    pub node: Option<Box<str>>,
+    pub scheduled_time: Option<Seconds>,
+    pub trainer: Trainer,
+    /// Whether another container is running.
+    pub sidecars: bool,
+    /// Whether its phase is Succeeded or Failed.
+    pub finished: bool,
+    /// Whether it has a deadline, which is how it is stopped.
+    pub stopping: bool,
+    /// When its grace period ends, if it is being deleted.
+    pub deletion_time: Option<Seconds>,
+    /// Whether it no longer exists, and this is the last that was seen of it.
+    pub gone: bool,
+    /// Since when its node has not been heard from.
+    pub unreachable_time: Option<Seconds>,
+    /// Its `DisruptionTarget` condition.
+    pub disruption: Option<Box<Note>>,
+    /// Why the kubelet refused or ended it.
+    pub rejection: Option<Box<Note>>,
+    /// The agent's termination message, or its latest answer while it runs.
+    pub report: Option<Box<Report>>,
+    /// Of the leader only: where it answers, and the failure policy that it has been given.
+    pub address: Option<std::net::IpAddr>,
+    pub policy: Option<Box<str>>,
+}
+
+/// The state of the main container.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trainer {
+    /// With what keeps it from starting, if anything does.
+    Waiting(Option<Box<str>>),
+    /// Its agent is waiting for the rest of the gang.
+    Meeting,
+    Running,
+    Ended(Box<Exit>),
+}
+
+/// How the main container ended, or the init container that kept it from starting.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Exit {
+    pub code: i32,
+    pub out_of_memory: bool,
+    pub time: Seconds,
+    /// Its last lines, unless the agent left a report.
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Note {
+    pub reason: String,
+    pub message: String,
+}
+
+impl Default for Trainer {
+    fn default() -> Self {
+        Self::Waiting(None)
+    }
+}
+
+impl Pod {
+    pub fn exit(&self) -> Option<&Exit> {
+        match &self.trainer {
+            Trainer::Ended(exit) => Some(exit),
+            _ => None,
+        }
+    }
+
+    /// Whether its trainer is known not to run, now or later.
+    pub fn has_ended(&self) -> bool {
+        self.gone || self.finished || self.exit().is_some()
+    }
+
+    pub fn exited_zero(&self) -> bool {
+        self.exit().is_some_and(|exit| exit.code == 0)
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.gone || self.deletion_time.is_some()
+    }
+
+    /// Whether something other than its trainer ended it. A trainer may exit 0 on SIGTERM.
+    pub fn was_interrupted(&self) -> bool {
+        self.is_deleted() || self.rejection.is_some() || (self.disruption.is_some() && self.has_ended())
+    }
+
+    /// Whether its ranks have started, and not failed.
+    pub fn is_ready(&self) -> bool {
+        !self.was_interrupted() && (self.trainer == Trainer::Running || self.exited_zero())
+    }
+
+    /// When to give up on its node, if that has gone silent. A kubelet that only restarts is back sooner.
+    pub fn lost_time(&self) -> Option<Seconds> {
+        self.unreachable_time.filter(|_| !self.has_ended()).map(|since| since + 45)
+    }
+}

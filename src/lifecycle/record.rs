@@ -1,0 +1,84 @@
+//! The run's counters and its list of failures.
+
+use super::blame::Blame;
+use super::{Pass, Seconds, seconds, time, wording};
+use crate::api::{FailureRecord, Stage, TrainingJobStatus};
+use crate::protocol::{Counters, Report};
+
+const MAX_FAILURES: usize = 5;
+/// Pods supply counters, and status must stay within what the API server takes for an integer.
+const MAX_COUNT: u32 = 2_000_000_000;
+
+pub fn counters(status: &TrainingJobStatus) -> Counters {
+    let (restarts, disruptions) = (status.restarts, status.disruptions);
+    Counters { starts: status.progress.starts, restarts, disruptions, excused: status.progress.excused }
+}
+
+fn setbacks(counters: &Counters) -> u32 {
+    counters.restarts.saturating_add(counters.disruptions)
+}
+
+impl Pass<'_> {
+    /// Learns of the starts and restarts that the agents made on their own.
+    pub(super) fn absorb_reports(&mut self) {
+        let (run, attempt) = self.current();
+        // A gang that was told to stop reports only when it has, which is after its attempt has ended.
+        let between = self.step.status.progress.stage == Stage::Waiting;
+        let pods = self
+            .own_pods()
+            .filter(|pod| (pod.run, pod.attempt.saturating_add(between.into())) == (run, attempt));
+        let reports = pods.filter_map(|pod| pod.report.as_deref());
+        let freshness =
+            |report: &&Report| (setbacks(&report.counters), report.counters.starts, report.recovered.len());
+        let Some(report) = reports.max_by_key(freshness) else { return };
+
+        let (known, told) = (counters(&self.step.status), report.counters);
+        let unrecorded = setbacks(&told).saturating_sub(setbacks(&known)) as usize;
+        for failure in &report.recovered[report.recovered.len().saturating_sub(unrecorded)..] {
+            let blame = Blame::reported(failure, &self.job.controls.budget());
+            self.record_failure(blame, failure.charged, failure.time.min(self.now));
+        }
+        self.record_counters(Counters {
+            starts: known.starts.max(told.starts),
+            restarts: known.restarts.max(told.restarts),
+            disruptions: known.disruptions.max(told.disruptions),
+            excused: if unrecorded > 0 { told.excused } else { known.excused },
+        });
+        if let Some(started) = report.started_at.filter(|_| told.starts > known.starts && !between) {
+            self.record_start(started.min(self.now));
+        }
+    }
+
+    pub(super) fn record_start(&mut self, at: Seconds) {
+        let status = &mut self.step.status;
+        status.progress.running_time = time(at);
+        status.start_time = time(seconds(&status.start_time).unwrap_or(at));
+    }
+
+    pub(super) fn record_counters(&mut self, counters: Counters) {
+        let status = &mut self.step.status;
+        (status.restarts, status.disruptions) =
+            (counters.restarts.min(MAX_COUNT), counters.disruptions.min(MAX_COUNT));
+        (status.progress.starts, status.progress.excused) =
+            (counters.starts.min(MAX_COUNT), counters.excused.min(MAX_COUNT));
+    }
+
+    pub(super) fn record_failure(&mut self, blame: Blame, charged: bool, at: Seconds) -> FailureRecord {
+        let pod = self.gang().into_iter().find(|pod| Some(pod.replica) == blame.replica);
+        let failure = FailureRecord {
+            time: time(at),
+            reason: blame.reason.into(),
+            charged,
+            rank: blame.rank.map(|rank| rank.min(MAX_COUNT)),
+            replica: blame.replica.map(|replica| replica.min(MAX_COUNT)),
+            pod: pod.map(|pod| pod.name.to_string()),
+            node: pod.and_then(|pod| pod.node.as_deref()).map(str::to_owned),
+            exit_code: blame.exit_code,
+            message: wording::last_lines(&blame.message),
+        };
+        let failures = &mut self.step.status.failures;
+        failures.push(failure.clone());
+        failures.drain(..failures.len().saturating_sub(MAX_FAILURES));
+        failure
+    }
+}

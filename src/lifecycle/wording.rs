@@ -1,0 +1,151 @@
+//! The sentences in a job's status. Text from pods ends up in terminals, so it is cleaned and bounded here.
+
+use std::sync::Arc;
+
+use super::{Pod, Trainer};
+use crate::api::{FailureRecord, TrainingJobStatus};
+use crate::plan::Problem;
+use crate::protocol::{Charge, Failure};
+
+pub const STARTING: &str = "Waiting for the pods to start";
+/// An Event's note may have 1 kB.
+const MAX_NOTE: usize = 1000;
+
+pub fn problems(problems: &[Problem]) -> String {
+    problems.iter().take(5).map(Problem::to_string).collect::<Vec<_>>().join("; ")
+}
+
+pub fn running(status: &TrainingJobStatus) -> String {
+    match status.failures.last() {
+        Some(failure) => format!("Running again after {}", summary(failure)),
+        None => "All ranks are running".into(),
+    }
+}
+
+pub fn restarting(failure: &FailureRecord) -> String {
+    format!("Restarting after {}", summary(failure))
+}
+
+pub fn failed(failure: &FailureRecord, charge: Charge, max_restarts: u32) -> String {
+    match charge {
+        Charge::Fatal if failure.reason == "Unrunnable" => summary(failure),
+        Charge::Fatal => format!("Fatal exit code: {}", summary(failure)),
+        _ => format!("No restart left (maxRestarts is {max_restarts}): {}", summary(failure)),
+    }
+}
+
+/// Who broke and how, then the line most likely to say why.
+fn summary(failure: &FailureRecord) -> String {
+    match failure.message.lines().map(str::trim).rfind(|line| line.contains(char::is_alphanumeric)) {
+        Some(last) => format!("{}: {last}", headline(failure)),
+        None => headline(failure),
+    }
+}
+
+/// Who broke and how, then as many of its last lines as fit an Event.
+pub fn in_full(failure: &FailureRecord) -> String {
+    let headline = headline(failure);
+    let lines = tail(&failure.message, MAX_NOTE.saturating_sub(headline.len() + 2));
+    if lines.is_empty() { headline } else { format!("{headline}:\n{lines}") }
+}
+
+fn headline(failure: &FailureRecord) -> String {
+    let node = failure.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+    let who = match (failure.rank, failure.replica) {
+        (Some(rank), Some(replica)) => format!("rank {rank} (replica {replica}{node})"),
+        (_, Some(replica)) => format!("replica {replica}{node}"),
+        (_, None) => "the gang".into(),
+    };
+    let code = failure.exit_code.unwrap_or_default();
+    let how = match &*failure.reason {
+        "Error" => &format!("exited with code {code}"),
+        "Signal" => &format!("was killed by signal {}", code.saturating_sub(128)),
+        "OutOfMemory" => "ran out of memory",
+        "Hang" => "hung",
+        "Stopped" => "was told to stop",
+        "Setup" | "Unrunnable" => "could not run",
+        "StartTimeout" | "Unschedulable" => return "the gang did not start in time".into(),
+        "Deleted" => "was deleted",
+        "Preempted" => "was preempted",
+        "Evicted" => "was evicted",
+        "NodeLost" => "lost its node",
+        "NodeShutdown" => "was stopped by its node's shutdown",
+        "Refused" => "was refused by the kubelet",
+        "StorageExceeded" => "passed its storage limit",
+        "QueueEvicted" => "lost its quota",
+        _ => "was lost",
+    };
+    format!("{who} {how}")
+}
+
+/// What keeps a gang from starting, and the replica that it keeps. Once `slow`, even a pod with no reason is named.
+pub fn holdup(gang: &[&Arc<Pod>], slow: bool) -> Option<(Option<u32>, String)> {
+    let waiting = || {
+        gang.iter().filter_map(|pod| match &pod.trainer {
+            Trainer::Waiting(why) => Some((pod, why.as_deref())),
+            _ => None,
+        })
+    };
+    let Some((pod, why)) = waiting().find(|(_, why)| why.is_some()).or_else(|| waiting().find(|_| slow))
+    else {
+        let why = "all pods are up, but their agents have not met: see the logs of replica 0, and any NetworkPolicy";
+        return slow.then(|| (None, why.into()));
+    };
+    let (replica, name) = (pod.replica, &pod.name);
+    let sentence = match (&pod.node, why) {
+        (None, Some(why)) => format!("replica {replica} cannot be scheduled: {why}"),
+        (None, None) => format!("replica {replica} is waiting for the scheduler"),
+        (Some(node), Some(why)) => format!("replica {replica} on {node} cannot start: {why}"),
+        (Some(node), None) => {
+            format!("replica {replica} on {node} is still being set up: see `kubectl describe pod {name}`")
+        }
+    };
+    Some((Some(replica), sentence))
+}
+
+/// One printable line.
+pub fn line(text: &str) -> String {
+    note(&printable(text).split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+/// The start of a text, within an Event's limit.
+pub fn note(text: &str) -> String {
+    let text = printable(text);
+    if text.len() > MAX_NOTE {
+        format!("{}...", &text[..text.floor_char_boundary(MAX_NOTE - 3)])
+    } else {
+        text
+    }
+}
+
+/// The printable end of a process's output.
+pub fn last_lines(text: &str) -> String {
+    tail(printable(text).trim_end(), Failure::MAX_MESSAGE).into()
+}
+
+fn tail(text: &str, bytes: usize) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..]
+}
+
+/// Without colour codes, or any control character but newline and tab.
+fn printable(text: &str) -> String {
+    let mut pieces = text.split("\x1b[");
+    let first = pieces.next().unwrap_or_default();
+    let rest = pieces
+        .map(|piece| piece.split_once(|end: char| end.is_ascii_alphabetic()).map_or(piece, |(_, rest)| rest));
+    let letters = std::iter::once(first).chain(rest).flat_map(str::chars);
+    letters.filter(|letter| !letter.is_control() || matches!(letter, '\n' | '\t')).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pods_text_cannot_drive_a_terminal_or_fill_the_status() {
+        assert_eq!(line("\x1b[1;31mred\x1b[0m\r\n\x1b]0;title\x07 \u{9b}next"), "red ]0;title next");
+        assert!(line(&"é".repeat(5000)).len() <= MAX_NOTE);
+        let kept = last_lines(&("é".repeat(5000) + "\nthe end\n"));
+        assert!(kept.len() <= Failure::MAX_MESSAGE && kept.ends_with("\nthe end"));
+    }
+}

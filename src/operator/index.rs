@@ -1,0 +1,164 @@
+//! A summary of each of muster's pods, by job.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::Key;
+use super::pod::StoredPod;
+use super::view::is_later;
+use crate::lifecycle::Pod;
+use crate::protocol::Report;
+
+/// A deleted pod stays, marked as gone, until a pass has seen it: its last state may be all that says why.
+#[derive(Default)]
+pub struct Index {
+    /// Pods by UID.
+    jobs: HashMap<Key, HashMap<Box<str>, Entry>>,
+    /// The latest deletion that the watch has shown, by namespace.
+    deletions: HashMap<String, Box<str>>,
+}
+
+struct Entry {
+    pod: Arc<Pod>,
+    version: Option<Box<str>>,
+}
+
+/// Pods that a list has yet to show.
+#[derive(Default)]
+pub struct Census(HashMap<Box<str>, Arc<Key>>);
+
+impl Census {
+    pub fn saw(&mut self, pod: &StoredPod) {
+        self.0.remove(pod.metadata.uid.as_deref().unwrap_or_default());
+    }
+}
+
+impl Index {
+    pub fn pods(&self, job: &Key) -> Vec<Arc<Pod>> {
+        self.jobs.get(job).into_iter().flat_map(HashMap::values).map(|entry| entry.pod.clone()).collect()
+    }
+
+    /// Takes in the answer to one of our own requests, so that the next pass need not wait for the watch.
+    pub fn anticipate(&mut self, stored: &StoredPod) {
+        let latest = stored.metadata.namespace.as_ref().and_then(|namespace| self.deletions.get(namespace));
+        // If the watch is already past this state, the pod may have come and gone, and would now stay for ever.
+        if is_later(stored.metadata.resource_version.as_deref(), latest.map(|version| &**version)) {
+            self.update(stored);
+        }
+    }
+
+    /// Takes in a state, unless a later one is known. Returns the pod's job if anything that matters has changed.
+    pub fn update(&mut self, stored: &StoredPod) -> Option<Key> {
+        self.put(stored, false)
+    }
+
+    pub fn delete(&mut self, stored: &StoredPod) -> Option<Key> {
+        let metadata = &stored.metadata;
+        self.deletions.insert(metadata.namespace.clone()?, metadata.resource_version.as_deref()?.into());
+        self.put(stored, true)
+    }
+
+    fn put(&mut self, stored: &StoredPod, gone: bool) -> Option<Key> {
+        let (job, mut pod) = (stored.job()?, Pod { gone, ..stored.summary()? });
+        let version = stored.metadata.resource_version.as_deref();
+        let pods = self.jobs.entry(job.clone()).or_default();
+        let old = pods.get(&pod.uid);
+        if old.is_some_and(|old| old.pod.gone || is_later(old.version.as_deref(), version)) {
+            return None;
+        }
+        pod.report = pod.report.or_else(|| old?.pod.report.clone());
+        let changed = old.is_none_or(|old| *old.pod != pod);
+        pods.insert(pod.uid.clone(), Entry { pod: Arc::new(pod), version: version.map(Into::into) });
+        changed.then_some(job)
+    }
+
+    /// The pods known before a list begins. Those that it lacks are gone; one made meanwhile is not.
+    pub fn census(&self, covered: impl Fn(&Key) -> bool) -> Census {
+        let jobs = self.jobs.iter().filter(|(job, _)| covered(job));
+        let jobs = jobs.flat_map(|(job, pods)| {
+            let job = Arc::new(job.clone());
+            pods.keys().map(move |uid| (uid.clone(), job.clone()))
+        });
+        Census(jobs.collect())
+    }
+
+    /// Marks the pods that the list lacked as gone, and returns their jobs.
+    pub fn close(&mut self, census: Census) -> HashSet<Arc<Key>> {
+        for (uid, job) in &census.0 {
+            if let Some(entry) = self.jobs.get_mut(job).and_then(|pods| pods.get_mut(uid)) {
+                Arc::make_mut(&mut entry.pod).gone = true;
+            }
+        }
+        census.0.into_values().collect()
+    }
+
+    pub fn forget_gone(&mut self, job: &Key, seen: impl Fn(&Pod) -> bool) {
+        let Some(pods) = self.jobs.get_mut(job) else { return };
+        pods.retain(|_, entry| !(entry.pod.gone && seen(&entry.pod)));
+        if pods.is_empty() {
+            self.jobs.remove(job);
+        }
+    }
+
+    /// The leaders whose agents may have news.
+    pub fn leaders(&self) -> Vec<(Key, Arc<Pod>)> {
+        let pods = self.jobs.iter().flat_map(|(job, pods)| pods.values().map(move |entry| (job, &entry.pod)));
+        let running = pods.filter(|(_, pod)| {
+            pod.address.is_some() && pod.trainer == crate::lifecycle::Trainer::Running && !pod.gone
+        });
+        running.map(|(job, pod)| (job.clone(), pod.clone())).collect()
+    }
+
+    /// Takes in a running agent's report. Returns whether it was news.
+    pub fn hear(&mut self, job: &Key, uid: &str, report: Report) -> bool {
+        let entry = self.jobs.get_mut(job).and_then(|pods| pods.get_mut(uid));
+        let entry =
+            entry.filter(|entry| !entry.pod.has_ended() && entry.pod.report.as_deref() != Some(&report));
+        entry.map(|entry| Arc::make_mut(&mut entry.pod).report = Some(Box::new(report))).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::{ATTEMPT_LABEL, JOB_LABEL, REPLICA_LABEL, RUN_LABEL};
+
+    fn pod(uid: &str, version: u32, phase: &str) -> StoredPod {
+        let labels = json!({JOB_LABEL: "a", RUN_LABEL: "1", ATTEMPT_LABEL: "1", REPLICA_LABEL: "0"});
+        let metadata = json!({"name": uid, "namespace": "n", "uid": uid, "resourceVersion": version.to_string(), "labels": labels});
+        serde_json::from_value(json!({"metadata": metadata, "status": {"phase": phase}})).unwrap()
+    }
+
+    fn job() -> Key {
+        Key::new("a").within("n")
+    }
+
+    #[test]
+    fn a_late_answer_neither_rewinds_a_pod_nor_revives_it() {
+        let mut index = Index::default();
+        assert_eq!(index.update(&pod("p", 10, "Failed")), Some(job()));
+        index.anticipate(&pod("p", 9, "Pending"));
+        assert!(index.pods(&job())[0].finished);
+
+        index.delete(&pod("p", 11, "Failed"));
+        index.forget_gone(&job(), |_| true);
+        index.anticipate(&pod("p", 9, "Pending"));
+        assert!(index.jobs.is_empty());
+    }
+
+    #[test]
+    fn a_list_reveals_deletions_but_spares_pods_made_meanwhile() {
+        let mut index = Index::default();
+        index.update(&pod("kept", 1, "Running"));
+        index.update(&pod("deleted", 2, "Running"));
+        let mut census = index.census(|_| true);
+        index.anticipate(&pod("new", 3, "Pending"));
+        census.saw(&pod("kept", 1, "Running"));
+        assert_eq!(index.close(census).len(), 1);
+        let gone: Vec<_> =
+            index.pods(&job()).iter().filter(|pod| pod.gone).map(|pod| pod.name.to_string()).collect();
+        assert_eq!(gone, ["deleted"]);
+    }
+}

@@ -1,0 +1,217 @@
+//! Reads, out of a whole pod, the few fields that decisions need.
+
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, PodCondition};
+use kube::core::ObjectMeta;
+use serde::Deserialize;
+
+use super::Key;
+use super::view::{lean_metadata, view_of};
+use crate::api::{ATTEMPT_LABEL, JOB_LABEL, MAIN_CONTAINER, REPLICA_LABEL, RUN_LABEL};
+use crate::lifecycle::{Exit, Note, Pod, Trainer, seconds};
+use crate::protocol::Report;
+use crate::render::POLICY_ANNOTATION;
+
+pub const KIND: (&str, &str) = ("v1", "Pod");
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct StoredPod {
+    #[serde(deserialize_with = "lean_metadata")]
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+view_of!(StoredPod, k8s_openapi::api::core::v1::Pod);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    node_name: Option<Box<str>>,
+    active_deadline_seconds: Option<i64>,
+    readiness_gates: Vec<serde::de::IgnoredAny>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: String,
+    reason: String,
+    message: String,
+    #[serde(rename = "podIP")]
+    pod_ip: String,
+    conditions: Vec<PodCondition>,
+    init_container_statuses: Vec<Container>,
+    container_statuses: Vec<Container>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    name: String,
+    started: Option<bool>,
+    state: ContainerState,
+    last_state: ContainerState,
+}
+
+impl StoredPod {
+    /// The job whose name it carries.
+    pub fn job(&self) -> Option<Key> {
+        Some(Key::new(self.label(JOB_LABEL)?).within(self.metadata.namespace.as_deref()?))
+    }
+
+    /// `None` for a pod that muster did not make.
+    pub fn summary(&self) -> Option<Pod> {
+        let number = |label| self.label(label)?.parse().ok();
+        let (metadata, status) = (&self.metadata, &self.status);
+        let replica = number(REPLICA_LABEL)?;
+        let owner = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+        let trainer = status.container_statuses.iter().find(|container| container.name == MAIN_CONTAINER);
+        let ended = trainer.and_then(Container::end);
+        let report = ended.and_then(|end| Report::decode(end.message.as_deref()?));
+        let others = status.container_statuses.iter().filter(|container| container.name != MAIN_CONTAINER);
+        let note =
+            |reason: &str, message: &str| Box::new(Note { reason: reason.into(), message: message.into() });
+        let finished = matches!(&*status.phase, "Succeeded" | "Failed");
+        let policy = metadata.annotations.as_ref().and_then(|all| all.get(POLICY_ANNOTATION));
+        Some(Pod {
+            name: metadata.name.as_deref()?.into(),
+            uid: metadata.uid.as_deref()?.into(),
+            job_uid: owner.map_or("", |owner| &owner.uid).into(),
+            run: number(RUN_LABEL)?,
+            attempt: number(ATTEMPT_LABEL)?,
+            replica,
+            node: self.spec.node_name.clone(),
+            scheduled_time: self
+                .condition("PodScheduled", "True")
+                .and_then(|since| seconds(&since.last_transition_time)),
+            trainer: match ended {
+                Some(end) => Trainer::Ended(exit(end, report.is_some())),
+                None => self.unended(trainer),
+            },
+            sidecars: others.into_iter().any(|container| container.state.terminated.is_none()),
+            finished,
+            stopping: self.spec.active_deadline_seconds == Some(1),
+            deletion_time: seconds(&metadata.deletion_timestamp),
+            gone: false,
+            unreachable_time: self.unreachable().and_then(|ready| seconds(&ready.last_transition_time)),
+            disruption: self.condition("DisruptionTarget", "True").map(|target| {
+                note(
+                    target.reason.as_deref().unwrap_or_default(),
+                    target.message.as_deref().unwrap_or_default(),
+                )
+            }),
+            rejection: (finished && !status.reason.is_empty()).then(|| note(&status.reason, &status.message)),
+            report: report.map(Box::new),
+            address: status.pod_ip.parse().ok().filter(|_| policy.is_some()),
+            policy: policy.map(|policy| policy.as_str().into()),
+        })
+    }
+
+    fn unended(&self, trainer: Option<&Container>) -> Trainer {
+        let status = &self.status;
+        if let Some(running) = trainer.filter(|trainer| trainer.state.running.is_some()) {
+            return if running.started == Some(true) { Trainer::Running } else { Trainer::Meeting };
+        }
+        let mut inits =
+            status.init_container_statuses.iter().filter_map(|init| Some((&init.name, init.end()?)));
+        if let Some((name, end)) =
+            inits.rfind(|(_, end)| end.exit_code != 0).filter(|_| status.phase == "Failed")
+        {
+            let mut exit = exit(end, false);
+            exit.message = format!("{} (in init container {name})", exit.message.trim_end());
+            return Trainer::Ended(exit);
+        }
+        let unscheduled =
+            self.condition("PodScheduled", "False").and_then(|condition| condition.message.clone());
+        let containers = status.init_container_statuses.iter().chain(&status.container_statuses);
+        let mut stuck =
+            containers.filter_map(|container| container.state.waiting.as_ref()).filter_map(|waiting| {
+                let reason = waiting
+                    .reason
+                    .as_ref()
+                    .filter(|reason| !["PodInitializing", "ContainerCreating"].contains(&&***reason))?;
+                Some(format!("{reason}: {}", waiting.message.as_deref().unwrap_or_default()))
+            });
+        // What follows is the scheduler's account of why it cannot preempt, which doubles the length.
+        let unscheduled =
+            unscheduled.map(|why| why.split(" preemption:").next().unwrap_or_default().to_owned());
+        Trainer::Waiting(unscheduled.or_else(|| stuck.next()).map(String::into_boxed_str))
+    }
+
+    /// When a node goes silent, its controller clears `Ready` on the pods and touches nothing else.
+    fn unreachable(&self) -> Option<&PodCondition> {
+        let by_node_controller =
+            self.condition("ContainersReady", "True").is_some() && self.spec.readiness_gates.is_empty();
+        self.condition("Ready", "False").filter(|_| by_node_controller)
+    }
+
+    fn label(&self, name: &str) -> Option<&String> {
+        self.metadata.labels.as_ref()?.get(name)
+    }
+
+    fn condition(&self, kind: &str, status: &str) -> Option<&PodCondition> {
+        self.status.conditions.iter().find(|condition| condition.type_ == kind && condition.status == status)
+    }
+}
+
+impl Container {
+    /// Once the kubelet has removed a container it says only that it cannot find it, and keeps the truth apart.
+    fn end(&self) -> Option<&ContainerStateTerminated> {
+        let end = self.state.terminated.as_ref()?;
+        let forgotten = end.reason.as_deref() == Some("ContainerStatusUnknown");
+        Some(self.last_state.terminated.as_ref().filter(|_| forgotten).unwrap_or(end))
+    }
+}
+
+fn exit(end: &ContainerStateTerminated, has_report: bool) -> Box<Exit> {
+    Box::new(Exit {
+        code: end.exit_code,
+        out_of_memory: end.reason.as_deref() == Some("OOMKilled"),
+        time: seconds(&end.finished_at).unwrap_or(i64::MAX),
+        message: end.message.clone().filter(|_| !has_report).unwrap_or_default(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn summary(status: Value) -> Pod {
+        let labels = json!({JOB_LABEL: "a", RUN_LABEL: "1", ATTEMPT_LABEL: "1", REPLICA_LABEL: "0"});
+        let pod = json!({"metadata": {"name": "a-0", "uid": "u", "labels": labels}, "status": status});
+        serde_json::from_value::<StoredPod>(pod).unwrap().summary().unwrap()
+    }
+
+    #[test]
+    fn only_a_real_obstacle_is_a_reason_to_wait() {
+        let waiting = |reason| json!({"containerStatuses": [{"name": "trainer", "state": {"waiting": {"reason": reason, "message": "m"}}}]});
+        assert_eq!(summary(waiting("PodInitializing")).trainer, Trainer::Waiting(None));
+        assert_eq!(
+            summary(waiting("ErrImagePull")).trainer,
+            Trainer::Waiting(Some("ErrImagePull: m".into()))
+        );
+    }
+
+    #[test]
+    fn a_failed_init_container_ends_the_trainer() {
+        let init = json!({"name": "fetch", "state": {"terminated": {"exitCode": 3, "message": "no data\n"}}});
+        let pod = summary(json!({"phase": "Failed", "initContainerStatuses": [init]}));
+        let exit = pod.exit().unwrap();
+        assert_eq!((exit.code, &*exit.message), (3, "no data (in init container fetch)"));
+    }
+
+    #[test]
+    fn a_silent_node_is_told_from_an_unready_container() {
+        let conditions = |containers| {
+            let ready =
+                json!({"type": "Ready", "status": "False", "lastTransitionTime": "1970-01-01T00:00:09Z"});
+            json!({"conditions": [ready, {"type": "ContainersReady", "status": containers}]})
+        };
+        assert_eq!(summary(conditions("True")).unreachable_time, Some(9));
+        assert_eq!(summary(conditions("False")).unreachable_time, None);
+    }
+}

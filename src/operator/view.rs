@@ -1,0 +1,87 @@
+//! Lean views of objects: reading one must be cheap, and must not fail whatever a user has put in it.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+
+/// Whether one `resourceVersion` is later than another of the same kind.
+pub fn is_later(version: Option<&str>, than: Option<&str>) -> bool {
+    let order = |version: Option<&str>| version.and_then(|version| version.parse::<u128>().ok());
+    order(version) > order(than)
+}
+
+/// Makes a type of our own, with a `metadata` field, a view of one kind of namespaced object.
+macro_rules! view_of {
+    ($view:ty, $kind:ty) => {
+        impl kube::Resource for $view {
+            type DynamicType = ();
+            type Scope = kube::core::NamespaceResourceScope;
+
+            fn kind(_: &()) -> std::borrow::Cow<'_, str> {
+                <$kind>::kind(&())
+            }
+            fn group(_: &()) -> std::borrow::Cow<'_, str> {
+                <$kind>::group(&())
+            }
+            fn version(_: &()) -> std::borrow::Cow<'_, str> {
+                <$kind>::version(&())
+            }
+            fn plural(_: &()) -> std::borrow::Cow<'_, str> {
+                <$kind>::plural(&())
+            }
+            fn meta(&self) -> &kube::core::ObjectMeta {
+                &self.metadata
+            }
+            fn meta_mut(&mut self) -> &mut kube::core::ObjectMeta {
+                &mut self.metadata
+            }
+        }
+    };
+}
+
+pub(super) use view_of;
+
+/// Reads metadata without `managedFields`, which can nest deeper than serde_json will go, or others' annotations.
+pub fn lean_metadata<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<kube::core::ObjectMeta, D::Error> {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Lean {
+        name: Option<String>,
+        namespace: Option<String>,
+        uid: Option<String>,
+        resource_version: Option<String>,
+        generation: Option<i64>,
+        deletion_timestamp: Option<Time>,
+        labels: Option<BTreeMap<String, String>>,
+        annotations: Option<BTreeMap<String, String>>,
+        owner_references: Option<Vec<OwnerReference>>,
+    }
+
+    let Lean {
+        name,
+        namespace,
+        uid,
+        resource_version,
+        generation,
+        deletion_timestamp,
+        labels,
+        mut annotations,
+        owner_references,
+    } = serde::Deserialize::deserialize(deserializer)?;
+    annotations.iter_mut().for_each(|all| all.retain(|key, _| key.starts_with("muster.dev/")));
+    let annotations = annotations.filter(|ours| !ours.is_empty());
+    Ok(kube::core::ObjectMeta {
+        name,
+        namespace,
+        uid,
+        resource_version,
+        generation,
+        deletion_timestamp,
+        labels,
+        annotations,
+        owner_references,
+        ..Default::default()
+    })
+}
