@@ -15,6 +15,8 @@ mod leader;
 mod member;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

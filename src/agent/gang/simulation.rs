@@ -1,1 +1,280 @@
-//! Simulation.
+//! Runs the leader and the members against a model of pods and a network, in which messages are late, links
+//! break, agents die or are told to stop, and processes fail, hang or will not die.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::tests::orders;
+use super::*;
+use crate::protocol::{Counters, Outcome, Policy, Start};
+
+/// A replica, with one process.
+struct Pod {
+    member: Member,
+    /// Each queue keeps its order; nothing orders one against another.
+    to_member: VecDeque<Input>,
+    to_leader: VecDeque<Event>,
+    local: VecDeque<Input>,
+    joined: bool,
+    cut: bool,
+    process: Process,
+    /// The start to which the process belongs.
+    start: u32,
+    terminated_at: Option<Time>,
+    exit: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Process {
+    None,
+    Running,
+    Terminated,
+    Killed,
+    Succeeded,
+}
+
+struct World {
+    rng: Rng,
+    now: Time,
+    policy: Policy,
+    has_driver: bool,
+    leader: Leader,
+    pods: Vec<Pod>,
+    /// The replica and code of each process that failed by itself.
+    crashes: Vec<(u32, i32)>,
+    /// Whether SIGKILL works.
+    mortal: bool,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut orders = orders(rng.u32(1..5));
+        orders.policy.max_restarts = rng.u32(0..4);
+        orders.policy.in_place = rng.u8(..8) != 0;
+        orders.work.start = if rng.bool() { Start::Leader } else { Start::EachSlot };
+        let pod = |replica| Pod {
+            member: Member::new(replica, Counters::default()),
+            to_member: VecDeque::new(),
+            to_leader: VecDeque::new(),
+            local: VecDeque::from([Input::Local(Up::Ready(Peer::default()))]),
+            joined: false,
+            cut: false,
+            process: Process::None,
+            start: 0,
+            terminated_at: None,
+            exit: None,
+        };
+        Self {
+            now: Time::ZERO,
+            has_driver: orders.work.start == Start::Leader,
+            leader: Leader::new(&orders),
+            pods: (0..orders.gang.replicas).map(pod).collect(),
+            policy: orders.policy,
+            crashes: Vec::new(),
+            mortal: rng.u8(..20) != 0,
+            rng,
+        }
+    }
+
+    fn leads(&self) -> bool {
+        self.pods[0].exit.is_none() && !self.leader.is_done()
+    }
+
+    /// Whether all have exited, but for those that the leader did not live to meet.
+    fn is_over(&self) -> bool {
+        self.pods.iter().all(|pod| pod.exit.is_some() || (!pod.joined && !self.leads()))
+    }
+
+    fn step(&mut self) {
+        let at = self.rng.usize(..self.pods.len());
+        let (leads, pod) = (self.leads(), &mut self.pods[at]);
+        match self.rng.u32(..3000) {
+            0 => self.feed(at, Input::Stop),
+            1 if pod.joined => self.cut(at),
+            2 if pod.joined => self.exit(at, 137),
+            3..20 => self.now += Duration::from_secs(self.rng.u64(..90)),
+            20..60 if pod.process == Process::Running => {
+                pod.local.push_back(Input::Local(Up::Quiet(self.rng.bool())));
+            }
+            60..200 => self.end_process(at),
+            200..400 if !pod.joined && leads && pod.exit.is_none() => {
+                pod.joined = true;
+                pod.to_leader.push_front(Event::Joined(at as u32));
+                self.feed(at, Input::Linked);
+            }
+            400..1100 if pod.joined => {
+                pod.to_leader.pop_front().into_iter().for_each(|event| self.lead(event))
+            }
+            1100..1800 => pod.to_member.pop_front().into_iter().for_each(|input| self.feed(at, input)),
+            1800..2500 => pod.local.pop_front().into_iter().for_each(|input| self.feed(at, input)),
+            _ => self.now += Duration::from_millis(self.rng.u64(..100)),
+        }
+        // Timers fire only when asked for, so a forgotten deadline shows as a gang that never ends.
+        if self.leader.deadline().is_some_and(|deadline| deadline <= self.now) {
+            self.lead(Event::Tick);
+        }
+        if self.pods[at].member.deadline().is_some_and(|deadline| deadline <= self.now) {
+            self.feed(at, Input::Tick);
+        }
+    }
+
+    fn end_process(&mut self, at: usize) {
+        let pod = &mut self.pods[at];
+        let code = [0, 0, 0, 0, 1, 1, 2, 75][self.rng.usize(..8)];
+        let was = pod.process;
+        match was {
+            Process::Running if code == 0 => pod.process = Process::Succeeded,
+            Process::Running => {
+                pod.process = Process::None;
+                self.crashes.push((at as u32, code));
+            }
+            Process::Terminated if self.mortal && self.rng.bool() => pod.process = Process::None,
+            Process::Killed if self.mortal => pod.process = Process::None,
+            _ => return,
+        }
+        if code != 0 {
+            // A signalled process ends with a code of its own, which must never be blamed.
+            let exit_code = Some(if was == Process::Running { code } else { 143 });
+            let failure = Failure { exit_code, ..failure(Cause::Exit, at as u32, "") };
+            pod.local.push_back(Input::Local(Up::Failed(failure)));
+        }
+        pod.local.push_back(Input::Local(Up::Finished { ranks: 0 }));
+        if was != Process::Running {
+            pod.local.push_back(Input::Remaining(Remains::Nothing));
+        }
+    }
+
+    /// Breaks a link, losing any of what is on its way.
+    fn cut(&mut self, at: usize) {
+        if at != 0 && !self.pods[at].cut {
+            let pod = &mut self.pods[at];
+            pod.to_member.truncate(self.rng.usize(..3));
+            pod.to_leader.truncate(self.rng.usize(1..4));
+            self.hang_up(at);
+        }
+    }
+
+    fn hang_up(&mut self, at: usize) {
+        let pod = &mut self.pods[at];
+        if pod.joined && !std::mem::replace(&mut pod.cut, true) {
+            pod.to_member.push_back(Input::Unlinked);
+            pod.to_leader.push_back(Event::Lost(at as u32));
+        }
+    }
+
+    fn exit(&mut self, at: usize, code: u8) {
+        self.pods[at].exit.get_or_insert(code);
+        self.cut(at);
+        if at == 0 {
+            (1..self.pods.len()).for_each(|at| self.cut(at));
+        }
+    }
+
+    fn lead(&mut self, event: Event) {
+        if !self.leads() {
+            return;
+        }
+        let present = |pod: &Pod| pod.joined && !matches!(pod.to_leader.front(), Some(Event::Joined(_)));
+        for (to, message) in self.leader.step(event, self.now, &|| self.policy.clone()) {
+            for (pod, replica) in self.pods.iter_mut().zip(0..) {
+                if present(pod) && !pod.cut && [To::All, To::One(replica)].contains(&to) {
+                    pod.to_member.push_back(Input::Told(message.clone()));
+                }
+            }
+        }
+        if self.leader.is_done() {
+            (0..self.pods.len()).for_each(|at| self.hang_up(at));
+        }
+    }
+
+    fn feed(&mut self, at: usize, input: Input) {
+        if self.pods[at].exit.is_none() {
+            let actions = self.pods[at].member.step(input, self.now, &|| self.policy.clone());
+            actions.into_iter().for_each(|action| self.perform(at, action));
+        }
+    }
+
+    fn perform(&mut self, at: usize, action: Action) {
+        let is_alive = |pod: &Pod| !matches!(pod.process, Process::None | Process::Succeeded);
+        let is_worker = self.has_driver && at != 0;
+        let pod = &mut self.pods[at];
+        let report = pod.member.report().clone();
+        match action {
+            Action::Tell(news) if !pod.cut => pod.to_leader.push_back(Event::Said(at as u32, news)),
+            Action::Tally if is_worker => pod.local.push_back(Input::Local(Up::Finished { ranks: 0 })),
+            Action::Tell(_) | Action::Tally => {}
+            Action::Meet(peers) => assert_eq!(peers.len(), self.pods.len()),
+            Action::Prepare { restarts } => {
+                assert_eq!(restarts, pod.start, "each start has the next number");
+                pod.local.push_back(Input::Local(Up::Prepared));
+                assert!(!self.pods.iter().any(is_alive), "prepared beside a process of the start before");
+            }
+            Action::Start => {
+                pod.process = if is_worker { Process::Succeeded } else { Process::Running };
+                (pod.start, pod.terminated_at) = (pod.start + 1, None);
+                assert_eq!(report.counters.starts, pod.start);
+            }
+            Action::Terminate if is_alive(pod) => {
+                pod.terminated_at.get_or_insert(self.now);
+                pod.process = Process::Terminated;
+            }
+            Action::Terminate => pod.local.push_back(Input::Remaining(Remains::Nothing)),
+            Action::Kill if is_alive(pod) => {
+                let waited = self.now - pod.terminated_at.expect("SIGTERM comes first");
+                assert!(waited >= Duration::from_secs(30), "killed after {waited:?}");
+                pod.process = Process::Killed;
+            }
+            Action::Kill => {}
+            Action::Exit(code) => {
+                assert!(!is_alive(pod) || pod.process == Process::Killed, "left a process behind");
+                assert_eq!(code == 0, report.outcome == Outcome::Succeeded);
+                self.check(&report);
+                self.exit(at, code);
+            }
+        }
+    }
+
+    fn check(&self, report: &Report) {
+        let Counters { starts, restarts, disruptions, .. } = report.counters;
+        if report.outcome == Outcome::Succeeded {
+            assert!(self.pods.iter().all(|pod| (pod.process, pod.start) == (Process::Succeeded, starts)));
+        }
+        assert_eq!(report.ending.is_some(), report.outcome == Outcome::Failed);
+        assert!(restarts <= self.policy.max_restarts);
+        assert_eq!(restarts + disruptions, starts.saturating_sub(1), "each restart is paid for once");
+        for failure in &report.recovered {
+            assert!(self.policy.in_place && failure.exit_code != Some(2));
+            assert_eq!(failure.charged, failure.exit_code != Some(75));
+        }
+        for failure in report.recovered.iter().chain(&report.ending) {
+            let crash = failure.replica.zip(failure.exit_code);
+            assert!(crash.is_none_or(|crash| self.crashes.contains(&crash)), "blamed a victim");
+        }
+    }
+}
+
+#[test]
+fn every_gang_ends_and_tells_the_truth() {
+    let mut seen = BTreeSet::new();
+    for seed in 0..3000 {
+        println!("seed {seed}");
+        let mut world = World::new(seed);
+        for steps in 0.. {
+            assert!(steps < 50_000, "the gang never ended");
+            if world.is_over() {
+                break;
+            }
+            world.step();
+        }
+        let report = world.pods[0].member.report();
+        let ending = report.ending.as_ref().map(|ending| ending.cause);
+        seen.insert(format!("{:?} {ending:?} {}", report.outcome, report.counters.starts.min(2)));
+    }
+    let endings = ["Exit", "Hang", "Lost", "Stopped"].map(|cause| format!("Failed Some({cause})"));
+    for ending in endings.iter().map(String::as_str).chain(["Succeeded None"]) {
+        assert!((1..=2).all(|starts| seen.contains(&format!("{ending} {starts}"))), "{ending} in {seen:?}");
+    }
+}

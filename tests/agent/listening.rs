@@ -1,0 +1,124 @@
+//! The two ports, and callers who do not belong.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use serde_json::json;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use crate::gang::*;
+
+#[test]
+fn the_status_has_the_ranks_words_only_for_the_bearer_of_the_token() {
+    let script = "[ $RESTARTS = 1 ] || { echo private; exit 1; }; touch up; await never";
+    let gang = Gang::new(1, 1, script).with("policy.maxRestarts", 1).start();
+    gang.await_files(&["up"]);
+    for (token, message) in [("secret", json!("private")), ("secre", json!(null)), ("", json!(null))] {
+        let (code, report) = gang.get(0, "/status", token);
+        assert_eq!((code, &report["counters"]["restarts"]), (200, &json!(1)));
+        assert_has(&report["recovered"][0], json!({"exitCode": 1, "message": message}));
+    }
+    assert_eq!(gang.get(0, "/started", "").0, 200);
+    assert_eq!(gang.get(0, "/other", "").0, 404);
+}
+
+#[test]
+fn garbage_and_idle_callers_neither_harm_the_gang_nor_keep_it_from_meeting() {
+    let mut gang = Gang::new(2, 1, "true");
+    gang.start_replica(0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut idle = Vec::new();
+    for port in [GANG_PORT, STATUS_PORT] {
+        for opening in [&b""[..], b"\x16\x03\x01", b"\x16\x03\x01\x00\x40\x01", b"GET /status "].repeat(25) {
+            let length = 1 << rng.u8(..17);
+            let garbage: Vec<_> = opening.iter().copied().chain((0..length).map(|_| rng.u8(..))).collect();
+            gang.connect(0, port).write_all(&garbage).ok();
+        }
+        let mut endless = gang.connect(0, port);
+        assert!((0..1024).any(|_| endless.write_all(&[b'a'; 1 << 16]).is_err()), "it took 64 MiB");
+        idle.extend((0..200).map(|_| gang.connect(0, port)));
+    }
+    assert_eq!(gang.get(0, "/started", "").0, 503);
+    gang.start_replica(1);
+    assert_eq!(gang.wait(), [0, 0]);
+}
+
+/// Sends a first message to a replica's agent, and waits until it answers or hangs up.
+fn call(
+    gang: &Gang,
+    replica: u32,
+    keys: Option<&(String, String)>,
+    id: Option<&str>,
+    hello: serde_json::Value,
+) {
+    let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate(&gang.keys.0)).unwrap();
+    #[allow(deprecated, reason = "the agent's own choice")]
+    let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
+    let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let config = config.unwrap().with_root_certificates(roots);
+    let mut config = match keys {
+        Some((pem, key)) => {
+            let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap();
+            config.with_client_auth_cert(vec![certificate(pem)], key).unwrap()
+        }
+        None => config.with_no_client_auth(),
+    };
+    let protocol = |id: &str| ring::digest::digest(&ring::digest::SHA256, id.as_bytes()).as_ref().to_vec();
+    config.alpn_protocols = id.map(protocol).into_iter().collect();
+    let connection = ClientConnection::new(Arc::new(config), "muster-agent".try_into().unwrap()).unwrap();
+    let mut stream = StreamOwned::new(connection, gang.connect(replica, GANG_PORT));
+    let hello = hello.to_string();
+    stream.write_all(&[&(hello.len() as u32).to_be_bytes(), hello.as_bytes()].concat()).ok();
+    stream.read_exact(&mut [0]).ok();
+}
+
+#[test]
+fn a_command_runs_only_with_this_jobs_key_attempt_and_start() {
+    let mut gang = Gang::new(2, 1, "touch up; await go").with("work.start", "Leader").start();
+    gang.await_files(&["up"]);
+    let (own, other, id) = (Some(&gang.keys), keys(), gang.orders["gang"]["id"].as_str());
+    for (name, keys, id, restarts) in [
+        ("no key", None, id, 0),
+        ("another job", Some(&other), id, 0),
+        ("another attempt", own, Some("earlier"), 0),
+        ("no attempt", own, None, 0),
+        ("another start", own, id, 1),
+        ("ours", own, id, 0),
+    ] {
+        let request = json!({"restarts": restarts, "line": format!("echo {name} >> ran"), "driver_env": {}});
+        call(&gang, 1, keys, id, json!({"Shell": request}));
+    }
+    gang.write("go", "");
+    assert_eq!(gang.wait(), [0, 0]);
+    assert_eq!(gang.read("ran"), "ours\n");
+}
+
+#[test]
+fn without_a_driver_there_is_no_remote_shell_and_a_seat_is_taken_only_once() {
+    let mut gang = Gang::new(2, 1, "touch up.$RANK; await go").start();
+    gang.await_files(&["up.0", "up.1"]);
+    let shell = json!({"Shell": {"restarts": 0, "line": "touch ran", "driver_env": {}}});
+    let joins = [0, 1, 2].map(|replica| json!({"Join": {"replica": replica}}));
+    for hello in joins.into_iter().chain([shell, json!("nonsense")]) {
+        call(&gang, 0, Some(&gang.keys), gang.orders["gang"]["id"].as_str(), hello);
+    }
+    gang.write("go", "");
+    assert_eq!(gang.wait(), [0, 0]);
+    assert!(!gang.path("ran").exists());
+}
+
+#[test]
+fn a_member_passes_over_the_leader_of_an_earlier_attempt() {
+    let mut earlier = Gang::new(2, 1, "touch ran");
+    earlier.start_replica(0);
+    earlier.connect(0, GANG_PORT);
+    let mut gang = Gang::new(2, 1, "true");
+    gang.keys = earlier.keys.clone();
+    let routes = json!([earlier.address(0), gang.address(0)]);
+    assert_eq!(gang.with("gang.leader", routes).start().wait(), [0, 0]);
+    assert!(earlier.is_running(0) && !earlier.path("ran").exists());
+}

@@ -1,0 +1,10 @@
+//! Real agents on loopback, with shell scripts for ranks.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test's helpers fail by panicking")]
+
+mod driver;
+mod failing;
+mod gang;
+mod listening;
+mod output;
+mod starting;
+mod stopping;
