@@ -43,6 +43,8 @@ impl Job<'_> {
     pub fn succeeds(&self) -> &Self {
         let status = self.reaches("Succeeded");
         assert!(super::items(&status["failures"]).is_empty(), "it failed first: {}", status["failures"]);
+        // One pod's end proves success, and another's kubelet may not serve its log yet.
+        super::wait_until("every trainer to end", || self.pods().iter().all(trainer_has_ended));
         self
     }
 
@@ -86,4 +88,9 @@ impl Job<'_> {
     pub fn patch(&self, patch: &str) {
         self.test.kubectl(&["patch", "trainingjob", &self.name, "--type=merge", "--patch", patch]);
     }
+}
+
+fn trainer_has_ended(pod: &Value) -> bool {
+    let mut containers = super::items(&pod["status"]["containerStatuses"]).iter();
+    containers.any(|container| container["name"] == "trainer" && container["state"]["terminated"].is_object())
 }

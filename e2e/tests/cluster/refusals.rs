@@ -19,7 +19,7 @@ fn a_refusal_names_the_field_and_the_fix() {
     let cases = [
         ("none", "replicas: 0", ["spec.replicas", "1"]),
         ("device", "resources: {limits: {nvidia.com/gpu: 1}}", ["resources", "accelerator"]),
-        ("rank", "env: [{name: RANK, value: '0'}]", ["env", "RANK"]),
+        ("rank", "env: [{name: RANK, value: '0'}]", ["spec.env[0].name", "remove it"]),
         ("vague", "{command: [./train], accelerator: {type: GPU, count: 2}}", ["launcher", "PerDevice"]),
         ("typo", "podTemplate: {spec: {nodeSelectr: {a: b}}}", ["podTemplate", "nodeSelectr"]),
     ];

@@ -28,9 +28,9 @@ fn four_ranks_reach_the_weights_of_one_process() {
         assert_eq!(gang.len(), single.len());
         assert!(gang.iter().zip(&single).all(|(a, b)| (a - b).abs() < 1e-10), "{gang:?} against {single:?}");
         let losses: Vec<f64> = job
-            .printed(" loss ")
+            .printed("epoch ")
             .iter()
-            .map(|rest| rest.split(' ').next().unwrap().parse().unwrap())
+            .map(|rest| rest.split(' ').nth(2).unwrap().parse().unwrap())
             .collect();
         assert!(losses[0] < losses[losses.len() - 1] / 2.0, "it did not learn: {losses:?}");
     }
