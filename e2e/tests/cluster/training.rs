@@ -32,7 +32,7 @@ fn four_ranks_reach_the_weights_of_one_process() {
             .iter()
             .map(|rest| rest.split(' ').nth(2).unwrap().parse().unwrap())
             .collect();
-        assert!(losses[0] < losses[losses.len() - 1] / 2.0, "it did not learn: {losses:?}");
+        assert!(losses[losses.len() - 1] < losses[0] / 2.0, "it did not learn: {losses:?}");
     }
 }
 
