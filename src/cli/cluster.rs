@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
+use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
 
 /// kubectl's flags.
 #[derive(clap::Args)]
@@ -25,18 +25,19 @@ pub struct Options {
 impl Options {
     pub async fn config(&self) -> Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let mut config = match &self.kubeconfig {
-            Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-            None if self.context.is_some() => Config::from_kubeconfig(&options).await?,
-            None => Config::infer().await.context("no cluster is configured")?,
+        let kubeconfig = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let given = self.kubeconfig.is_some() || self.context.is_some();
+        let config = match kubeconfig {
+            Ok(kubeconfig) => Config::from_custom_kubeconfig(kubeconfig, &options).await,
+            Err(error) => Err(error),
         };
+        let in_pod = || Config::incluster().ok().filter(|_| !given);
+        let mut config = config.or_else(|error| in_pod().ok_or(error)).map_err(|error| {
+            anyhow!("no cluster is configured ({error}): set KUBECONFIG, or give --kubeconfig or --context")
+        })?;
         if let Some(namespace) = &self.namespace {
             config.default_namespace.clone_from(namespace);
         }
         Ok(config)
-    }
-
-    pub async fn client(&self) -> Result<Client> {
-        Ok(Client::try_from(self.config().await?)?)
     }
 }

@@ -1,14 +1,30 @@
 //! The `muster` command: a file per subcommand.
 
 mod cluster;
+mod completions;
 mod crd;
+mod job;
+mod label;
+mod logs;
+mod manifest;
+mod output;
+mod render;
+mod restart;
+mod run;
 mod site;
+mod status;
+mod suspend;
+mod validate;
+mod wait;
 
-use std::io::{self, Write};
+use std::io;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use self::job::Name;
 
 /// Distributed training on Kubernetes.
 #[derive(Parser)]
@@ -22,31 +38,79 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List every problem in some manifests, with no cluster
+    Validate(manifest::Options),
+    /// Print the objects or the commands that a job would become, with no cluster
+    Render(render::Options),
+    /// Run a job on this machine, with no cluster and no image
+    Run(run::Options),
+    /// Show what a job is doing, and why
+    Status(status::Options),
+    /// Print the output of all of a job's replicas
+    Logs(logs::Options),
+    /// Wait for a job to end, and exit as it did
+    Wait(wait::Options),
+    /// Replace a job's pods at no charge, or run a finished job again
+    Restart(Name),
+    /// Stop a job's pods and keep the job
+    Suspend(Name),
+    /// Start a suspended job again
+    Resume(Name),
     /// Run the controller, in a cluster or against a kubeconfig
     Operator(crate::operator::Options),
     /// Print the CustomResourceDefinition
     Crd,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
+/// Runs the command line.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let as_plugin =
+        std::env::args_os().next().is_some_and(|path| Path::new(&path).ends_with("kubectl-muster"));
+    let matches = Cli::command().bin_name(if as_plugin { "kubectl muster" } else { "muster" }).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(dispatch(cli))) {
         Ok(code) => code,
+        // The reader has what it wanted, as after `| head`.
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {error:#}");
+            output::tell(output::BAD, "error", format_args!("{error:#}"));
             ExitCode::FAILURE
         }
     }
 }
 
+/// Only a bare error counts: one with context comes from a file or a socket.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let outermost = error.chain().next().and_then(|error| error.downcast_ref::<io::Error>());
+    outermost.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 async fn dispatch(Cli { command, cluster }: Cli) -> Result<ExitCode> {
+    let namespace = cluster.namespace.as_deref();
     match command {
+        Command::Validate(options) => return validate::run(&options, namespace),
+        Command::Render(options) => render::run(&options, namespace)?,
+        Command::Run(options) => return run::run(&options).await,
+        Command::Status(options) => status::run(&options, &cluster).await?,
+        Command::Logs(options) => logs::run(&options, &cluster).await?,
+        Command::Wait(options) => return wait::run(&options, &cluster).await,
+        Command::Restart(name) => restart::run(&name.find(&cluster).await?).await?,
+        Command::Suspend(name) => suspend::run(&name.find(&cluster).await?, true).await?,
+        Command::Resume(name) => suspend::run(&name.find(&cluster).await?, false).await?,
         Command::Operator(options) => {
             let site = site::read(options.site.as_deref())?;
             crate::operator::run(options, site, cluster.config().await?).await?;
         }
         Command::Crd => crd::run()?,
+        Command::Completions { shell } => completions::run(shell, Cli::command())?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A failed job's exit status: its process's, where that says failure.
+fn failure_code(exit_code: Option<i32>) -> ExitCode {
+    exit_code.and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0).unwrap_or(1).into()
 }

@@ -23,9 +23,11 @@ use std::sync::Arc;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
+pub use self::blame::Blame;
 pub use self::events::{Event, events, new_failures};
 pub use self::pod::{Exit, Note, Pod, Trainer};
 pub use self::record::counters;
+pub use self::wording::headline;
 use crate::api::{Held, Phase, TrainingJobStatus};
 use crate::plan::{Controls, Plan, Problem};
 use crate::scheduling::kueue::{Admission, Standing};

@@ -49,7 +49,8 @@ pub fn in_full(failure: &FailureRecord) -> String {
     if lines.is_empty() { headline } else { format!("{headline}:\n{lines}") }
 }
 
-fn headline(failure: &FailureRecord) -> String {
+/// Who broke and how.
+pub fn headline(failure: &FailureRecord) -> String {
     let node = failure.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
     let who = match (failure.rank, failure.replica) {
         (Some(rank), Some(replica)) => format!("rank {rank} (replica {replica}{node})"),

@@ -33,8 +33,9 @@ use tracing_subscriber::EnvFilter;
 use self::api::Api;
 use self::election::Election;
 use self::index::Index;
-use self::job::StoredJob;
+pub use self::job::StoredJob;
 use self::metrics::Metrics;
+pub use self::pod::StoredPod;
 use crate::plan::Site;
 
 /// Jobs in hand at once. Their requests share the limit in [`Api`].

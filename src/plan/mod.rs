@@ -22,8 +22,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 pub use self::accelerator::{Devices, Request};
-use self::findings::Findings;
-pub use self::findings::{Problem, nearest};
+pub use self::findings::{Findings, Problem, nearest, one_of};
 pub use self::identity::{Identity, digest, spec_hash};
 pub use self::merge::merge;
 pub use self::policy::{Controls, Queue};

@@ -1,0 +1,284 @@
+//! One job in a cluster: reading it, watching it, changing it, and saying why that failed.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures::stream::{self, LocalBoxStream};
+use futures::{StreamExt, TryStreamExt};
+use kube::api::{ListParams, Patch, PatchParams};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event, watch_object, watcher};
+use kube::{Api, Client, ResourceExt};
+use serde_json::Value;
+
+use super::{cluster, output};
+use crate::api::{GangScheduler, JOB_LABEL, Phase, TrainingJobStatus};
+use crate::lifecycle::{self, Pod, Seconds};
+use crate::operator::{StoredJob, StoredPod};
+use crate::plan::{Plan, Site, nearest};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Name {
+    /// The TrainingJob's name
+    #[arg(value_parser = job_name)]
+    name: String,
+}
+
+/// Takes what `kubectl apply -o name` prints, too. The name goes into a URL and a selector.
+fn job_name(given: &str) -> Result<String, &'static str> {
+    let kinds = ["trainingjob.muster.dev/", "trainingjobs/", "trainingjob/", "tj/"];
+    let name = kinds.iter().find_map(|kind| given.strip_prefix(kind)).unwrap_or(given);
+    let plain = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit();
+    if name.starts_with(plain) && name.chars().all(|letter| plain(letter) || "-.".contains(letter)) {
+        Ok(name.into())
+    } else {
+        Err("a job's name has lower-case letters, digits, `-` and `.`")
+    }
+}
+
+impl Name {
+    pub async fn find(&self, cluster: &cluster::Options) -> Result<Handle> {
+        let mut config = cluster.config().await?;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        let (server, namespace) = (config.cluster_url.to_string(), config.default_namespace.clone());
+        let client =
+            Client::try_from(config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
+        Ok(Handle { name: self.name.clone(), namespace, server, client })
+    }
+}
+
+/// Where a job is.
+pub struct Handle {
+    pub name: String,
+    pub namespace: String,
+    server: String,
+    client: Client,
+}
+
+/// A job and its pods, as last seen.
+pub struct View {
+    pub name: String,
+    pub namespace: String,
+    pub created: Option<Seconds>,
+    pub job: lifecycle::Job,
+    /// Absent if the spec is not sound.
+    pub plan: Option<Plan>,
+    /// By name. Some may be left from an earlier job of this name.
+    pub pods: BTreeMap<Box<str>, Pod>,
+}
+
+impl View {
+    fn new(stored: &StoredJob) -> Result<Self> {
+        let job = stored
+            .summary()
+            .context("cannot read the job's status: upgrade muster to the operator's version")?;
+        // A job that names a queue may rely on the operator's choice of scheduler, which has no say in its command.
+        let site = Site { gang: Some(GangScheduler::Volcano), ..Site::default() };
+        Ok(Self {
+            name: stored.name_any(),
+            namespace: stored.metadata.namespace.clone().unwrap_or_default(),
+            created: lifecycle::seconds(&stored.metadata.creation_timestamp),
+            plan: stored.plan(job.status.run.max(1), &site).ok(),
+            job,
+            pods: BTreeMap::new(),
+        })
+    }
+
+    pub fn status(&self) -> &TrainingJobStatus {
+        &self.job.status
+    }
+
+    /// The phase, unless the operator has yet to see the last edit or request to restart.
+    pub fn phase(&self) -> Option<Phase> {
+        let (job, status) = (&self.job, self.status());
+        let asked = job.restart_request.is_some() && job.restart_request != status.progress.restart_request;
+        status.phase.filter(|_| !asked && status.observed_generation >= job.generation)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.phase().is_some_and(Phase::is_finished)
+    }
+
+    /// Why the run failed, if it did.
+    pub fn failed_for(&self) -> Option<&str> {
+        let failed = self.status().conditions.iter().find(|condition| condition.type_ == "Failed");
+        failed.map(|condition| &*condition.reason)
+    }
+
+    pub fn own_pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values().filter(|pod| *pod.job_uid == self.job.uid)
+    }
+
+    /// The newest attempt's pods, by replica.
+    pub fn gang(&self) -> Vec<&Pod> {
+        let newest = self.own_pods().map(|pod| (pod.run, pod.attempt)).max();
+        let mut gang: Vec<_> = self.own_pods().filter(|pod| Some((pod.run, pod.attempt)) == newest).collect();
+        gang.sort_by_key(|pod| pod.replica);
+        gang
+    }
+}
+
+impl Handle {
+    fn jobs(&self) -> Api<StoredJob> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    pub fn pods<Kind>(&self) -> Api<Kind>
+    where
+        Kind: kube::Resource<Scope = kube::core::NamespaceResourceScope, DynamicType = ()>,
+    {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    fn selector(&self) -> String {
+        format!("{JOB_LABEL}={}", self.name)
+    }
+
+    /// The job, without its pods.
+    pub async fn get(&self) -> Result<View> {
+        View::new(&self.ask(self.jobs().get(&self.name)).await?)
+    }
+
+    pub async fn get_with_pods(&self) -> Result<View> {
+        let mut view = self.get().await?;
+        let mut page = ListParams::default().labels(&self.selector()).limit(500);
+        loop {
+            let list = self.ask(self.pods::<StoredPod>().list(&page)).await?;
+            view.pods
+                .extend(list.items.iter().filter_map(StoredPod::summary).map(|pod| (pod.name.clone(), pod)));
+            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+            if page.continue_token.is_none() {
+                return Ok(view);
+            }
+        }
+    }
+
+    pub async fn patch(&self, patch: Value) -> Result<()> {
+        let by_us = PatchParams { field_manager: Some("muster-cli".into()), ..PatchParams::default() };
+        self.ask(self.jobs().patch(&self.name, &by_us, &Patch::Merge(patch))).await.map(drop)
+    }
+
+    async fn ask<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        let Ok(answer) = tokio::time::timeout(PATIENCE, request).await else {
+            bail!("the cluster at {} does not answer: check the network and --context", self.server);
+        };
+        match answer {
+            Err(kube::Error::Api(status)) if status.code == 404 => Err(self.explain_absence().await),
+            other => other.map_err(|error| self.explain(&error)),
+        }
+    }
+
+    async fn explain_absence(&self) -> anyhow::Error {
+        let Self { name, namespace, server, .. } = self;
+        let names: Vec<_> = match self.jobs().list_metadata(&ListParams::default().limit(500)).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => {
+                return anyhow!(
+                    "the cluster at {server} has no TrainingJob resource: install muster's chart"
+                );
+            }
+            list => list.iter().flatten().map(ResourceExt::name_any).collect(),
+        };
+        let fix = match nearest(name, names.iter().map(String::as_str)) {
+            Some(meant) => format!("did you mean {meant}?"),
+            None => "`kubectl get tj -A` lists them all, and -n chooses the namespace".into(),
+        };
+        anyhow!("there is no job {name} in namespace {namespace}: {fix}")
+    }
+
+    pub fn explain(&self, error: &kube::Error) -> anyhow::Error {
+        match error {
+            kube::Error::Api(status) if status.code == 401 => {
+                anyhow!("the cluster at {} does not accept your credentials: log in again", self.server)
+            }
+            kube::Error::Api(status) if status.code == 403 => {
+                anyhow!("{}: ask an admin for that permission, or check -n", status.message)
+            }
+            kube::Error::Api(status) => anyhow!("the cluster answered: {}", status.message),
+            kube::Error::Auth(error) => anyhow!("cannot get credentials ({error}): log in again"),
+            _ => {
+                let causes = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
+                let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+                anyhow!(
+                    "cannot reach the cluster at {} ({cause}): check that it is up, and --context",
+                    self.server
+                )
+            }
+        }
+    }
+
+    pub async fn watch(&self, with_pods: bool) -> Result<Watch<'_>> {
+        let view = if with_pods { self.get_with_pods().await? } else { self.get().await? };
+        let job = watch_object(self.jobs(), &self.name).default_backoff().map_ok(Change::Job);
+        let pods =
+            with_pods.then(|| watcher(self.pods(), watcher::Config::default().labels(&self.selector())));
+        let pods = stream::iter(pods).flatten().default_backoff().map_ok(Change::Pod);
+        let changes = stream::select(job, pods).ready_chunks(100).boxed_local();
+        Ok(Watch { handle: self, view, changes, relisted: BTreeMap::new(), troubled: false })
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "few are held at once")]
+enum Change {
+    Job(Option<StoredJob>),
+    Pod(Event<StoredPod>),
+}
+
+/// A view that follows the cluster, through outages of the API server too.
+pub struct Watch<'a> {
+    handle: &'a Handle,
+    pub view: View,
+    changes: LocalBoxStream<'static, Vec<watcher::Result<Change>>>,
+    relisted: BTreeMap<Box<str>, Pod>,
+    troubled: bool,
+}
+
+impl Watch<'_> {
+    /// Waits for news. Dropping the future loses none.
+    pub async fn changed(&mut self) -> Result<()> {
+        for change in self.changes.next().await.context("the watch ended")? {
+            match change {
+                // A job with a short time to live may end and vanish within one batch.
+                Ok(Change::Job(None)) if self.view.is_finished() => {}
+                Ok(Change::Job(None)) => bail!("the job {} was deleted", self.handle.name),
+                Ok(Change::Job(Some(stored))) => {
+                    self.troubled = false;
+                    let pods = std::mem::take(&mut self.view.pods);
+                    self.view = View { pods, ..View::new(&stored)? };
+                }
+                Ok(Change::Pod(event)) => self.note_pod(event),
+                Err(error) => self.note_trouble(error)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn note_pod(&mut self, event: Event<StoredPod>) {
+        let entry = |stored: StoredPod| stored.summary().map(|pod| (pod.name.clone(), pod));
+        match event {
+            Event::Init => self.relisted.clear(),
+            Event::InitApply(stored) => self.relisted.extend(entry(stored)),
+            Event::InitDone => self.view.pods = std::mem::take(&mut self.relisted),
+            Event::Apply(stored) => self.view.pods.extend(entry(stored)),
+            Event::Delete(stored) => drop(self.view.pods.remove(&*stored.name_any())),
+        }
+    }
+
+    fn note_trouble(&mut self, error: watcher::Error) -> Result<()> {
+        use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
+        let (InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error)) = error else {
+            return Ok(());
+        };
+        // An API server that is starting refuses everyone for a moment, so a refusal after an outage is retried.
+        if !self.troubled && matches!(&error, kube::Error::Api(status) if [401, 403].contains(&status.code)) {
+            return Err(self.handle.explain(&error));
+        }
+        if !std::mem::replace(&mut self.troubled, true) {
+            output::note(format_args!("still trying: {}", self.handle.explain(&error)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! Says who wrote each line of a replica's output.
+
+use anstyle::AnsiColor;
+
+use super::output::Palette;
+use crate::plan::Plan;
+use crate::protocol::Start;
+
+const COLOURS: [AnsiColor; 5] =
+    [AnsiColor::Cyan, AnsiColor::Green, AnsiColor::Magenta, AnsiColor::Yellow, AnsiColor::Blue];
+
+/// How a job's ranks can be told apart in its output.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ranks {
+    /// Each replica is one rank.
+    Alone,
+    /// The agent starts each line with `[rank N] `.
+    Marked,
+    /// A program of the user's starts them, and passes on what they write.
+    Mixed,
+}
+
+impl Ranks {
+    pub fn of(plan: &Plan) -> Self {
+        match (plan.work.start, plan.work.slots) {
+            (Start::Leader, _) if plan.work.ranks.is_none() => Self::Mixed,
+            (_, 1) => Self::Alone,
+            (Start::EachReplica, _) => Self::Mixed,
+            _ => Self::Marked,
+        }
+    }
+
+    /// The rank that wrote a line, if that is known, and the line without the agent's mark.
+    pub fn attribute(self, replica: u32, line: &[u8]) -> (Option<u32>, &[u8]) {
+        match self {
+            Self::Alone if !line.starts_with(b"muster: ") => (Some(replica), line),
+            Self::Marked => mark(line).map_or((None, line), |(rank, rest)| (Some(rank), rest)),
+            _ => (None, line),
+        }
+    }
+}
+
+fn mark(line: &[u8]) -> Option<(u32, &[u8])> {
+    let rest = line.strip_prefix(b"[rank ")?;
+    let (number, rest) = rest.split_at(rest.iter().position(|byte| !byte.is_ascii_digit())?);
+    Some((str::from_utf8(number).ok()?.parse().ok()?, rest.strip_prefix(b"] ")?))
+}
+
+/// `[rank N] `, or `[replica N] ` if the rank is not known.
+pub fn label(rank: Option<u32>, replica: u32, palette: Palette) -> String {
+    let (noun, number) = rank.map_or(("replica", replica), |rank| ("rank", rank));
+    palette.paint(COLOURS[number as usize % COLOURS.len()].on_default(), format_args!("[{noun} {number}]"))
+        + " "
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::fixtures::planned;
+
+    #[test]
+    fn a_line_is_given_to_a_rank_only_where_that_is_known() {
+        let two = "accelerator: {type: GPU, count: 2}";
+        for (spec, line, expected) in [
+            ("", "[rank 7] own text", (Some(1), "[rank 7] own text")),
+            ("", "muster: stopping", (None, "muster: stopping")),
+            (two, "[rank 3] loss", (Some(3), "loss")),
+            (two, "[rank x] loss", (None, "[rank x] loss")),
+            (&format!("{two}, launcher: {{type: MPI}}"), "[rank 2] hi", (Some(2), "hi")),
+            (&format!("{two}, command: [torchrun, x.py]"), "[rank 2] hi", (None, "[rank 2] hi")),
+            ("command: [mpirun, x]", "hi", (None, "hi")),
+        ] {
+            let (rank, rest) = Ranks::of(&planned(spec)).attribute(1, line.as_bytes());
+            assert_eq!((rank, str::from_utf8(rest).unwrap()), expected, "{spec}");
+        }
+    }
+}

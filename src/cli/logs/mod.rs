@@ -1,0 +1,188 @@
+//! `muster logs`: all replicas' output, merged and labelled, over a bounded number of connections.
+
+mod follow;
+mod reader;
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
+use kube::api::LogParams;
+
+use self::reader::{Line, Reader};
+use super::cluster;
+use super::job::{Handle, Name, View};
+use super::label::{Ranks, label};
+use super::output::{self, Palette, count, printable};
+use crate::lifecycle::{Pod, Trainer, headline};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    job: Name,
+    /// Keep printing, across restarts, until the job ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this rank
+    #[arg(long, value_name = "N", group = "who")]
+    rank: Option<u32>,
+    /// Only this replica
+    #[arg(long, value_name = "N", group = "who")]
+    replica: Option<u32>,
+    /// Only the rank that broke first, in the latest failure
+    #[arg(long, group = "who", conflicts_with = "follow")]
+    failed: bool,
+    /// Start this many lines before the end of each replica's log
+    #[arg(long, value_name = "LINES")]
+    tail: Option<u32>,
+    /// Put each line's time before it
+    #[arg(long)]
+    timestamps: bool,
+    /// The most logs to read at once; a larger gang is read in turns
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..))]
+    max_log_requests: u16,
+}
+
+/// Whose lines to print, and how.
+#[derive(Clone, Copy)]
+struct Printer {
+    ranks: Ranks,
+    replica: Option<u32>,
+    rank: Option<u32>,
+    timestamps: bool,
+    palette: Palette,
+}
+
+impl Printer {
+    fn new(options: &Options, view: &View, rank: Option<u32>, replica: Option<u32>) -> Result<Self> {
+        let (timestamps, palette) = (options.timestamps, Palette::of(&io::stdout()));
+        let mut printer = Self { ranks: Ranks::Mixed, replica, rank: None, timestamps, palette };
+        let Some(plan) = &view.plan else {
+            ensure!(
+                rank.is_none() || replica.is_some(),
+                "the job's spec is not valid, so its ranks are not known"
+            );
+            return Ok(printer);
+        };
+        printer.ranks = Ranks::of(plan);
+        for (noun, wanted, total) in [("rank", rank, plan.processes), ("replica", replica, plan.replicas)] {
+            ensure!(
+                wanted.is_none_or(|wanted| wanted < total),
+                "{} has {}, numbered from 0",
+                view.name,
+                count(total, noun)
+            );
+        }
+        match rank {
+            Some(rank) if printer.ranks == Ranks::Mixed => {
+                let driven = plan.work.start == crate::protocol::Start::Leader;
+                let replica = if driven { 0 } else { rank / plan.work.slots };
+                output::note(format_args!(
+                    "the job's command starts its own ranks, so this is all of replica {replica}"
+                ));
+                printer.replica = Some(replica);
+            }
+            Some(rank) => (printer.rank, printer.replica) = (Some(rank), Some(rank / plan.work.slots)),
+            None => {}
+        }
+        Ok(printer)
+    }
+
+    fn wants(&self, pod: &Pod) -> bool {
+        self.replica.is_none_or(|replica| replica == pod.replica)
+    }
+
+    /// Returns whether the line was one to print.
+    fn write(&self, out: &mut impl Write, replica: u32, line: &Line) -> io::Result<bool> {
+        let (rank, text) = self.ranks.attribute(replica, &line.text);
+        if self.rank.is_some() && rank != self.rank {
+            return Ok(false);
+        }
+        let time = if self.timestamps { format!("{:.3} ", line.time) } else { String::new() };
+        out.write_all(
+            &[time.as_bytes(), label(rank, replica, self.palette).as_bytes(), text, b"\n"].concat(),
+        )?;
+        Ok(true)
+    }
+}
+
+pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
+    let job = options.job.find(cluster).await?;
+    if options.follow {
+        return follow::run(options, &job).await;
+    }
+    let view = job.get_with_pods().await?;
+    if options.failed {
+        return failed(options, &job, &view).await;
+    }
+    let printer = Printer::new(options, &view, options.rank, options.replica)?;
+    let pods: Vec<_> = view.gang().into_iter().filter(|pod| printer.wants(pod) && has_log(pod)).collect();
+    let name = &view.name;
+    ensure!(
+        !pods.is_empty(),
+        "no pod of {name} has a log: `muster status {name}` says why, and -f waits for one"
+    );
+    let mut missing = 0;
+    for batch in pods.chunks(options.max_log_requests.into()) {
+        missing += merge(options, &job, batch, printer).await?.missing;
+    }
+    ensure!(missing == 0, "{} could not be read", count(missing, "log"));
+    Ok(())
+}
+
+fn has_log(pod: &Pod) -> bool {
+    !matches!(pod.trainer, Trainer::Waiting(_))
+}
+
+async fn failed(options: &Options, job: &Handle, view: &View) -> Result<()> {
+    let failure =
+        view.status().failures.last().with_context(|| format!("{} has had no failure", view.name))?;
+    output::note(headline(failure));
+    let pod = view.own_pods().find(|pod| failure.pod.as_deref() == Some(&*pod.name) && has_log(pod));
+    if let Some(pod) = pod {
+        let printer = Printer::new(options, view, failure.rank, Some(pod.replica))?;
+        if merge(options, job, &[pod], printer).await?.printed > 0 {
+            return Ok(());
+        }
+    }
+    output::note("it has left no log; this is what the job's status kept");
+    Ok(output::print(failure.message.lines().map(|line| printable(line) + "\n").collect::<String>())?)
+}
+
+#[derive(Default)]
+struct Merged {
+    printed: usize,
+    missing: usize,
+}
+
+/// Prints some pods' logs in order of time, holding one line of each.
+async fn merge(options: &Options, job: &Handle, pods: &[&Pod], printer: Printer) -> Result<Merged> {
+    let request = LogParams { tail_lines: options.tail.map(Into::into), ..LogParams::default() };
+    let mut merged = Merged::default();
+    let mut give_up = |pod: &Pod, error: kube::Error| {
+        merged.missing += 1;
+        reader::excuse(job, pod.replica, &error)
+    };
+    let opened = pods.iter().map(async |pod| {
+        let mut reader = Reader::open(job, &pod.name, request.clone()).await?;
+        Ok(reader.next().await?.map(|line| (line, reader)))
+    });
+    let mut heads = Vec::new();
+    for (pod, head) in pods.iter().zip(join_all(opened).await) {
+        match head {
+            Ok(head) => heads.extend(head.map(|(line, reader)| (line, reader, *pod))),
+            Err(error) => give_up(pod, error)?,
+        }
+    }
+    let mut out = BufWriter::new(io::stdout());
+    while let Some(first) = (0..heads.len()).min_by_key(|index| heads[*index].0.time) {
+        let (line, reader, pod) = &mut heads[first];
+        merged.printed += usize::from(printer.write(&mut out, pod.replica, line)?);
+        match reader.next().await.or_else(|error| give_up(pod, error).map(|()| None))? {
+            Some(next) => *line = next,
+            None => drop(heads.remove(first)),
+        }
+    }
+    out.flush()?;
+    Ok(merged)
+}

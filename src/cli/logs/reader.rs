@@ -1,0 +1,65 @@
+//! One pod's log, line by line.
+
+use std::pin::Pin;
+
+use anyhow::Result;
+use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::LogParams;
+
+use crate::api::MAIN_CONTAINER;
+use crate::cli::job::Handle;
+use crate::cli::output;
+
+/// A longer line is printed as several.
+const MAX_LINE: u64 = 1 << 20;
+
+pub struct Line {
+    pub time: Timestamp,
+    /// Without its line break.
+    pub text: Vec<u8>,
+}
+
+pub struct Reader {
+    stream: Pin<Box<dyn AsyncBufRead>>,
+    time: Timestamp,
+}
+
+impl Reader {
+    pub async fn open(job: &Handle, pod: &str, request: LogParams) -> kube::Result<Self> {
+        let request = LogParams { container: Some(MAIN_CONTAINER.into()), timestamps: true, ..request };
+        let stream = Box::pin(job.pods::<Pod>().log_stream(pod, &request).await?);
+        Ok(Self { stream, time: Timestamp::UNIX_EPOCH })
+    }
+
+    pub async fn next(&mut self) -> kube::Result<Option<Line>> {
+        let mut text = Vec::new();
+        let read = (&mut self.stream).take(MAX_LINE).read_until(b'\n', &mut text).await;
+        if read.map_err(kube::Error::ReadEvents)? == 0 {
+            return Ok(None);
+        }
+        text.pop_if(|last| *last == b'\n');
+        let stamp = text.iter().take(40).position(|byte| *byte == b' ');
+        if let Some((end, time)) =
+            stamp.and_then(|end| Some((end, str::from_utf8(&text[..end]).ok()?.parse().ok()?)))
+        {
+            self.time = time;
+            text.drain(..=end);
+        }
+        Ok(Some(Line { time: self.time, text }))
+    }
+}
+
+/// One unreadable log, as on a dead node, must not hide the others. A refusal holds for them all.
+pub fn excuse(job: &Handle, replica: u32, error: &kube::Error) -> Result<()> {
+    if is_refusal(error) {
+        return Err(job.explain(error));
+    }
+    output::note(format_args!("cannot read the log of replica {replica}: {}", job.explain(error)));
+    Ok(())
+}
+
+pub fn is_refusal(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if [401, 403].contains(&status.code))
+}

@@ -1,0 +1,262 @@
+//! Reads YAML by kubectl's rules, which are not those of any one version of YAML.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput, StructureStyle, Tag};
+
+use super::scalar;
+use super::tree::{Budget, Content, Entry, Node, Unreadable};
+
+/// Each document is read alone, as kubectl cuts a file at every `---` before it parses.
+pub fn documents(text: &str) -> Vec<Result<Node, Unreadable>> {
+    let mut budget = Budget::default();
+    let mut documents = Vec::new();
+    let (mut start, mut end, mut lines_before) = (0, 0, 0);
+    for (index, line) in text.split_inclusive('\n').chain(["---"]).enumerate() {
+        if let Some(rest) = line.strip_prefix("---").map(str::trim) {
+            if !text[start..end].trim().is_empty() {
+                documents.push(read(&text[start..end], lines_before, &mut budget));
+            }
+            if !rest.is_empty() && !rest.starts_with('#') {
+                documents.push(Err(Unreadable::new(index + 1, "kubectl allows only a comment after `---`")));
+            }
+            (start, lines_before) = (end + line.len(), index + 1);
+        }
+        end += line.len();
+        if budget.is_spent() {
+            break;
+        }
+    }
+    documents
+}
+
+/// Reads one document, which starts after so many lines of its file.
+pub fn read(text: &str, lines_before: usize, budget: &mut Budget) -> Result<Node, Unreadable> {
+    if let Some(at) = text.find(|letter: char| letter.is_control() && !"\t\n\r\u{85}".contains(letter)) {
+        let line = lines_before + text[..at].split('\n').count();
+        return Err(Unreadable::new(
+            line,
+            "holds a control character: remove it, or escape it in double quotes",
+        ));
+    }
+    let mut reader =
+        Reader { parser: Parser::new_from_str(text), lines_before, anchors: HashMap::new(), budget };
+    let root = reader.node(0, StructureStyle::Block)?;
+    if let Some(extra) = reader.node(0, StructureStyle::Block)? {
+        return Err(Unreadable::new(extra.line, "kubectl would ignore this document: put `---` before it"));
+    }
+    Ok(root.unwrap_or_else(|| Node::new(lines_before + 1, Content::Scalar(Value::Null, String::new()))))
+}
+
+struct Reader<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    lines_before: usize,
+    anchors: HashMap<usize, Node>,
+    budget: &'a mut Budget,
+}
+
+impl Reader<'_> {
+    /// The next node, or `None` at the end of the collection that it would be in.
+    fn node(&mut self, depth: usize, within: StructureStyle) -> Result<Option<Node>, Unreadable> {
+        while let Some(next) = self.parser.next_event() {
+            let (event, span) = next.map_err(|error| {
+                let message = format!("is not valid YAML: {}", error.info());
+                Unreadable::new(self.lines_before + error.marker().line(), message)
+            })?;
+            let line = self.lines_before + span.start.line();
+            let (anchor, content) = match event {
+                Event::SequenceEnd | Event::MappingEnd | Event::StreamEnd => break,
+                Event::Alias(anchor) => {
+                    let node = self.anchors.get(&anchor);
+                    let node =
+                        node.ok_or_else(|| Unreadable::new(line, "an alias cannot be in its own anchor"))?;
+                    self.budget.spend_again(line, depth, node)?;
+                    return Ok(Some(node.clone()));
+                }
+                Event::Scalar(text, style, anchor, tag) => {
+                    self.budget.spend(line, depth, text.len())?;
+                    let content = word(&text, style, tag.as_deref(), within);
+                    (anchor, content.map_err(|message| Unreadable::new(line, message))?)
+                }
+                Event::SequenceStart(style, anchor, _) => {
+                    self.budget.spend(line, depth, 0)?;
+                    let items = std::iter::from_fn(|| self.node(depth + 1, style).transpose());
+                    (anchor, Content::List(items.collect::<Result<_, _>>()?))
+                }
+                Event::MappingStart(style, anchor, _) => {
+                    self.budget.spend(line, depth, 0)?;
+                    (anchor, Content::Map(self.entries(depth + 1, style)?))
+                }
+                _ => continue,
+            };
+            let node = Node::new(line, content);
+            if anchor != 0 {
+                self.anchors.insert(anchor, node.clone());
+            }
+            return Ok(Some(node));
+        }
+        Ok(None)
+    }
+
+    fn entries(
+        &mut self,
+        depth: usize,
+        style: StructureStyle,
+    ) -> Result<BTreeMap<String, Entry>, Unreadable> {
+        let mut entries = BTreeMap::<String, Entry>::new();
+        let mut own = BTreeSet::new();
+        while let Some(key) = self.node(depth, style)?
+            && let Some(value) = self.node(depth, style)?
+        {
+            let (name, mut doubt) = match &*key.content {
+                Content::Scalar(_, spelling) if spelling == "<<" => {
+                    for (name, mut entry) in merged(&value, key.line)? {
+                        if let Some(lost) = entries.get(&name).filter(|_| own.contains(&name)) {
+                            let doubt = format!(
+                                "kubectl lets the `<<` on line {} replace it: put `<<` first",
+                                key.line
+                            );
+                            (entry.line, entry.doubt) = (lost.line, Some(doubt));
+                        }
+                        entries.insert(name, entry);
+                    }
+                    continue;
+                }
+                Content::Scalar(Value::String(name), _) => (name.clone(), None),
+                Content::Scalar(resolved, spelling) if !resolved.is_null() => {
+                    let name = scalar::key(spelling, resolved);
+                    let doubt = format!("kubectl reads the key {spelling} as {name}: put it in quotes");
+                    (name.clone(), Some(doubt).filter(|_| name != *spelling))
+                }
+                _ => {
+                    return Err(Unreadable::new(
+                        key.line,
+                        "a key must be text: put it in quotes, or fill in the template",
+                    ));
+                }
+            };
+            if !own.insert(name.clone()) {
+                doubt = entries.get(&name).map(Entry::repeated);
+            } else if value.is_null() && style == StructureStyle::Flow && is_stray(&name) {
+                doubt = Some("is read as a key with no value: put a space after `:`, and quote a `,`".into());
+            }
+            entries.insert(name, Entry { line: key.line, value, doubt });
+        }
+        Ok(entries)
+    }
+}
+
+/// What `{lr:0.1}` and `{layers: 64,128}` leave behind.
+fn is_stray(key: &str) -> bool {
+    key.contains([':', '=']) || key.parse::<f64>().is_ok()
+}
+
+/// The entries that `<<` brings in. Of several maps, the first wins.
+fn merged(value: &Node, line: usize) -> Result<BTreeMap<String, Entry>, Unreadable> {
+    let maps = if let Content::List(items) = &*value.content { items } else { std::slice::from_ref(value) };
+    let mut all = BTreeMap::new();
+    for map in maps.iter().rev() {
+        let Content::Map(entries) = &*map.content else {
+            return Err(Unreadable::new(line, "`<<` takes a map or a list of maps"));
+        };
+        all.extend(entries.clone());
+    }
+    Ok(all)
+}
+
+fn word(
+    text: &str,
+    style: ScalarStyle,
+    tag: Option<&Tag>,
+    within: StructureStyle,
+) -> Result<Content, String> {
+    let plain = style == ScalarStyle::Plain;
+    if plain && within == StructureStyle::Flow && (text.contains('?') || text.starts_with(':')) {
+        return Err(
+            "kubectl cannot read a `?` or a leading `:` between brackets: put the word in quotes".into()
+        );
+    }
+    let value =
+        match tag.map(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:").unwrap_or_default()).as_deref() {
+            None if plain => scalar::resolve(text)?,
+            Some(kind @ ("int" | "float" | "bool" | "null")) => match (kind, scalar::resolve(text)?) {
+                ("int" | "float", value @ Value::Number(_))
+                | ("bool", value @ Value::Bool(_))
+                | ("null", value @ Value::Null) => value,
+                _ => return Err(format!("the value is not a !!{kind}: remove the tag")),
+            },
+            Some("binary") => {
+                let bytes = BASE64_STANDARD.decode(text.replace(['\n', ' '], ""));
+                String::from_utf8_lossy(&bytes.map_err(|_| "the value is not base64: remove the tag")?).into()
+            }
+            _ => text.into(),
+        };
+    let spelt = !value.is_string() || (plain && text == "<<");
+    Ok(Content::Scalar(value, if spelt { text.into() } else { String::new() }))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    fn json(text: &str) -> Value {
+        read(text, 0, &mut Budget::default()).unwrap().json()
+    }
+
+    #[test]
+    fn a_merge_replaces_what_came_before_it_and_the_first_map_wins() {
+        let maps = "b: &b {a: 1}\nd: &d {a: 5, e: 5}\n";
+        for (merge, expected) in [
+            ("{a: 2, <<: *b}", json!({"a": 1})),
+            ("{<<: *b, a: 2}", json!({"a": 2})),
+            ("{<<: [*b, *d]}", json!({"a": 1, "e": 5})),
+            ("{'<<': *b}", json!({"<<": {"a": 1}})),
+        ] {
+            assert_eq!(json(&format!("{maps}v: {merge}"))["v"], expected, "{merge}");
+        }
+    }
+
+    #[test]
+    fn tags_decide_the_type() {
+        assert_eq!(
+            json("[!!str 1, !!int '3', !!float 3, !mine 12, !!binary aGk=]"),
+            json!(["1", 3, 3, "12", "hi"])
+        );
+    }
+
+    #[test]
+    fn a_field_is_found_by_its_path_or_its_nearest_ancestor() {
+        let text = "# one\n---\nspec:\n  env:\n  - name: A\n  - name: B\n    value: x\n  a.b/c:\n    d: 1\n";
+        let root = documents(text).pop().unwrap().unwrap();
+        let fields =
+            ["spec.env[1].value", "spec.env[1].other", "spec.env[7]", "spec.a.b/c.d", "spec.image", "x"];
+        assert_eq!(fields.map(|field| root.line_of(field)), [7, 6, 4, 9, 3, 3]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_yaml_that_muster_writes_reads_back(
+            text in "[-+._0-9exXob:]{0,6}|[yYnN~]|on|Off|<<|=|[ a#:'\"\\\\\n\r\t\u{1b}\u{85}\u{2028}\u{feff}é😀-]{0,200}"
+        ) {
+            let value = json!({"list": [text], "map": {text.clone(): text}});
+            let written = crate::cli::render::yaml(&value).unwrap();
+            prop_assert_eq!(documents(&written).pop().unwrap().unwrap().json(), value);
+        }
+
+        #[test]
+        fn no_text_causes_a_panic(text in "(---|<<|[&*]a|!!int|[\\[\\]{}:,?|>'\"#%\n é1-]){0,30}") {
+            for root in documents(&text).into_iter().flatten() {
+                root.doubts("spec.hyperparameters", &mut Vec::new());
+                prop_assert!(root.line_of(&text) >= 1);
+            }
+        }
+    }
+}

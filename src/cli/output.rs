@@ -1,0 +1,137 @@
+//! Writing for people: colour on a terminal, plain text in a pipe, and a job's text kept as text.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use anstyle::{AnsiColor, Style};
+
+pub const STRONG: Style = Style::new().bold();
+pub const FAINT: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+
+/// Whether a stream gets colour.
+#[derive(Clone, Copy)]
+pub struct Palette {
+    colour: bool,
+}
+
+impl Palette {
+    pub const PLAIN: Self = Self { colour: false };
+
+    pub fn of(stream: &impl IsTerminal) -> Self {
+        Self { colour: is_screen(stream) && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty()) }
+    }
+
+    pub fn paint(self, style: Style, text: impl Display) -> String {
+        if self.colour { format!("{style}{text}{style:#}") } else { text.to_string() }
+    }
+}
+
+/// Whether a stream is a terminal that can redraw.
+pub fn is_screen(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+/// Writes to standard output. Unlike `println!`, it does not panic on a closed pipe.
+pub fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_ref())?;
+    stdout.flush()
+}
+
+/// Writes to standard error, where a failure has nowhere to be told.
+pub fn print_aside(text: impl AsRef<[u8]>) {
+    let _ = io::stderr().write_all(text.as_ref());
+}
+
+/// Writes `heading: message` as one line of standard error.
+pub fn tell(style: Style, heading: &str, message: impl Display) {
+    let heading = Palette::of(&io::stderr()).paint(style, format!("{heading}:"));
+    print_aside(format!("{heading} {}\n", printable(&message.to_string())));
+}
+
+pub fn note(message: impl Display) {
+    tell(STRONG, "muster", message);
+}
+
+fn drives_terminal(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// The text on one line, with whatever could move the cursor or reorder the line spelt out.
+pub fn printable(text: &str) -> String {
+    let spell = |letter: char| match letter {
+        '\t' => "    ".into(),
+        _ if drives_terminal(letter) => letter.escape_default().to_string(),
+        _ => letter.to_string(),
+    };
+    text.chars().map(spell).collect()
+}
+
+/// One line that bash splits into exactly these words.
+pub fn command_line(words: &[String]) -> String {
+    words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ")
+}
+
+fn quote(word: &str) -> String {
+    if !word.is_empty()
+        && word.chars().all(|letter| letter.is_alphanumeric() || "-_./:=,+@%".contains(letter))
+    {
+        return word.into();
+    }
+    if !word.contains(drives_terminal) {
+        return format!("'{}'", word.replace('\'', r"'\''"));
+    }
+    let spell = |letter: char| match letter {
+        '\n' | '\t' | '\\' | '\'' => letter.escape_default().to_string(),
+        _ if drives_terminal(letter) => {
+            letter.to_string().bytes().map(|byte| format!("\\x{byte:02x}")).collect()
+        }
+        _ => letter.to_string(),
+    };
+    format!("$'{}'", word.chars().map(spell).collect::<String>())
+}
+
+/// A span of time in its two largest units, such as `3h12m`.
+pub fn span(seconds: i64) -> String {
+    match seconds.max(0) {
+        seconds @ ..60 => format!("{seconds}s"),
+        ..3600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        ..86_400 => format!("{}h{}m", seconds / 3600, seconds % 3600 / 60),
+        _ => format!("{}d{}h", seconds / 86_400, seconds % 86_400 / 3600),
+    }
+}
+
+/// `1 replica`, `2 replicas`.
+pub fn count(number: impl Display, noun: &str) -> String {
+    let number = number.to_string();
+    let ending = match noun {
+        _ if number == "1" => "",
+        "process" => "es",
+        _ => "s",
+    };
+    format!("{number} {noun}{ending}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bash_reads_a_command_line_back() {
+        let words =
+            ["a=b", "", "it's", "$HOME `x` *", "two\nlines\\ '", "\u{1b}[2J\u{9b}1", "日本", "~", "#"];
+        let line = command_line(&words.map(String::from));
+        assert_eq!(printable(&line), line);
+        let script = format!(r"printf '%s\0' {line}");
+        let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), words.join("\0") + "\0");
+    }
+
+    #[test]
+    fn spans_keep_two_units() {
+        assert_eq!([-3, 59, 61, 3660, 90_000].map(span), ["0s", "59s", "1m1s", "1h1m", "1d1h"]);
+    }
+}

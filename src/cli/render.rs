@@ -1,0 +1,113 @@
+//! `muster render`: what a job would become, with no cluster.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::manifest;
+use super::output::{command_line, count};
+use crate::plan::Plan;
+use crate::protocol::{Facts, Keys, Launch, Start};
+use crate::render::{Attempt, Pods, needs_keys, supporting_objects};
+use crate::scheduling::kueue;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    manifests: manifest::Options,
+    /// What to print
+    #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// The objects, as YAML documents
+    Yaml,
+    /// The objects, as a List
+    Json,
+    /// Each process's command line
+    Commands,
+}
+
+pub fn run(options: &Options, namespace: Option<&str>) -> Result<()> {
+    let plans = options.manifests.read(namespace)?.sound_plans()?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let objects = plans.iter().flat_map(objects);
+    match options.output {
+        Format::Yaml => {
+            for object in objects {
+                write!(out, "---\n{}", yaml(&object?)?)?;
+            }
+        }
+        Format::Json => {
+            write!(out, "{{\n  \"apiVersion\": \"v1\",\n  \"kind\": \"List\",\n  \"items\": [")?;
+            for (index, object) in objects.enumerate() {
+                let item = format!("\n{:#}", object?).replace('\n', "\n    ");
+                write!(out, "{}{item}", if index == 0 { "" } else { "," })?;
+            }
+            writeln!(out, "\n  ]\n}}")?;
+        }
+        Format::Commands => plans.iter().try_for_each(|plan| commands(plan, &mut out))?,
+    }
+    Ok(out.flush()?)
+}
+
+pub fn yaml(value: &Value) -> Result<String> {
+    // A folded line is hard to search for, and to compare.
+    let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
+    Ok(serde_saphyr::to_string_with_options(value, options)?)
+}
+
+/// The first attempt's objects. Pods are made one at a time, since there may be 10,000.
+fn objects(plan: &Plan) -> impl Iterator<Item = Result<Value>> {
+    let placeholder = || "(made by the operator)".to_owned();
+    let keys = needs_keys(plan).then(|| Keys { certificate: placeholder(), key: placeholder() });
+    let attempt = Attempt::first();
+    let pods = Pods::new(plan, &attempt);
+    let workload = pods.pod(0).ok().and_then(|pod| kueue::workload(plan, &pod, None));
+    let supporting = workload.into_iter().chain(supporting_objects(plan, attempt.number, keys.as_ref()));
+    supporting.map(Ok).chain((0..plan.replicas).map(move |replica| Ok(pods.pod(replica)?)))
+}
+
+fn commands(plan: &Plan, out: &mut impl Write) -> Result<()> {
+    writeln!(out, "# {}", summary(plan))?;
+    for command in command_lines(plan) {
+        let (label, line) = command?;
+        writeln!(out, "[{label}] {line}")?;
+    }
+    Ok(())
+}
+
+/// Such as `resnet: PerDevice, 4 replicas, 32 processes`.
+pub fn summary(plan: &Plan) -> String {
+    let (replicas, processes) = (count(plan.replicas, "replica"), count(plan.processes, "process"));
+    format!("{}: {}, {replicas}, {processes}", plan.identity.name, plan.launcher)
+}
+
+/// Who runs what: the driver first if there is one, then the ranks or the replicas.
+pub fn command_lines(plan: &Plan) -> impl Iterator<Item = Result<(String, String)>> {
+    let work = &plan.work;
+    let facts = Facts::new(plan.identity.hosts(plan.replicas), &[]);
+    let of_rank = |rank: u32, launch| (format!("rank {rank}"), launch, rank / work.slots, rank % work.slots);
+    let started = match work.start {
+        Start::EachSlot => plan.processes,
+        Start::EachReplica => plan.replicas,
+        Start::Leader => 1,
+    };
+    let own = (0..started).map(move |index| match work.start {
+        Start::EachSlot => of_rank(index, &work.launch),
+        Start::EachReplica => (format!("replica {index}"), &work.launch, index, 0),
+        Start::Leader => ("driver".into(), &work.launch, 0, 0),
+    });
+    let driven = work
+        .ranks
+        .iter()
+        .flat_map(move |ranks| (0..ranks.total).map(move |rank| of_rank(rank, &ranks.launch)));
+    own.chain(driven).map(move |(label, launch, replica, slot): (String, &Launch, u32, u32)| {
+        let line = command_line(&plan.process(launch, &facts.at(replica, slot, work.slots))?.words);
+        let entry_point = if plan.spec.command.is_empty() && !plan.agent { "<entry point> " } else { "" };
+        Ok((label, format!("{entry_point}{line}").trim_end().to_owned()))
+    })
+}

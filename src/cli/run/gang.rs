@@ -1,0 +1,164 @@
+//! One attempt: an agent for each replica, from their start to their verdict.
+
+use std::fs;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::signal::unix::{self, SignalKind};
+
+use super::machine::Machine;
+use super::relay::Relay;
+use super::{Stop, Stops};
+use crate::api::RESERVED_VARIABLES;
+use crate::cli::output;
+use crate::plan::Plan;
+use crate::protocol::{
+    ADDRESS_VARIABLE, Cause, Counters, Facts, Failure, Keys, ORDERS_VARIABLE, Outcome, REPLICA_VARIABLE,
+    REPORT_FILE, ROOT_VARIABLE, Report,
+};
+use crate::render::{Attempt, orders};
+
+/// Agents that have met exit together. One that outlasts the first by this much is told to stop.
+const LINGER: Duration = Duration::from_secs(3);
+/// Agents kill their ranks when the grace period ends; this much later they are killed themselves.
+const MARGIN: Duration = Duration::from_secs(5);
+
+pub struct Gang<'a> {
+    machine: &'a Machine,
+    counters: Counters,
+    grace: Duration,
+    agents: Vec<Child>,
+    /// Replicas and how they exited, in that order of time.
+    exits: Vec<(u32, ExitStatus)>,
+    exit_signals: unix::Signal,
+    relays: Vec<JoinHandle<()>>,
+}
+
+impl<'a> Gang<'a> {
+    pub fn start(plan: &Plan, attempt: &Attempt, machine: &'a Machine, stops: &Stops) -> Result<Self> {
+        let mut orders = orders(plan, attempt);
+        orders.gang.leader = machine.addresses[..1].to_vec();
+        (orders.gang.port, orders.gang.status_port) = machine.ports;
+        let (orders, keys) = (serde_json::to_string(&orders)?, Keys::generate()?);
+        let mut facts = Facts::new(machine.addresses.clone(), &[]);
+        (facts.shared_ports, facts.restarts, facts.interface) = (true, attempt.counters.starts, "lo".into());
+
+        let exit_signals = unix::signal(SignalKind::child())?;
+        let relay = Relay::new(plan, stops.sender.clone());
+        let (mut agents, mut relays) = (Vec::new(), Vec::new());
+        for (replica, address) in (0..).zip(&machine.addresses) {
+            machine.furnish(replica, &keys)?;
+            facts.root = machine.root(replica);
+            let mut command = Command::new(&machine.agent);
+            for name in RESERVED_VARIABLES {
+                command.env_remove(name);
+            }
+            command
+                .arg("run")
+                .envs(plan.container_environment(&facts.at(replica, 0, plan.work.slots))?)
+                .envs([(ORDERS_VARIABLE, &orders), (ADDRESS_VARIABLE, address), (ROOT_VARIABLE, &facts.root)])
+                .env(REPLICA_VARIABLE, replica.to_string())
+                .stdin(Stdio::null())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                // Ctrl-C then reaches only us, and each rank gets one SIGTERM as it would in a pod.
+                .process_group(0);
+            let mut agent = command.spawn().context("cannot start muster-agent: install it beside muster")?;
+            relays.extend(relay.attach(replica, &mut agent)?);
+            agents.push(agent);
+        }
+        let grace = Duration::from_secs(plan.policy.grace_seconds.into());
+        Ok(Self {
+            machine,
+            counters: attempt.counters,
+            grace,
+            agents,
+            exits: Vec::new(),
+            exit_signals,
+            relays,
+        })
+    }
+
+    /// Waits until no process is left. Gives the run's counters and what broke, if anything did.
+    pub async fn finish(mut self, stops: &mut Stops) -> Result<(Counters, Option<Failure>), Stop> {
+        let mut stop = tokio::select! {
+            () = self.exited(1) => None,
+            stop = stops.next() => Some(stop),
+        };
+        let all = self.agents.len();
+        if stop.is_none() {
+            let _ = tokio::time::timeout(LINGER, self.exited(all)).await;
+        } else if stop == Some(Stop::Signal(SignalKind::interrupt())) {
+            output::note(format_args!(
+                "stopping: the ranks have {} s, or until the next Ctrl-C",
+                self.grace.as_secs()
+            ));
+        }
+        for agent in &mut self.agents {
+            if matches!(agent.try_wait(), Ok(None)) {
+                let _ = kill_process(Pid::from_child(agent), Signal::TERM);
+            }
+        }
+        let deadline = Instant::now() + self.grace + MARGIN;
+        while let Some(next) = tokio::select! {
+            _ = tokio::time::timeout_at(deadline.into(), self.exited(all)) => None,
+            next = stops.next() => Some(next),
+        } {
+            if stop.is_some() && matches!(next, Stop::Signal(_)) {
+                break;
+            }
+            stop = stop.or(Some(next));
+        }
+        self.machine.kill_processes();
+        self.relays.drain(..).for_each(|relay| drop(relay.join()));
+        stop.map_or_else(|| Ok(self.verdict()), Err)
+    }
+
+    async fn exited(&mut self, wanted: usize) {
+        loop {
+            for (replica, agent) in (0..).zip(&mut self.agents) {
+                if self.exits.iter().all(|(known, _)| *known != replica) {
+                    self.exits.extend(agent.try_wait().ok().flatten().map(|status| (replica, status)));
+                }
+            }
+            if self.exits.len() >= wanted {
+                return;
+            }
+            self.exit_signals.recv().await;
+        }
+    }
+
+    fn verdict(&self) -> (Counters, Option<Failure>) {
+        let report = |(replica, _): &(u32, _)| {
+            Report::decode(&fs::read_to_string(self.machine.root(*replica) + REPORT_FILE).ok()?)
+        };
+        let reports: Vec<_> = self.exits.iter().filter_map(report).collect();
+        let counters = reports.iter().map(|report| report.counters).chain([self.counters]);
+        let counters =
+            counters.max_by_key(|counters| (counters.starts, counters.restarts, counters.disruptions));
+        let counters = counters.unwrap_or_default();
+        // Agents exit 0 only on the leader's word that every rank did.
+        if self.exits.iter().any(|(_, status)| status.success()) {
+            return (counters, None);
+        }
+        // An agent that was told to stop because the first had died knows nothing of the cause.
+        let first = self.exits.first();
+        let died = first.filter(|first| report(first).is_none_or(|report| report.outcome == Outcome::Open));
+        let lost = Failure {
+            cause: Cause::Lost,
+            replica: first.map(|(replica, _)| *replica),
+            exit_code: first
+                .and_then(|(_, status)| status.code().or(status.signal().map(|signal| 128 + signal))),
+            ..Failure::default()
+        };
+        let endings = reports.into_iter().filter_map(|report| report.ending).filter(|_| died.is_none());
+        let vagueness = |ending: &Failure| {
+            (matches!(ending.cause, Cause::Lost | Cause::Stopped), ending.message.is_empty())
+        };
+        (counters, Some(endings.min_by_key(vagueness).unwrap_or(lost)))
+    }
+}

@@ -1,0 +1,184 @@
+//! `muster run`: the job on this machine. An agent on its own loopback address stands in for each pod.
+
+mod adapt;
+mod gang;
+mod machine;
+mod relay;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc;
+
+use self::gang::Gang;
+use self::machine::Machine;
+use super::output::{self, BAD, GOOD, count};
+use super::{failure_code, manifest, render};
+use crate::api::FailureRecord;
+use crate::lifecycle::{Blame, headline};
+use crate::plan::Plan;
+use crate::protocol::{Charge, Counters, Failure};
+use crate::render::Attempt;
+
+/// More would swamp the machine, and is more likely a slip than a trial.
+const MAX_PROCESSES: u32 = 256;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    manifests: manifest::Options,
+    /// Run this many replicas instead
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    replicas: Option<u32>,
+    /// Change a hyperparameter (epochs=1) or a field (spec.accelerator.count=2); the value is YAML
+    #[arg(long, value_name = "KEY=VALUE", value_parser = adapt::setting)]
+    set: Vec<adapt::Setting>,
+}
+
+pub async fn run(options: &Options) -> Result<ExitCode> {
+    let plan = plan(options)?;
+    output::note(render::summary(&plan));
+    let began = Instant::now();
+    let mut stops = Stops::new(plan.spec.active_deadline_seconds)?;
+    let machine = Machine::prepare(&plan)?;
+    let mut attempt = Attempt::first();
+    loop {
+        let gang = Gang::start(&plan, &attempt, &machine, &stops)?;
+        let (counters, ending) = match gang.finish(&mut stops).await {
+            Ok(ended) => ended,
+            Err(stop) => return Ok(stop.exit()),
+        };
+        let took = output::span(began.elapsed().as_secs().cast_signed());
+        let Some(ending) = ending else {
+            let restarts = counters.restarts + counters.disruptions;
+            let restarts =
+                if restarts > 0 { format!(", after {}", count(restarts, "restart")) } else { String::new() };
+            output::tell(GOOD, "muster", format_args!("succeeded in {took}{restarts}"));
+            return Ok(ExitCode::SUCCESS);
+        };
+        let blame = Blame::reported(&ending, &plan.policy);
+        let Some(counters) = counters.spend(blame.charge, &plan.policy) else {
+            report_failure(&ending, &blame, counters, &took);
+            return Ok(failure_code(ending.exit_code));
+        };
+        output::note(format_args!("restarting: {}", describe(&ending, &blame)));
+        let pause = Duration::from_millis(50) * 2u32.pow(attempt.number.min(9));
+        if let Ok(stop) = tokio::time::timeout(pause, stops.next()).await {
+            return Ok(stop.exit());
+        }
+        attempt = Attempt { number: attempt.number + 1, counters, ..attempt };
+    }
+}
+
+fn plan(options: &Options) -> Result<Plan> {
+    let mut reading = options.manifests.read(None)?;
+    ensure!(reading.jobs.len() < 2, "there are {} jobs here: give -f one of them", reading.jobs.len());
+    let mut notes = Vec::new();
+    if let Some(spec) =
+        reading.jobs.first_mut().and_then(|job| job.json.get_mut("spec")).filter(|spec| spec.is_object())
+    {
+        for setting in &options.set {
+            notes.extend(setting.apply(spec));
+        }
+        notes.extend(options.replicas.and_then(|replicas| adapt::resize(spec, replicas)));
+    }
+    // The manifest is judged as it was written, before it is fitted to this machine.
+    let (mut json, site) =
+        (reading.jobs.first().map(|job| job.json.clone()).unwrap_or_default(), reading.site.clone());
+    let written = reading.sound_plans()?.pop().context("there is no TrainingJob")?;
+    ensure!(
+        written.agent || !written.spec.command.is_empty(),
+        "the job runs its image's entry point, which is not known here: add --set 'command=[python, train.py]'"
+    );
+    ensure!(
+        written.processes <= MAX_PROCESSES,
+        "the job has {} processes, and the limit here is {MAX_PROCESSES}: shrink it with --replicas or --set",
+        written.processes
+    );
+    notes.push(adapt::ignored(&written));
+    notes.iter().for_each(output::note);
+
+    json["metadata"]["uid"] = json!(format!("{:032x}", fastrand::u128(..)));
+    adapt::localise(&mut json["spec"], &written, machine::free_ports(written.replicas)?);
+    match crate::plan::plan(&serde_json::from_value(json)?, 1, &site) {
+        Ok(plan) => Ok(plan),
+        Err(problems) => bail!("{}", problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")),
+    }
+}
+
+fn describe(ending: &Failure, blame: &Blame) -> String {
+    let Failure { rank, replica, exit_code, .. } = *ending;
+    headline(&FailureRecord {
+        reason: blame.reason.into(),
+        rank,
+        replica,
+        exit_code,
+        ..FailureRecord::default()
+    })
+}
+
+fn report_failure(ending: &Failure, blame: &Blame, counters: Counters, took: &str) {
+    let why = match blame.charge {
+        Charge::Fatal => "which is fatal".into(),
+        _ => format!("with no restart left (maxRestarts is {})", counters.restarts),
+    };
+    output::tell(BAD, "muster", format_args!("failed in {took}: {}, {why}", describe(ending, blame)));
+    ending.message.lines().for_each(|line| output::print_aside(format!("  | {}\n", output::printable(line))));
+}
+
+/// Why a run is cut short.
+#[derive(Clone, Copy, PartialEq)]
+enum Stop {
+    Signal(SignalKind),
+    Deadline,
+    /// Nobody reads the output any more.
+    ClosedPipe,
+}
+
+impl Stop {
+    fn exit(self) -> ExitCode {
+        let signal = match self {
+            Self::Signal(signal) => signal,
+            Self::ClosedPipe => SignalKind::pipe(),
+            Self::Deadline => {
+                output::tell(BAD, "muster", "failed: the run took longer than activeDeadlineSeconds");
+                return ExitCode::FAILURE;
+            }
+        };
+        failure_code(Some(128 + signal.as_raw_value()))
+    }
+}
+
+/// All that can cut a run short.
+struct Stops {
+    sender: mpsc::UnboundedSender<Stop>,
+    receiver: mpsc::UnboundedReceiver<Stop>,
+}
+
+impl Stops {
+    fn new(deadline_seconds: Option<u32>) -> Result<Self> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+            let (mut signals, sender): (Signal, _) = (signal(kind)?, sender.clone());
+            tokio::spawn(async move {
+                while signals.recv().await.is_some() && sender.send(Stop::Signal(kind)).is_ok() {}
+            });
+        }
+        if let Some(seconds) = deadline_seconds {
+            let sender = sender.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+                sender.send(Stop::Deadline)
+            });
+        }
+        Ok(Self { sender, receiver })
+    }
+
+    async fn next(&mut self) -> Stop {
+        // The channel never closes, since it holds a sender of its own.
+        self.receiver.recv().await.unwrap_or(Stop::ClosedPipe)
+    }
+}

@@ -1,0 +1,111 @@
+//! `muster status`: one screen that says what a job is doing, and why.
+
+mod advice;
+mod screen;
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::cluster;
+use super::job::{Name, View};
+use super::output::{self, BAD, DOUBTFUL, GOOD, Palette};
+use crate::api::Phase;
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    job: Name,
+    /// Keep it up to date until the job ends
+    #[arg(short, long)]
+    watch: bool,
+    /// What to print
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// A screen for people
+    Text,
+    /// The same facts, with every replica
+    Json,
+}
+
+pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
+    let job = options.job.find(cluster).await?;
+    let palette = Palette::of(&io::stdout());
+    let show = |view: &View| match options.output {
+        Format::Text => screen::draw(view, Timestamp::now().as_second(), palette),
+        Format::Json => format!("{:#}\n", facts(view)),
+    };
+    if !options.watch {
+        return Ok(output::print(show(&job.get_with_pods().await?))?);
+    }
+    let live = options.output == Format::Text && output::is_screen(&io::stdout());
+    let mut watch = job.watch(true).await?;
+    let mut shown = Value::Null;
+    loop {
+        let view = &watch.view;
+        if live {
+            output::print(CLEAR_SCREEN.to_owned() + &show(view))?;
+        } else if let now = facts(view)
+            && now != shown
+        {
+            let gap = if shown.is_null() || options.output == Format::Json { "" } else { "---\n" };
+            output::print(gap.to_owned() + &show(view))?;
+            shown = now;
+        }
+        if view.is_finished() {
+            return Ok(());
+        }
+        // A second's news makes one screen, however large the gang.
+        let gather = async {
+            while !watch.view.is_finished() {
+                watch.changed().await?;
+            }
+            anyhow::Ok(())
+        };
+        tokio::time::timeout(Duration::from_secs(1), gather).await.unwrap_or(Ok(()))?;
+    }
+}
+
+/// The phase in its colour, and the reason for it.
+pub fn standing(view: &View, palette: Palette) -> (String, &str) {
+    let Some(phase) = view.phase() else {
+        let unseen = if view.status().phase.is_none() {
+            "The operator has not seen this job yet"
+        } else {
+            "The operator has not seen the last change yet"
+        };
+        return (palette.paint(DOUBTFUL, "Pending"), unseen);
+    };
+    let style = match phase {
+        Phase::Running | Phase::Succeeded => GOOD,
+        Phase::Failed => BAD,
+        _ => DOUBTFUL,
+    };
+    (palette.paint(style, format_args!("{phase:?}")), &view.status().message)
+}
+
+fn facts(view: &View) -> Value {
+    let mut status = json!(view.status());
+    status.as_object_mut().map(|status| status.remove("progress"));
+    let replicas = view.gang().into_iter().map(|pod| {
+        let (state, detail) = screen::state(pod);
+        json!({"replica": pod.replica, "pod": pod.name, "node": pod.node, "state": state, "detail": detail})
+    });
+    json!({
+        "name": view.name,
+        "namespace": view.namespace,
+        "status": status,
+        "command": screen::command(view),
+        "replicas": replicas.collect::<Value>(),
+        "next": advice::next(view),
+    })
+}

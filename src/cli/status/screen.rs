@@ -1,0 +1,233 @@
+//! Draws the screen. All that comes from the job passes through `printable`.
+
+use std::collections::BTreeMap;
+
+use super::{advice, standing};
+use crate::api::FailureRecord;
+use crate::cli::job::View;
+use crate::cli::output::{BAD, FAINT, Palette, STRONG, count, printable, span};
+use crate::cli::render::command_lines;
+use crate::lifecycle::{Pod, Seconds, Trainer, headline, seconds};
+
+/// A larger gang is summarised by state.
+const MAX_ROWS: usize = 8;
+const MAX_COMMAND: usize = 600;
+/// Of the latest failure, and of each earlier one.
+const LAST_LINES: (usize, usize) = (12, 2);
+
+pub fn draw(view: &View, now: Seconds, palette: Palette) -> String {
+    let (phase, message) = standing(view, palette);
+    let name = palette.paint(STRONG, printable(&view.name));
+    let mut lines = vec![format!("{name}  {phase}"), printable(message), String::new()];
+    for (heading, fact) in overview(view, now) {
+        lines.push(palette.paint(STRONG, format_args!("{heading:<11}")) + &printable(&fact));
+    }
+    if let Some((header, rows)) = replicas(&view.gang()).split_first() {
+        lines.extend([String::new(), palette.paint(STRONG, header)]);
+        lines.extend_from_slice(rows);
+    }
+    let failures = &view.status().failures;
+    if !failures.is_empty() {
+        lines.extend([String::new(), palette.paint(STRONG, "Failures")]);
+    }
+    for (index, record) in failures.iter().enumerate() {
+        let kept = if index + 1 == failures.len() { LAST_LINES.0 } else { LAST_LINES.1 };
+        lines.extend(failure(record, kept, now, palette));
+    }
+    lines.extend([String::new(), palette.paint(STRONG, "Next: ") + &printable(&advice::next(view))]);
+    lines.join("\n") + "\n"
+}
+
+fn overview(view: &View, now: Seconds) -> Vec<(&'static str, String)> {
+    let status = view.status();
+    let mut age = view.created.map(|created| span(now - created)).unwrap_or_default();
+    match (seconds(&status.start_time), seconds(&status.completion_time)) {
+        (Some(start), Some(end)) => {
+            age += &format!(", ran for {}, ended {} ago", span(end - start), span(now - end))
+        }
+        (Some(start), None) => age += &format!(", started {} ago", span(now - start)),
+        _ => {}
+    }
+    let mut facts = vec![("Namespace", view.namespace.clone()), ("Age", age)];
+    if let Some(plan) = &view.plan {
+        let mut gang = vec![count(plan.replicas, "replica"), count(plan.processes, "process")];
+        gang.extend(status.accelerator.clone());
+        facts.push(("Gang", format!("{} ({})", gang.join(", "), plan.launcher)));
+        facts.push(("Image", plan.spec.image.clone()));
+    }
+    if let Some(mut command) = command(view) {
+        if command.len() > MAX_COMMAND {
+            command.replace_range(command.floor_char_boundary(MAX_COMMAND).., " ... (whole in -o json)");
+        }
+        facts.push(("Command", command));
+    }
+    if status.run > 0 {
+        let (charged, most, free) =
+            (status.restarts, view.job.controls.budget().max_restarts, status.disruptions);
+        let place = format!("run {}, attempt {}", status.run, status.attempt);
+        facts.push(("Restarts", format!("{charged} of {most} charged, {free} free ({place})")));
+    }
+    facts
+}
+
+/// Rank 0's command line, or else that of the program that starts the ranks.
+pub fn command(view: &View) -> Option<String> {
+    let plan = view.plan.as_ref()?;
+    command_lines(plan).nth(plan.work.ranks.is_some().into())?.ok().map(|(_, line)| line)
+}
+
+/// A replica's state in a word, and what more there is to say.
+pub fn state(pod: &Pod) -> (&'static str, String) {
+    if let Some(note) = pod.disruption.as_ref().or(pod.rejection.as_ref().filter(|_| pod.exit().is_none())) {
+        return ("Disrupted", note.reason.clone());
+    }
+    match &pod.trainer {
+        Trainer::Ended(exit) if exit.code == 0 => ("Succeeded", String::new()),
+        Trainer::Ended(exit) => ("Exited", format!("code {}", exit.code)),
+        _ if pod.unreachable_time.is_some() => ("Unreachable", "its node does not answer".into()),
+        _ if pod.is_deleted() || pod.stopping => ("Stopping", String::new()),
+        Trainer::Waiting(why) => (
+            if pod.node.is_none() { "Unscheduled" } else { "Starting" },
+            why.as_deref().unwrap_or_default().into(),
+        ),
+        Trainer::Meeting => ("Meeting", "waiting for the rest of the gang".into()),
+        Trainer::Running => ("Running", String::new()),
+    }
+}
+
+/// A table, header first, or nothing if there are no pods.
+fn replicas(gang: &[&Pod]) -> Vec<String> {
+    let described = |pod: &Pod| match state(pod) {
+        (state, detail) if detail.is_empty() => state.to_owned(),
+        (state, detail) => format!("{state}: {detail}"),
+    };
+    let node = |pod: &Pod| pod.node.as_deref().unwrap_or("-").to_owned();
+    if gang.len() <= MAX_ROWS {
+        let rows =
+            gang.iter().map(|pod| [pod.replica.to_string(), pod.name.to_string(), node(pod), described(pod)]);
+        return table(["REPLICA", "POD", "NODE", "STATE"], rows.collect());
+    }
+    let mut groups = BTreeMap::<_, Vec<&Pod>>::new();
+    gang.iter().for_each(|pod| groups.entry(state(pod).0).or_default().push(pod));
+    let rows = groups.into_values().filter_map(|pods| {
+        let mut nodes: Vec<_> = pods.iter().map(|pod| node(pod)).collect();
+        nodes.sort();
+        nodes.dedup();
+        let nodes = if nodes.len() > 2 { count(nodes.len(), "node") } else { nodes.join(",") };
+        Some([pods.len().to_string(), ranges(&pods), nodes, described(pods.first()?)])
+    });
+    table(["COUNT", "REPLICAS", "NODES", "STATE"], rows.collect())
+}
+
+/// Such as `0-16,18,20-63`.
+fn ranges(pods: &[&Pod]) -> String {
+    let runs = pods.chunk_by(|one, next| one.replica.checked_add(1) == Some(next.replica));
+    let mut runs = runs.map(|run| match run {
+        [first, .., last] => format!("{}-{}", first.replica, last.replica),
+        _ => run.iter().map(|pod| pod.replica.to_string()).collect(),
+    });
+    let shown = runs.by_ref().take(4).collect::<Vec<_>>().join(",");
+    if runs.next().is_some() { shown + ",..." } else { shown }
+}
+
+fn table(header: [&str; 4], rows: Vec<[String; 4]>) -> Vec<String> {
+    if rows.is_empty() {
+        return Vec::new();
+    }
+    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
+    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let [first, second, third] =
+        [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    rows.iter()
+        .map(|[one, two, three, rest]| format!("{one:first$}  {two:second$}  {three:third$}  {rest}"))
+        .collect()
+}
+
+fn failure(record: &FailureRecord, kept: usize, now: Seconds, palette: Palette) -> Vec<String> {
+    let when = seconds(&record.time).map(|time| format!("{} ago, ", span(now - time))).unwrap_or_default();
+    let cost =
+        palette.paint(FAINT, format_args!("({when}{})", if record.charged { "charged" } else { "free" }));
+    let reason = palette.paint(BAD, printable(&record.reason));
+    let last: Vec<_> = record.message.lines().collect();
+    let last = last[last.len().saturating_sub(kept)..].iter();
+    let last = last.map(|line| format!("    {} {}", palette.paint(FAINT, "|"), printable(line)));
+    std::iter::once(format!("  {reason}: {} {cost}", printable(&headline(record)))).chain(last).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::lifecycle::Job;
+    use crate::plan::fixtures::planned;
+
+    fn view(spec: &str, status: serde_json::Value, pods: impl IntoIterator<Item = Pod>) -> View {
+        let job = Job {
+            uid: String::new(),
+            generation: 0,
+            spec_hash: String::new(),
+            restart_request: None,
+            controls: Default::default(),
+            status: serde_json::from_value(status).unwrap(),
+        };
+        let pods = pods.into_iter().map(|pod| (pod.name.clone(), pod)).collect();
+        View {
+            name: "demo".into(),
+            namespace: "team".into(),
+            created: Some(0),
+            job,
+            plan: Some(planned(spec)),
+            pods,
+        }
+    }
+
+    fn pod(replica: u32, trainer: Trainer) -> Pod {
+        let (name, node) = (format!("demo-{replica}").into(), Some(format!("node{replica}").into()));
+        Pod { name, replica, node, trainer, ..Pod::default() }
+    }
+
+    #[test]
+    fn a_large_gang_fits_one_screen_and_its_odd_replica_stands_out() {
+        let stuck = Trainer::Waiting(Some("ImagePullBackOff: no such image".into()));
+        let pods = (0..1000)
+            .map(|replica| pod(replica, if replica == 17 { stuck.clone() } else { Trainer::Meeting }));
+        let status =
+            json!({"phase": "Starting", "message": "replica 17 cannot start", "run": 1, "attempt": 1});
+        let expected = "\
+demo  Starting
+replica 17 cannot start
+
+Namespace  team
+Age        1m30s
+Gang       1000 replicas, 1000 processes (PerDevice)
+Image      train:1
+Command    python train.py --lr 0.1
+Restarts   0 of 3 charged, 0 free (run 1, attempt 1)
+
+COUNT  REPLICAS     NODES      STATE
+999    0-16,18-999  999 nodes  Meeting: waiting for the rest of the gang
+1      17           node17     Starting: ImagePullBackOff: no such image
+
+Next: Check the image's name, and spec.podTemplate.spec.imagePullSecrets.
+";
+        assert_eq!(
+            draw(&view("replicas: 1000, hyperparameters: {lr: 0.1}", status, pods), 90, Palette::PLAIN),
+            expected
+        );
+    }
+
+    #[test]
+    fn no_text_of_the_jobs_reaches_the_terminal_as_a_command() {
+        let evil = "\u{1b}[2J\u{1b}]0;x\u{7}\r\u{9b}\u{202e}";
+        let failure = json!({"reason": evil, "charged": true, "replica": 0, "node": evil, "message": evil});
+        let status =
+            json!({"phase": "Restarting", "message": evil, "accelerator": evil, "failures": [failure]});
+        let stuck =
+            Pod { name: evil.into(), node: Some(evil.into()), ..pod(0, Trainer::Waiting(Some(evil.into()))) };
+        let spec = r#"image: "\e[2J", hyperparameters: {note: "\e[2J"}"#;
+        let screen = draw(&view(spec, status, [stuck]), 0, Palette::PLAIN);
+        assert!(screen.chars().all(|letter| letter == '\n' || (' '..='~').contains(&letter)), "{screen:?}");
+        assert!(screen.contains(r"    | \u{1b}[2J"), "{screen}");
+    }
+}
