@@ -51,6 +51,14 @@ pub fn environment() -> Environment {
     std::env::vars_os().filter_map(as_text).collect()
 }
 
+/// Whether the agent runs under `nohup`.
+pub fn ignores_hangups() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & 1 == 1)
+}
+
 /// How many of this cgroup's processes the kernel has killed for want of memory.
 pub fn oom_kills() -> Option<u64> {
     let cgroups = fs::read_to_string("/proc/self/cgroup").ok()?;

@@ -160,8 +160,9 @@ impl Round {
         self.tell(Up::Failed(failure));
     }
 
-    pub fn finish(&self) {
-        self.tell(Up::Finished { ranks: self.driven.succeeded() });
+    pub fn finish(self: &Rc<Self>) {
+        let round = self.clone();
+        spawn_local(async move { round.tell(Up::Finished { ranks: round.driven.succeeded().await }) });
     }
 
     fn tell(&self, news: Up) {

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use futures::future::select_all;
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -82,13 +83,15 @@ impl Agent {
 
 pub async fn run() -> Result<u8> {
     // Process 1 ignores a signal that has no handler, so these come first.
-    let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-    let mut hangup = signal(SignalKind::hangup())?;
+    let mut stops = vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let mut exits = signal(SignalKind::child())?;
     let settings = Settings::from_env()?;
     set_child_subreaper(Some(getpid()))?;
     if !settings.in_pod() {
         set_parent_process_death_signal(Some(Signal::TERM))?;
+        if !machine::ignores_hangups() {
+            stops.push(signal(SignalKind::hangup())?);
+        }
     }
     let callers = if settings.replica == 0 { settings.orders.gang.replicas } else { 0 };
     machine::allow_open_files(1024 + 8 * u64::from(callers) + 4 * u64::from(settings.slots()));
@@ -118,14 +121,11 @@ pub async fn run() -> Result<u8> {
     spawn_local(get_ready(agent.clone()));
 
     let mut hands = Hands { agent: agent.clone(), leader, gang: None, signal: None, remains: None };
-    let [terminate, interrupt] = &mut stop;
     loop {
         let input = tokio::select! {
             // A stop comes before any exit that it may have caused.
             biased;
-            _ = terminate.recv() => Input::Stop,
-            _ = interrupt.recv() => Input::Stop,
-            _ = hangup.recv(), if !agent.settings.in_pod() => Input::Stop,
+            _ = select_all(stops.iter_mut().map(|stop| Box::pin(stop.recv()))) => Input::Stop,
             Some(input) = inbox.recv() => input,
             _ = exits.recv() => {
                 agent.children.reap();

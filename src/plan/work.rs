@@ -35,6 +35,7 @@ pub fn assemble(request: &Request, recipe: Recipe) -> Assembled {
         total: shape.processes,
         rank_from: ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].map(String::from).into(),
         local_rank_from: ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"].map(String::from).into(),
+        abort_notice: Some("application called MPI_Abort".into()),
         launch: Launch { command, env: env.clone() },
     });
 

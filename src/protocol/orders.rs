@@ -84,6 +84,9 @@ pub struct Ranks {
     pub rank_from: Vec<String>,
     /// The same for the rank within its replica.
     pub local_rank_from: Vec<String>,
+    /// What a rank writes when it asks the driver to kill every rank, itself included.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub abort_notice: Option<String>,
     pub launch: Launch,
 }
 

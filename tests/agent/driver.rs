@@ -102,6 +102,16 @@ fn the_rank_is_blamed_rather_than_the_driver_and_restarts_in_place() {
 }
 
 #[test]
+fn a_rank_that_has_the_driver_kill_them_all_is_blamed_with_the_drivers_code() {
+    let placement = format!("({AS_PLANNED}) & await up.0 up.1 up.2 up.3; kill -KILL $(cat wrappers); exit 5");
+    let rank =
+        "[ $RANK = 2 ] && echo 'Abort(5)' || echo fine; echo $PPID >> wrappers; touch up.$RANK; await never";
+    let gang = mpi(&format!("trap '' USR1; {placement}"), rank).with("work.ranks.abortNotice", "Abort(");
+    let expected = json!({"cause": "Exit", "rank": 2, "replica": 1, "exitCode": 5, "message": "Abort(5)"});
+    assert_has(&gang.start().ending(), expected);
+}
+
+#[test]
 fn ranks_in_the_wrong_places_or_numbers_fail_the_job() {
     for (placement, message) in [
         ("place 2 0", "rank 2 in replica 0, not in replica 1"),

@@ -22,7 +22,9 @@ use rustix::process::{Pid, Signal, test_kill_process_group};
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
 
 pub use remote::{Request, execute};
 pub use shell::remote_shell;
@@ -57,11 +59,14 @@ pub struct Driven {
     ranks: RefCell<BTreeSet<u32>>,
     groups: RefCell<Vec<Pid>>,
     succeeded: Cell<u32>,
+    /// Has a receiver for each rank whose end is not yet known.
+    supervised: watch::Sender<()>,
 }
 
 impl Driven {
-    /// How many ranks have exited 0.
-    pub fn succeeded(&self) -> u32 {
+    /// How many ranks have exited 0. A driver may exit a moment before the ranks that it killed.
+    pub async fn succeeded(&self) -> u32 {
+        timeout(Duration::from_millis(500), self.supervised.closed()).await.ok();
         self.succeeded.get()
     }
 
@@ -90,7 +95,7 @@ pub fn install(agent: &Rc<Agent>, tls: Tls) -> Result<()> {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => drop(spawn_local(answer(agent.clone(), tls.clone(), stream))),
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Err(_) => sleep(Duration::from_millis(50)).await,
             }
         }
     });

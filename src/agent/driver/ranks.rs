@@ -64,20 +64,31 @@ pub async fn supervise(round: &Round, env: Environment, mut wrapper: UnixStream)
     round.agent.children.adopt(group);
     round.driven.groups.borrow_mut().push(group);
 
+    let _supervised = round.driven.supervised.subscribe();
     match output.until(receive(&mut wrapper)).await {
-        Ok(News::Ended { by_driver: true, .. }) => {}
-        Ok(News::Ended { status: 0, .. }) => round.driven.succeeded.update(|succeeded| succeeded + 1),
-        Ok(News::Ended { status, .. }) => {
+        _ if round.is_stopping() => {}
+        Ok(News::Ended { status: 0, by_driver: false }) => round.driven.succeeded.update(|count| count + 1),
+        Ok(News::Ended { status, by_driver: false }) => {
             round.fail(round.explain(ExitStatus::from_raw(status), Some(rank), &output));
         }
-        // The driver killed the wrapper, and meant the rank.
-        _ if !round.is_stopping() => round.agent.children.signal(group, Signal::KILL),
-        _ => {}
+        // The driver ended it. If it killed only the wrapper, it meant the rank.
+        _ => {
+            round.agent.children.signal(group, Signal::KILL);
+            blame_if_aborted(round, rank, output.last_lines());
+        }
     }
     // Forget the group if it is empty, before its number can become another's.
     round.driven.groups();
     tokio::task::spawn_local(output.finish());
     if round.is_stopping() { hold(&mut wrapper).await } else { Ok(()) }
+}
+
+fn blame_if_aborted(round: &Round, rank: u32, last_lines: String) {
+    let settings = &round.agent.settings;
+    let notice = settings.orders.work.ranks.as_ref().and_then(|ranks| ranks.abort_notice.as_deref());
+    if notice.is_some_and(|notice| last_lines.contains(notice)) {
+        round.fail(Failure { rank: Some(rank), ..failure(Cause::Exit, settings.replica, last_lines) });
+    }
 }
 
 /// Keeps a wrapper from exiting until it is killed, so that the driver leaves the other ranks their grace.

@@ -159,7 +159,14 @@ impl Leader {
                 self.end(Some(failure));
             }
             Phase::Running => self.phase = Phase::Collecting { blamed: failure, until: now + COLLECTION },
-            Phase::Collecting { blamed, .. } if guilt(&failure) > guilt(blamed) => *blamed = failure,
+            Phase::Collecting { blamed, .. } => {
+                // A rank that aborts through its driver has no code but the driver's.
+                let exit_code = blamed.exit_code.or(failure.exit_code);
+                if guilt(&failure) > guilt(blamed) {
+                    *blamed = failure;
+                }
+                blamed.exit_code = blamed.exit_code.or(exit_code);
+            }
             _ => {}
         }
     }
