@@ -14,6 +14,8 @@ use super::{
     TrainingJobStatus, UpdatePolicy,
 };
 
+// Clippy takes two printer columns of one type for a repeated attribute.
+#[allow(clippy::duplicated_attributes)]
 /// What to run, on what, and what to do when it breaks.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "muster.dev", version = "v1alpha1", kind = "TrainingJob", namespaced, shortname = "tj")]

@@ -113,10 +113,7 @@ impl<'a> Pass<'a> {
     }
 
     fn keep_running(&mut self, gang: &[&'a Arc<Pod>]) {
-        if self.step.status.progress.running_time.is_none() {
-            self.record_start(self.now);
-            self.step.status.progress.starts = self.step.status.progress.starts.saturating_add(1);
-        }
+        self.notice_start();
         self.show(Phase::Running, wording::running(&self.step.status));
         let Ok(plan) = self.plan else { return };
         let policy = serde_json::json!(plan.policy).to_string();
@@ -171,19 +168,23 @@ impl<'a> Pass<'a> {
             let setbacks = self.step.status.progress.setbacks.max(least);
             let delay = self.jittered(2i64.saturating_pow(setbacks).min(MAX_BACKOFF_SECONDS));
             let progress = &mut self.step.status.progress;
-            progress.retry_time = time(self.now + delay).filter(|_| setbacks > 0);
+            progress.retry_time =
+                progress.retry_time.take().max(time(self.now + delay).filter(|_| setbacks > 0));
             progress.setbacks = setbacks.saturating_add(1);
         }
     }
 
     /// From here on the gang's pods belong to an earlier attempt, and so are deleted.
     pub(super) fn end_attempt(&mut self) {
-        let status = &mut self.step.status;
-        if status.progress.stage != Stage::Waiting {
-            status.attempt = status.attempt.saturating_add(1);
-            status.progress.stage = Stage::Waiting;
-            (status.progress.running_time, status.progress.broken_time) = (None, None);
+        if self.step.status.progress.stage == Stage::Waiting {
+            return;
         }
+        self.notice_brief_start();
+        let status = &mut self.step.status;
+        status.attempt = status.attempt.saturating_add(1);
+        status.progress.stage = Stage::Waiting;
+        status.progress.retry_time = self.job.earliest_next_gang(self.now);
+        (status.progress.running_time, status.progress.broken_time) = (None, None);
     }
 
     /// From half of `delay` to all of it, differing between jobs but not between two passes.

@@ -1,5 +1,6 @@
 //! The Events that a change of status is worth. They are sent only once it is saved.
 
+use super::run::INVALID_SPEC;
 use super::{conditions, wording};
 use crate::api::{FailureRecord, Phase, TrainingJobStatus};
 use crate::plan::Problem;
@@ -33,8 +34,8 @@ pub fn events(old: &TrainingJobStatus, new: &TrainingJobStatus, doubts: &[Proble
         events.extend(match new.phase {
             Some(Phase::Succeeded) => Some(event(false, "Succeeded", &new.message)),
             Some(Phase::Suspended) => Some(event(false, "Suspended", &new.message)),
-            Some(Phase::Failed) if conditions::failure(new) == Some("InvalidSpec") => {
-                Some(event(true, "InvalidSpec", &new.message))
+            Some(Phase::Failed) if conditions::failure(new) == Some(INVALID_SPEC) => {
+                Some(event(true, INVALID_SPEC, &new.message))
             }
             Some(Phase::Failed) => Some(event(true, "Failed", &new.message)),
             _ => None,

@@ -104,7 +104,7 @@ pub enum Action {
 
 /// `plan` is that of [`Job::run`]. A job that [`Job::is_over`] needs none.
 pub fn decide(job: &Job, plan: Result<&Plan, &[Problem]>, observed: &Observed, now: Seconds) -> Decision {
-    let step = Step { status: job.status_of_run(), ..Step::default() };
+    let step = Step { status: job.status_of_run(now), ..Step::default() };
     let mut pass = Pass { job, plan, observed, now, step, unsure: false };
     // Pods from the future mean that the job is from the past.
     let current = pass.current();

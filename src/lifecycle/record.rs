@@ -1,7 +1,9 @@
 //! The run's counters and its list of failures.
 
+use std::sync::Arc;
+
 use super::blame::Blame;
-use super::{Pass, Seconds, seconds, time, wording};
+use super::{Pass, Pod, Seconds, Trainer, seconds, time, wording};
 use crate::api::{FailureRecord, Stage, TrainingJobStatus};
 use crate::protocol::{Counters, Report};
 
@@ -33,7 +35,8 @@ impl Pass<'_> {
         let Some(report) = reports.max_by_key(freshness) else { return };
 
         let (known, told) = (counters(&self.step.status), report.counters);
-        let unrecorded = setbacks(&told).saturating_sub(setbacks(&known)) as usize;
+        let unrecorded = told.restarts.saturating_sub(known.restarts) as usize
+            + told.disruptions.saturating_sub(known.disruptions) as usize;
         for failure in &report.recovered[report.recovered.len().saturating_sub(unrecorded)..] {
             let blame = Blame::reported(failure, &self.job.controls.budget());
             self.record_failure(blame, failure.charged, failure.time.min(self.now));
@@ -49,7 +52,26 @@ impl Pass<'_> {
         }
     }
 
-    pub(super) fn record_start(&mut self, at: Seconds) {
+    /// Counts the attempt's first start, unless a report has told of it.
+    pub(super) fn notice_start(&mut self) {
+        if self.step.status.progress.running_time.is_none() {
+            self.record_start(self.now);
+            self.step.status.progress.starts = self.step.status.progress.starts.saturating_add(1);
+        }
+    }
+
+    /// A gang can end before it is ever seen running whole.
+    pub(super) fn notice_brief_start(&mut self) {
+        let agent = self.step.status.progress.agent;
+        let has_run = |pod: &&Arc<Pod>| {
+            pod.trainer == Trainer::Running || pod.exited_zero() || (!agent && pod.exit().is_some())
+        };
+        if self.gang().iter().any(has_run) {
+            self.notice_start();
+        }
+    }
+
+    fn record_start(&mut self, at: Seconds) {
         let status = &mut self.step.status;
         status.progress.running_time = time(at);
         status.start_time = time(seconds(&status.start_time).unwrap_or(at));
@@ -77,7 +99,7 @@ impl Pass<'_> {
             message: wording::last_lines(&blame.message),
         };
         let failures = &mut self.step.status.failures;
-        failures.push(failure.clone());
+        failures.insert(failures.partition_point(|earlier| earlier.time <= failure.time), failure.clone());
         failures.drain(..failures.len().saturating_sub(MAX_FAILURES));
         failure
     }

@@ -1,12 +1,15 @@
 //! A run: when one begins, what holds it up, and how it ends.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
 use super::blame::Blame;
-use super::{Action, Job, Pass, Refusal, conditions, seconds, time, wording};
+use super::{Action, Job, Pass, Refusal, Seconds, conditions, seconds, time, wording};
 use crate::api::{Phase, Progress, Stage, TrainingJobStatus};
 use crate::protocol::Charge;
 use crate::scheduling::kueue::{Admission, Standing};
 
-const INVALID_SPEC: &str = "InvalidSpec";
+pub const INVALID_SPEC: &str = "InvalidSpec";
+const IN_FLIGHT_SECONDS: Seconds = 2;
 
 impl Job {
     /// The run that the next decision is about.
@@ -32,13 +35,21 @@ impl Job {
         self.restart_request.is_some() && self.restart_request != status.progress.restart_request
     }
 
-    pub(super) fn status_of_run(&self) -> TrainingJobStatus {
+    /// While pods are being made, a request may still be on its way. The next gang must not pass it.
+    pub(super) fn earliest_next_gang(&self, now: Seconds) -> Option<Time> {
+        let progress = &self.status.progress;
+        let pending = seconds(&progress.retry_time).map(|retry| retry.min(now + IN_FLIGHT_SECONDS));
+        time(if progress.stage == Stage::Creating { now + IN_FLIGHT_SECONDS } else { pending? })
+    }
+
+    pub(super) fn status_of_run(&self, now: Seconds) -> TrainingJobStatus {
         if !self.begins_run() {
             return self.status.clone();
         }
         let progress = Progress {
             restart_request: self.restart_request.clone(),
             held: self.status.progress.held.clone(),
+            retry_time: self.earliest_next_gang(now),
             ..Progress::default()
         };
         let spec_hash = Some(self.spec_hash.clone());
@@ -69,7 +80,7 @@ impl Pass<'_> {
         self.take_restart_request();
         if self.job.controls.suspend {
             self.end_attempt();
-            self.step.status.progress.retry_time = None;
+            self.step.status.progress.retry_time = self.job.earliest_next_gang(self.now);
             return self.show(Phase::Suspended, "Suspended: set spec.suspend to false to resume".into());
         }
         if self.is_admitted() {
@@ -108,7 +119,7 @@ impl Pass<'_> {
         }
         let status = &mut self.step.status;
         status.progress.restart_request = self.job.restart_request.clone();
-        status.progress.retry_time = None;
+        status.progress.retry_time = self.job.earliest_next_gang(self.now);
         if status.progress.stage != Stage::Waiting {
             status.disruptions = status.disruptions.saturating_add(1);
             self.end_attempt();
@@ -155,14 +166,12 @@ impl Pass<'_> {
 
     /// The last attempt's pods stay, for their logs.
     pub(super) fn finish(&mut self, phase: Phase, reason: &str, message: String) {
+        self.notice_brief_start();
         self.show(phase, message);
         let status = &mut self.step.status;
         status.completion_time = time(self.now);
         status.progress.broken_time = None;
         status.progress.retry_time = None;
-        if phase == Phase::Succeeded && status.start_time.is_none() {
-            status.start_time = time(self.now);
-        }
         conditions::update(status, Some(reason), self.job.generation, self.now);
     }
 

@@ -1,1 +1,361 @@
+//! One story a test: a job, what happens to its pods, and what is decided.
 
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::*;
+use crate::api::Stage;
+use crate::plan::fixtures::{manifest, planned};
+use crate::protocol::{Cause, Counters, Failure, Report};
+
+struct Story {
+    job: Job,
+    plan: Result<Plan, Vec<Problem>>,
+    observed: Observed,
+    now: Seconds,
+    wake: Option<Seconds>,
+}
+
+impl Story {
+    fn new(spec: &str) -> Self {
+        let controls = serde_json::from_value(manifest(spec)["spec"].clone()).unwrap();
+        let job = Job { uid: "uid".into(), generation: 1, spec_hash: "a".into(), controls, ..Job::default() };
+        Self {
+            job,
+            plan: Ok(planned(spec)),
+            observed: Observed { live: true, ..Observed::default() },
+            now: 1000,
+            wake: None,
+        }
+    }
+
+    /// A job of two replicas whose ranks have started.
+    fn running(spec: &str) -> Self {
+        let mut story = Self::new(&format!("replicas: 2, {spec}"));
+        story.start();
+        story
+    }
+
+    fn start(&mut self) {
+        self.make_pods();
+        self.each(|pod| pod.trainer = Trainer::Running);
+        assert_eq!(self.after(1).status().phase, Some(Phase::Running));
+    }
+
+    fn make_pods(&mut self) {
+        self.observed.pods.clear();
+        let replicas = (0..400).find_map(|_| match self.decide(1).pop() {
+            Some(Action::Create(replicas)) => Some(replicas),
+            _ => None,
+        });
+        let TrainingJobStatus { run, attempt, .. } = self.job.status;
+        let pod = |replica| Pod {
+            name: format!("demo-{replica}").into(),
+            job_uid: "uid".into(),
+            node: Some(format!("node{replica}").into()),
+            scheduled_time: Some(self.now),
+            run,
+            attempt,
+            replica,
+            ..Pod::default()
+        };
+        self.observed.pods = replicas.unwrap().into_iter().map(pod).map(Arc::new).collect();
+    }
+
+    fn decide(&mut self, seconds: Seconds) -> Vec<Action> {
+        self.now += seconds;
+        let Decision::Proceed(step) =
+            decide(&self.job, self.plan.as_ref().map_err(Vec::as_slice), &self.observed, self.now)
+        else {
+            panic!("a live view must be enough");
+        };
+        (self.job.status, self.wake) = (step.status, step.wake);
+        step.actions
+    }
+
+    fn after(&mut self, seconds: Seconds) -> &mut Self {
+        self.decide(seconds);
+        self
+    }
+
+    /// Notices a break, and waits for all the evidence.
+    fn settled(&mut self) -> &mut Self {
+        self.after(0).after(10)
+    }
+
+    fn pod(&mut self, replica: usize) -> &mut Pod {
+        Arc::make_mut(&mut self.observed.pods[replica])
+    }
+
+    fn each(&mut self, change: impl Fn(&mut Pod)) {
+        self.observed.pods.iter_mut().map(Arc::make_mut).for_each(change);
+    }
+
+    fn agents_report(&mut self, cause: Cause, exit_code: Option<i32>) {
+        let ending = Failure {
+            cause,
+            replica: Some(1),
+            rank: Some(1),
+            exit_code,
+            message: "at\nboom".into(),
+            ..Failure::default()
+        };
+        let report = Report { counters: counters(self.status()), ending: Some(ending), ..Report::default() };
+        self.each(|pod| {
+            (pod.trainer, pod.finished, pod.report) = (exited(1), true, Some(Box::new(report.clone())))
+        });
+    }
+
+    fn status(&self) -> &TrainingJobStatus {
+        &self.job.status
+    }
+
+    /// The phase, the last failure's reason and replica, the restarts and the disruptions.
+    fn outcome(&self) -> (Phase, &str, Option<u32>, u32, u32) {
+        let status = self.status();
+        let (reason, replica) =
+            status.failures.last().map_or(("", None), |last| (&*last.reason, last.replica));
+        (status.phase.unwrap(), reason, replica, status.restarts, status.disruptions)
+    }
+}
+
+fn exited(code: i32) -> Trainer {
+    Trainer::Ended(Box::new(Exit { code, ..Exit::default() }))
+}
+
+fn note(reason: &str) -> Option<Box<Note>> {
+    Some(Box::new(Note { reason: reason.into(), message: String::new() }))
+}
+
+fn creates(actions: &[Action]) -> bool {
+    actions.iter().any(|action| matches!(action, Action::Create(_)))
+}
+
+#[test]
+fn a_crash_names_the_rank_and_the_budget_runs_out_exactly() {
+    let mut story = Story::running("failurePolicy: {maxRestarts: 1}");
+    story.agents_report(Cause::Exit, Some(2));
+    assert_eq!(story.settled().outcome(), (Phase::Restarting, "Error", Some(1), 1, 0));
+    assert_eq!(
+        story.status().message,
+        "Restarting after rank 1 (replica 1 on node1) exited with code 2: boom"
+    );
+
+    story.start();
+    story.agents_report(Cause::Exit, Some(2));
+    assert_eq!(story.settled().outcome(), (Phase::Failed, "Error", Some(1), 1, 0));
+    assert_eq!((story.status().attempt, story.status().progress.starts), (2, 2));
+    assert!(story.decide(1).iter().all(|action| matches!(action, Action::Release(_))));
+}
+
+#[test]
+fn each_kind_of_failure_has_its_name_and_its_cost() {
+    let kill = |pod: &mut Pod| {
+        pod.trainer = Trainer::Ended(Box::new(Exit { code: 137, out_of_memory: true, ..Exit::default() }))
+    };
+    type Change = fn(&mut Pod);
+    let cases: [(Change, _, _); 9] = [
+        (|pod| pod.deletion_time = Some(2000), "Deleted", false),
+        (|pod| (pod.disruption, pod.gone) = (note("PreemptionByScheduler"), true), "Preempted", false),
+        (|pod| (pod.disruption, pod.trainer) = (note("EvictionByEvictionAPI"), exited(0)), "Evicted", false),
+        (|pod| (pod.rejection, pod.finished) = (note("Terminated"), true), "NodeShutdown", false),
+        (|pod| (pod.rejection, pod.finished) = (note("UnexpectedAdmissionError"), true), "Refused", false),
+        (|pod| pod.unreachable_time = Some(0), "NodeLost", false),
+        (|pod| (pod.rejection, pod.trainer) = (note("Evicted"), exited(137)), "StorageExceeded", true),
+        (kill, "OutOfMemory", true),
+        (|pod| pod.trainer = exited(139), "Signal", true),
+    ];
+    for (change, reason, charged) in cases {
+        let mut story = Story::running("launcher: {agent: false}");
+        story.pod(0).trainer = exited(1);
+        change(story.pod(1));
+        assert_eq!(
+            story.settled().outcome(),
+            (Phase::Restarting, reason, Some(1), charged.into(), (!charged).into())
+        );
+    }
+}
+
+#[test]
+fn a_disruption_that_shows_a_second_late_still_takes_the_blame() {
+    let mut story = Story::running("failurePolicy: {maxRestarts: 0}");
+    story.pod(0).trainer = exited(1);
+    story.after(0).pod(1).disruption = note("PreemptionByScheduler");
+    assert_eq!(story.after(1).outcome(), (Phase::Restarting, "Preempted", Some(1), 0, 1));
+}
+
+#[test]
+fn exit_codes_can_be_fatal_or_free_but_memory_is_never_free() {
+    let policy = "failurePolicy: {fatalExitCodes: [2], freeExitCodes: [75, 137]}";
+    for (cause, code, expected) in [
+        (Cause::Exit, Some(2), (Phase::Failed, "Error", Some(1), 0, 0)),
+        (Cause::Exit, Some(75), (Phase::Restarting, "Error", Some(1), 0, 1)),
+        (Cause::OutOfMemory, Some(137), (Phase::Restarting, "OutOfMemory", Some(1), 1, 0)),
+        (Cause::Unrunnable, None, (Phase::Failed, "Unrunnable", Some(1), 0, 0)),
+        (Cause::Lost, None, (Phase::Restarting, "ReplicaLost", Some(1), 1, 0)),
+    ] {
+        let mut story = Story::running(policy);
+        story.agents_report(cause, code);
+        assert_eq!(story.settled().outcome(), expected);
+    }
+}
+
+#[test]
+fn kubelet_refusals_back_off_and_are_free_ten_times() {
+    let mut story = Story::new("");
+    let mut waits = Vec::new();
+    for _ in 0..11 {
+        let before = story.now;
+        story.make_pods();
+        waits.push(story.now - before);
+        story.each(|pod| (pod.rejection, pod.finished) = (note("UnexpectedAdmissionError"), true));
+        story.decide(5);
+    }
+    assert_eq!(story.outcome(), (Phase::Restarting, "Refused", Some(0), 1, 10));
+    assert!(story.status().message.contains("node0") && story.status().failures.len() == 5);
+    assert!(waits[3..9].is_sorted() && waits[10] >= 150 && waits[10] <= 300, "{waits:?}");
+}
+
+#[test]
+fn ten_minutes_of_running_clear_the_back_off() {
+    let mut story = Story::running("failurePolicy: {maxRestarts: 9}");
+    for _ in 0..4 {
+        story.agents_report(Cause::Exit, Some(1));
+        story.settled().start();
+    }
+    story.after(600).agents_report(Cause::Exit, Some(1));
+    story.decide(0);
+    assert!(creates(&story.decide(3)));
+}
+
+#[test]
+fn restarts_in_place_are_recorded_once() {
+    let mut story = Story::running("");
+    let failure = Failure {
+        time: 1001,
+        cause: Cause::Signal,
+        exit_code: Some(137),
+        replica: Some(1),
+        charged: true,
+        ..Failure::default()
+    };
+    let counters = Counters { starts: 2, restarts: 1, ..Counters::default() };
+    story.pod(0).report = Some(Box::new(Report { counters, recovered: vec![failure], ..Report::default() }));
+    assert_eq!(story.after(1).after(1).outcome(), (Phase::Running, "Signal", Some(1), 1, 0));
+    assert_eq!((story.status().failures.len(), story.status().attempt), (1, 1));
+}
+
+#[test]
+fn a_dead_nodes_pod_holds_up_the_next_gang_only_for_a_set_time() {
+    let mut story = Story::running("");
+    let now = story.now;
+    story.pod(1).unreachable_time = Some(now);
+    assert_eq!(story.after(44).status().phase, Some(Phase::Running));
+    assert!(matches!(&story.decide(1)[..], [Action::Delete(pods)] if pods.len() == 2));
+    story.each(|pod| pod.deletion_time = Some(now + 75));
+    assert!(!creates(&story.decide(59)));
+    assert_eq!(story.wake, Some(now + 105));
+    assert!(creates(&story.decide(1)));
+}
+
+#[test]
+fn pods_of_an_earlier_job_of_the_name_are_awaited_but_not_deleted() {
+    let mut story = Story::new("");
+    story.observed.pods.push(Arc::new(Pod {
+        job_uid: "older".into(),
+        run: 7,
+        trainer: Trainer::Running,
+        ..Pod::default()
+    }));
+    assert_eq!(story.decide(0), []);
+    assert!(story.status().message.contains("earlier pods"));
+    story.pod(0).trainer = exited(143);
+    assert!(creates(&story.decide(1)));
+}
+
+#[test]
+fn a_start_timeout_is_free_only_if_the_scheduler_was_the_cause() {
+    for (node, expected) in [(None, ("Unschedulable", 0, 1)), (Some("n".into()), ("StartTimeout", 1, 0))] {
+        let mut story = Story::new("replicas: 2, failurePolicy: {startTimeoutSeconds: 60}");
+        story.make_pods();
+        (story.pod(1).node, story.pod(1).trainer) = (node, Trainer::Waiting(Some("the reason".into())));
+        assert!(story.after(1).status().message.contains("the reason"));
+        assert_eq!(
+            story.after(59).outcome(),
+            (Phase::Restarting, expected.0, Some(1), expected.1, expected.2)
+        );
+    }
+}
+
+#[test]
+fn the_deadline_does_not_count_time_suspended() {
+    let mut story = Story::running("activeDeadlineSeconds: 100");
+    story.job.controls.suspend = true;
+    assert_eq!(story.after(59).after(5000).outcome(), (Phase::Suspended, "", None, 0, 0));
+    story.job.controls.suspend = false;
+    story.start();
+    assert_eq!(story.after(38).status().phase, Some(Phase::Running));
+    assert!(matches!(&story.decide(1)[..], [Action::Stop(pods)] if pods.len() == 2));
+    assert_eq!(conditions::failure(story.status()), Some("DeadlineExceeded"));
+}
+
+#[test]
+fn the_annotation_restarts_a_running_job_and_reruns_a_finished_one() {
+    let mut story = Story::running("");
+    story.job.restart_request = Some("1".into());
+    assert_eq!(story.after(1).outcome(), (Phase::Restarting, "", None, 0, 1));
+    story.start();
+    story.each(|pod| pod.trainer = exited(0));
+    assert_eq!(story.after(1).after(1).status().phase, Some(Phase::Succeeded));
+    story.job.restart_request = Some("2".into());
+    let status = story.after(1).status();
+    assert_eq!(
+        (status.run, status.attempt, status.disruptions, status.completion_time.is_none()),
+        (2, 1, 0, true)
+    );
+}
+
+#[test]
+fn a_spec_that_no_longer_plans_does_not_end_a_started_attempt() {
+    let mut story = Story::running("");
+    story.plan = Err(vec![Problem { field: "spec.x".into(), message: "new rule".into() }]);
+    assert_eq!(story.decide(1), []);
+    story.each(|pod| pod.gone = true);
+    assert_eq!(story.after(1).after(1).status().message, "spec.x: new rule");
+    assert_eq!(conditions::failure(story.status()), Some("InvalidSpec"));
+}
+
+#[test]
+fn a_missing_pod_counts_only_once_a_live_read_confirms_it() {
+    let mut story = Story::running("");
+    story.observed.pods.pop();
+    let cached = Observed { live: false, ..story.observed.clone() };
+    assert_eq!(
+        decide(&story.job, story.plan.as_ref().map_err(Vec::as_slice), &cached, story.now),
+        Decision::LookAgain
+    );
+    assert!(!creates(&story.decide(0)));
+    assert_eq!(story.outcome(), (Phase::Restarting, "Deleted", Some(1), 0, 1));
+}
+
+/// A status as the first release stores it. Every later operator must carry on from it.
+#[test]
+fn a_stored_status_carries_on_undisturbed() {
+    let mut story = Story::running("");
+    let at = "1970-01-01T00:16:00Z";
+    let ready = json!({"type": "Ready", "status": "True", "reason": "Running", "message": "All ranks are running", "lastTransitionTime": at, "observedGeneration": 1});
+    let held = json!([{"kind": "Service", "name": story.plan.as_ref().unwrap().identity.leader_service()}]);
+    let stored = json!({
+        "phase": "Running", "message": "All ranks are running", "launcher": "PerDevice", "processes": 2, "accelerator": "CPU",
+        "ready": "2/2", "run": 1, "attempt": 1, "restarts": 0, "disruptions": 0, "startTime": at, "observedGeneration": 1,
+        "specHash": "a", "conditions": [ready],
+        "progress": {
+            "stage": "Created", "replicas": 2, "agent": true, "runningTime": at, "setbacks": 0, "starts": 1, "excused": 0,
+            "activeSeconds": 0, "activeTime": at, "held": held,
+        },
+    });
+    story.job.status = serde_json::from_value(stored.clone()).unwrap();
+    assert_eq!(story.decide(1), []);
+    assert_eq!((story.status().progress.stage, json!(story.status())), (Stage::Created, stored));
+}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Action, Pass, Pod, Seconds, seconds};
-use crate::api::{Held, Phase};
+use crate::api::{Held, Phase, Stage};
 use crate::scheduling::{self, kueue};
 
 /// After success the other agents exit by themselves. Stopping one would mark its pod as failed.
@@ -69,6 +69,10 @@ impl Pass<'_> {
         let new: Vec<_> = wanted.into_iter().filter(|object| !held.contains(object)).collect();
         held.extend(new);
         if !unwanted.is_empty() && !self.any_alive() {
+            // A cache that shows the whole gang cannot be hiding part of it.
+            let (progress, seen) =
+                (&self.step.status.progress, self.gang().iter().filter(|pod| !pod.gone).count());
+            self.unsure |= progress.stage != Stage::Created || seen != progress.replicas as usize;
             self.act(Action::Release(unwanted));
         }
     }

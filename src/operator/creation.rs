@@ -110,9 +110,22 @@ pub fn refusal(kind: &str, error: &Error) -> Refusal {
     let names_field =
         status.details.iter().flat_map(|details| &details.causes).any(|cause| !cause.field.is_empty());
     match status.code {
-        400 if status.message.contains("cannot be handled as") => Refusal::Invalid(message),
-        422 if names_field => Refusal::Invalid(message),
+        400 if status.message.contains("cannot be handled as") => {
+            Refusal::Invalid(malformed(kind, &status.message))
+        }
+        422 if names_field => Refusal::Invalid(malformed(kind, &status.message)),
         400 | 403 | 404 | 413 | 422 => Refusal::Denied(message),
         _ => Refusal::Failed(message),
     }
+}
+
+/// The API server names the pod's fields. Only `volumes` and `podTemplate` can bring it one that it does not know.
+fn malformed(kind: &str, message: &str) -> String {
+    let Some((_, unknown)) = message.split_once("strict decoding error: ").filter(|_| kind == "Pod") else {
+        return format!("The spec or its podTemplate makes an invalid {kind}: {message}");
+    };
+    let unknown = unknown
+        .replace("\"spec.", "\"spec.podTemplate.spec.")
+        .replace(".podTemplate.spec.volumes", ".volumes");
+    format!("{unknown}: check the spelling with `muster validate`")
 }

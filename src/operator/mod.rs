@@ -142,7 +142,7 @@ async fn control(api: Api, site: Site, namespaces: &[String], metrics: Arc<Metri
             .with_config(controller::Config::default().concurrency(CONCURRENT_JOBS))
             .reconcile_on(triggered)
             .run(reconcile::reconcile, reconcile::retry, context.clone());
-        passes.for_each(|result| future::ready(forget_if_deleted(&context, result.err()))).await;
+        passes.for_each(async |result| forget_if_deleted(&context, result.err())).await;
     };
     tokio::select! {
         () = reconcile => {}

@@ -39,7 +39,7 @@ pub async fn reconcile(job: Arc<StoredJob>, context: Arc<Context>) -> Result<Nex
     let (key, began) = (job.to_object_ref(()), Instant::now());
     let mut memo = lock(&context.memos).remove(&key).unwrap_or_default();
     memo.written.take_if(|written| !is_later(version(written), version(&job)));
-    let span = tracing::info_span!("job", namespace = key.namespace, name = key.name);
+    let span = tracing::info_span!(parent: None, "job", namespace = key.namespace, name = key.name);
     let mut pass =
         Pass { context: &context, key, job: memo.written.clone().unwrap_or(job), memo, current: false };
     let result = pass.run().instrument(span.clone()).await;

@@ -35,7 +35,7 @@ pub fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
 fn check_variable(path: &str, variable: &EnvVar, earlier: &[EnvVar], findings: &mut Findings) {
     let (name, field) = (variable.name.as_str(), format!("{path}.name"));
     if RESERVED_VARIABLES.contains(&name) {
-        findings.refuse(field, "muster sets this variable for each rank: remove it");
+        findings.refuse(field, format!("muster sets {name} for each rank: remove it"));
     } else if [ORDERS_VARIABLE, REPLICA_VARIABLE, ADDRESS_VARIABLE, ROOT_VARIABLE].contains(&name) {
         findings.refuse(field, "this variable steers the agent: remove it");
     } else if name.is_empty() || !name.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'=') {
