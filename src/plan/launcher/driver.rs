@@ -2,7 +2,8 @@
 //!
 //! The settings of Open MPI 4, Open MPI 5, MPICH and Intel MPI do not clash, so all four are made.
 
-use super::{Recipe, Request, Variables, pytorch};
+use super::command::{self, Program, Words};
+use super::{Findings, Recipe, Request, Variables, mpi, pytorch};
 use crate::api::AcceleratorType;
 use crate::plan::work::{HOSTFILE, hostfile};
 use crate::protocol::{REMOTE_SHELL, Start, Text};
@@ -12,6 +13,21 @@ const INTEL_HOSTFILE: &str = "/muster/hostfile.intel";
 const SESSIONS: &str = "/muster/tmp";
 /// Commands written for an MPIJob name the hostfile in this folder.
 const MPIJOB_FOLDER: &str = "/etc/mpi";
+
+/// A driver that the user wrote. muster cannot see its ranks, so it looks for too small a count.
+pub fn own(request: &Request, findings: &mut Findings) -> Recipe {
+    let words = Words::of(request.spec);
+    let mut options = words.rest.iter().take_while(|word| !word.contains("python"));
+    let count = options.find(|word| mpi::sets_count(word)).and_then(|_| options.next()?.parse::<u32>().ok());
+    let counts_all = matches!(words.program, Program::Mpirun | Program::Horovodrun) && !words.has(&[":"]);
+    let slots = request.shape.processes;
+    if let Some(count) = count.filter(|count| counts_all && (1..slots).contains(count)) {
+        let message =
+            format!("starts {count} ranks in {slots} slots, so some stay idle: use -np $(MUSTER_PROCESSES)");
+        findings.warn("spec.command", message);
+    }
+    recipe(request, command::line(request, findings))
+}
 
 pub fn recipe(request: &Request, command: Vec<Text>) -> Recipe {
     let slots = request.shape.slots;
@@ -79,6 +95,8 @@ fn hydra(env: &mut Variables, slots: u32) {
     env.defer_suggestion("HYDRA_IFACE", Text::template("{{interface}}"));
     env.defer_suggestion("I_MPI_HYDRA_IFACE", Text::template("{{interface}}"));
     env.defer_suggestion("I_MPI_PIN", Text::literal("off"));
+    // Some builds read their neighbours' memory directly, and die where seccomp or Yama forbids it.
+    env.defer_suggestion("MPIR_CVAR_CH4_CMA_ENABLE", Text::literal(0));
 }
 
 #[cfg(test)]
@@ -100,6 +118,15 @@ mod tests {
             ("I_MPI_HYDRA_HOST_FILE", "10.0.0.1\n10.0.0.2\n"),
         ] {
             assert_eq!(written(&plan, &met(&plan, &[]), &driver.env[variable]).unwrap(), content);
+        }
+    }
+
+    #[test]
+    fn fewer_ranks_than_slots_get_a_warning() {
+        let spec = |words: &str| format!("command: [mpirun, {words}], replicas: 4");
+        assert_warned(&spec("--tag-output, -np, '2', x"), "spec.command", "2 ranks in 4 slots");
+        for words in ["-n, '4', x", "-n, '1', x, ':', -n, '3', y", "python, x.py, -n, '1'"] {
+            assert_eq!(planned(&spec(words)).warnings, []);
         }
     }
 }

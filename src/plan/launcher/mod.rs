@@ -85,7 +85,7 @@ pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
     let recipe = match shape.launcher {
         PerDevice => pytorch::per_device(request, command::line(request, findings)),
         PerPod => pytorch::per_pod(request, command::line(request, findings)),
-        Driver => driver::recipe(request, command::line(request, findings)),
+        Driver => driver::own(request, findings),
         MPI => mpi::recipe(request, command::line(request, findings), Vec::new()),
         Poprun => poprun::recipe(request, command::line(request, findings)),
         XLA => xla::recipe(request, findings),

@@ -2,21 +2,21 @@
 
 use serde_json::{Value, json};
 
-use super::python::{dumps, variable};
+use super::python::{dumps, encoded, variable};
 use super::{CODE, CONFIG, MODEL, OUTPUT, Request, Variables, is_reserved};
-use crate::api::AcceleratorType;
+use crate::api::{AcceleratorType, Vendor};
 use crate::plan::hyperparameters::Hyperparameters;
 use crate::protocol::{File, Text};
 
 const DATA: &str = "/opt/ml/input/data";
+const HOSTS: &str = "{{hosts|tojson|replace(' ', '')}}";
 const RESOURCES: &str = r#"{"current_host":"{{hosts[replica]}}","hosts":{{hosts|tojson|replace(' ', '')}},"network_interface_name":"{{interface}}"}"#;
 
 pub fn files(request: &Request, all: &Hyperparameters) -> Vec<File> {
-    // The toolkit parses each string as JSON, so the SDK encodes each value once more. That keeps "0.10" a string.
-    let encoded: Hyperparameters =
-        all.iter().map(|(key, value)| (key.clone(), dumps(value).into())).collect();
+    let strings: Hyperparameters =
+        all.iter().map(|(key, value)| (key.clone(), encoded(value).into())).collect();
     let contents = [
-        ("hyperparameters", Text::Literal(dumps(&encoded.into()))),
+        ("hyperparameters", Text::Literal(dumps(&strings.into()))),
         ("resourceconfig", Text::template(RESOURCES)),
         ("inputdataconfig", Text::Literal(dumps(&channel_config(request)))),
     ];
@@ -47,7 +47,13 @@ pub fn variables(request: &Request, all: &Hyperparameters, arguments: &[String])
     env.set("SM_CHANNELS", dumps(&json!(channel_names)));
     env.set("SM_USER_ARGS", dumps(&json!(arguments)));
 
-    let fields = fields(request, &reserved, own, &channels);
+    let job_name = reserved.get("sagemaker_job_name").map_or(request.identity.name.clone(), variable);
+    env.suggest("TRAINING_JOB_NAME", Text::literal(&job_name));
+
+    let mut fields = fields(request, &reserved, own, &channels);
+    fields.extend(one_instance_group());
+    fields.push(("job_name", None, Field::Known(job_name.into())));
+    fields.sort_by_key(|(key, ..)| *key);
     let mut whole = vec![Text::literal("{")];
     for (index, (key, name, field)) in fields.into_iter().enumerate() {
         whole.push(Text::Literal(format!("{}\"{key}\":", if index == 0 { "" } else { "," })));
@@ -92,13 +98,15 @@ impl Field {
     }
 }
 
-/// Each key of `SM_TRAINING_ENV`, with the variable that repeats it.
+/// A key of `SM_TRAINING_ENV`, the variable that repeats it, and its value.
+type Entry = (&'static str, Option<&'static str>, Field);
+
 fn fields(
     request: &Request,
     reserved: &Hyperparameters,
     own: Hyperparameters,
     channels: &Value,
-) -> Vec<(&'static str, Option<&'static str>, Field)> {
+) -> Vec<Entry> {
     let setting = |key: &str, default: Value| Field::Known(reserved.get(key).cloned().unwrap_or(default));
     let script = request.spec.command.iter().chain(&request.spec.args).find(|word| word.ends_with(".py"));
     let script = reserved
@@ -109,6 +117,8 @@ fn fields(
     let folders =
         request.pod.mounts_in(DATA).map(|channel| (channel, json!(format!("{DATA}/{channel}")))).collect();
     let gpus = if request.devices.family == AcceleratorType::GPU { request.devices.count } else { 0 };
+    let is_neuron = request.spec.accelerator.as_ref().is_some_and(|given| given.vendor == Some(Vendor::AWS));
+    let neurons = if is_neuron { request.shape.slots } else { 0 };
     let cpus = crate::plan::container::cpus(request.spec)
         .map_or(Field::Json("{{cpus}}"), |cpus| Field::Known(cpus.into()));
     let framework = reserved.iter().filter(|(key, _)| !super::TOOLKIT_KEYS.contains(&key.as_str()));
@@ -117,21 +127,22 @@ fn fields(
         ("additional_framework_parameters", Some("SM_FRAMEWORK_PARAMS"), Field::Known(framework)),
         ("channel_input_dirs", None, Field::Known(folders)),
         ("current_host", Some("SM_CURRENT_HOST"), Field::Text("hosts[replica]".into())),
-        ("hosts", Some("SM_HOSTS"), Field::Json("{{hosts|tojson|replace(' ', '')}}")),
+        ("framework_module", Some("SM_FRAMEWORK_MODULE"), Field::Known(Value::Null)),
+        ("hosts", Some("SM_HOSTS"), Field::Json(HOSTS)),
         ("hyperparameters", Some("SM_HPS"), Field::Known(own.into())),
         ("input_config_dir", Some("SM_INPUT_CONFIG_DIR"), Field::path(CONFIG)),
         ("input_data_config", Some("SM_INPUT_DATA_CONFIG"), Field::Known(channels.clone())),
         ("input_dir", Some("SM_INPUT_DIR"), Field::path("/opt/ml/input")),
         ("is_master", None, Field::Json("{{(replica == 0)|tojson}}")),
-        ("job_name", None, setting("sagemaker_job_name", request.identity.name.as_str().into())),
         ("log_level", Some("SM_LOG_LEVEL"), setting("sagemaker_container_log_level", 20.into())),
         ("master_hostname", None, Field::Text("hosts[0]".into())),
         ("model_dir", Some("SM_MODEL_DIR"), Field::path(MODEL)),
-        ("module_dir", Some("SM_MODULE_DIR"), setting("sagemaker_submit_directory", CODE.into())),
+        ("module_dir", Some("SM_MODULE_DIR"), setting(super::SOURCE, CODE.into())),
         ("module_name", Some("SM_MODULE_NAME"), Field::Known(script.trim_end_matches(".py").into())),
         ("network_interface_name", Some("SM_NETWORK_INTERFACE_NAME"), Field::Text("interface".into())),
         ("num_cpus", Some("SM_NUM_CPUS"), cpus),
         ("num_gpus", Some("SM_NUM_GPUS"), Field::Known(gpus.into())),
+        ("num_neurons", Some("SM_NUM_NEURONS"), Field::Known(neurons.into())),
         ("output_data_dir", Some("SM_OUTPUT_DATA_DIR"), Field::path(&format!("{OUTPUT}/data"))),
         ("output_dir", Some("SM_OUTPUT_DIR"), Field::path(OUTPUT)),
         (
@@ -141,5 +152,20 @@ fn fields(
         ),
         ("resource_config", Some("SM_RESOURCE_CONFIG"), Field::Json(RESOURCES)),
         ("user_entry_point", Some("SM_USER_ENTRY_POINT"), Field::Known(script.into())),
+    ]
+}
+
+/// What the toolkit says of hosts that are all alike.
+fn one_instance_group() -> [Entry; 8] {
+    let known = |key, name, value| (key, Some(name), Field::Known(value));
+    [
+        known("current_instance_group", "SM_CURRENT_INSTANCE_GROUP", json!("homogeneousCluster")),
+        known("current_instance_group_hosts", "SM_CURRENT_INSTANCE_GROUP_HOSTS", json!([])),
+        known("current_instance_type", "SM_CURRENT_INSTANCE_TYPE", json!("local")),
+        known("distribution_instance_groups", "SM_DISTRIBUTION_INSTANCE_GROUPS", json!([])),
+        known("instance_groups", "SM_INSTANCE_GROUPS", json!([])),
+        known("instance_groups_dict", "SM_INSTANCE_GROUPS_DICT", json!({})),
+        known("is_hetero", "SM_IS_HETERO", json!(false)),
+        ("distribution_hosts", None, Field::Json(HOSTS)),
     ]
 }

@@ -14,6 +14,7 @@ const CONFIG: &str = "/opt/ml/input/config";
 const MODEL: &str = "/opt/ml/model";
 const OUTPUT: &str = "/opt/ml/output";
 const MODULES: &str = "/muster/python";
+const SOURCE: &str = "sagemaker_submit_directory";
 
 /// Each setting's name in the Chainer container, then in the toolkit.
 const USE_MPI: [&str; 2] = ["sagemaker_use_mpi", "sagemaker_mpi_enabled"];
@@ -21,10 +22,21 @@ const SLOTS: [&str; 2] = ["sagemaker_process_slots_per_host", "sagemaker_mpi_num
 const PROCESSES: [&str; 2] = ["sagemaker_num_processes", "sagemaker_mpi_num_processes"];
 const MPI_OPTIONS: [&str; 2] = ["sagemaker_additional_mpi_options", "sagemaker_mpi_custom_mpi_options"];
 
+/// Modes in which an entry point starts its pod's ranks itself.
+const OWN_LAUNCHERS: [&str; 4] = [
+    "sagemaker_torch_distributed_enabled",
+    "sagemaker_parameter_server_enabled",
+    "sagemaker_multi_worker_mirrored_strategy_enabled",
+    "sagemaker_pytorch_xla_multi_worker_enabled",
+];
+/// Modes in which it waits for sshd on every host.
+const SSH_LAUNCHERS: [&str; 2] =
+    ["sagemaker_pytorch_ddp_enabled", "sagemaker_distributed_dataparallel_enabled"];
+
 /// Keys that the toolkit keeps to itself, where it hands other `sagemaker_` keys to the framework.
 const TOOLKIT_KEYS: [&str; 9] = [
     "sagemaker_program",
-    "sagemaker_submit_directory",
+    SOURCE,
     "sagemaker_region",
     "sagemaker_job_name",
     "sagemaker_container_log_level",
@@ -38,6 +50,10 @@ fn is_reserved(key: &str) -> bool {
     key.starts_with("sagemaker_") || TOOLKIT_KEYS.contains(&key)
 }
 
+fn field(key: &str) -> String {
+    format!("spec.hyperparameters.{key}")
+}
+
 /// A setting under either of its names, with the field that holds it. SageMaker's users write them as strings.
 fn setting<T>(
     all: &Hyperparameters,
@@ -46,9 +62,7 @@ fn setting<T>(
     parse: impl Fn(&str) -> Option<T>,
     findings: &mut Findings,
 ) -> Option<(String, T)> {
-    let mut given = names
-        .iter()
-        .filter_map(|name| Some((format!("spec.hyperparameters.{name}"), python::variable(all.get(*name)?))));
+    let mut given = names.iter().filter_map(|name| Some((field(name), python::variable(all.get(*name)?))));
     let (field, text) = given.next()?;
     if given.next().is_some_and(|(_, other)| !other.eq_ignore_ascii_case(&text)) {
         findings.refuse(&field, format!("disagrees with {}: keep one", names[1]));
@@ -74,14 +88,18 @@ pub fn size(
 
 pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
     let mut all = request.hyperparameters.clone();
-    let use_mpi = setting(&all, USE_MPI, "true or false", |text| text.to_lowercase().parse().ok(), findings);
-    let use_mpi = use_mpi.map_or(request.devices.replicas > 1, |(_, on)| on);
+    let is_entry_point =
+        matches!(command::base_name(request.spec), "" | "train") || all.contains_key("sagemaker_program");
+    let use_mpi = uses_mpi(request, is_entry_point, findings);
+    if is_entry_point {
+        // The toolkit makes an argument of whatever is in the file.
+        let omitted = request.spec.hyperparameter_format.iter().flat_map(|format| &format.omit);
+        omitted.filter(|key| !is_reserved(key)).for_each(|key| drop(all.remove(key)));
+    }
     // The toolkit's own MPI mode needs sshd. It runs as one rank of our mpirun instead.
     all.extend(USE_MPI.map(|key| (key.to_owned(), Value::Bool(false))));
 
     let arguments = arguments(request, &all, findings);
-    let is_entry_point =
-        matches!(command::base_name(request.spec), "" | "train") || all.contains_key("sagemaker_program");
     let mut command = command::followed_by(
         request.spec,
         if is_entry_point { Vec::new() } else { arguments.clone() },
@@ -98,7 +116,6 @@ pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
 
     recipe.env.extend(contract::variables(request, &all, &arguments));
     recipe.env.defer("SAGEMAKER_BASE_DIR", Text::path("/opt/ml"));
-    recipe.env.suggest("TRAINING_JOB_NAME", Text::literal(&request.identity.name));
     recipe.files.extend(contract::files(request, &all));
     // A volume over all of /opt/ml would hide the code that the image has there.
     recipe.scratch.extend([CONFIG, MODEL, OUTPUT]);
@@ -106,8 +123,33 @@ pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
     recipe.failure_file = Some(Text::path("/opt/ml/output/failure"));
     if is_entry_point && use_mpi && request.shape.slots > 1 {
         skip_install(&mut recipe);
+        if all.get(SOURCE).is_some_and(|source| source != CODE) && !request.pod.mounts_over(CODE) {
+            let message = format!("a pod's ranks race to unpack it: put the code in {CODE} instead");
+            findings.warn(field(SOURCE), message);
+        }
     }
     recipe
+}
+
+fn uses_mpi(request: &Request, is_entry_point: bool, findings: &mut Findings) -> bool {
+    let all = request.hyperparameters;
+    let is_on =
+        |key: &&str| all.get(*key).is_some_and(|value| python::variable(value).eq_ignore_ascii_case("true"));
+    for key in SSH_LAUNCHERS.into_iter().filter(|key| is_entry_point && is_on(key)) {
+        findings.refuse(field(key), format!("this mode needs sshd: set {} instead", USE_MPI[1]));
+    }
+    let own_launcher = OWN_LAUNCHERS.into_iter().find(|key| is_entry_point && is_on(key));
+    let asked = setting(all, USE_MPI, "true or false", |text| text.to_lowercase().parse().ok(), findings);
+    if let (Some((field, true)), Some(other)) = (&asked, own_launcher) {
+        findings.refuse(field, format!("{other} starts the ranks too: keep one"));
+    }
+    let use_mpi = asked.map_or(request.devices.replicas > 1 && own_launcher.is_none(), |(_, on)| on);
+    let mut for_mpi = [SLOTS, PROCESSES, MPI_OPTIONS].into_iter().flatten();
+    if let Some(key) = for_mpi.find(|key| !use_mpi && all.contains_key(*key)) {
+        let message = format!("MPI is off, so each pod runs one process: set {} or remove this", USE_MPI[1]);
+        findings.warn(field(key), message);
+    }
+    use_mpi
 }
 
 fn arguments(request: &Request, all: &Hyperparameters, findings: &mut Findings) -> Vec<String> {
@@ -180,7 +222,36 @@ mod tests {
         assert_eq!(wrapped(&plan, 0, 0).words, ["train"]);
         let file = written(&plan, &met(&plan, &[]), "/opt/ml/input/config/hyperparameters.json").unwrap();
         let file: Value = serde_json::from_str(&file).unwrap();
-        assert_eq!((&file["sagemaker_mpi_enabled"], &file["tag"]), (&json!("false"), &json!("\"007\"")));
+        assert_eq!((&file["sagemaker_mpi_enabled"], &file["tag"]), (&json!("false"), &json!("007")));
+    }
+
+    #[test]
+    fn an_entry_point_does_not_see_omitted_keys() {
+        let plan =
+            planned(&spec("command: [], hyperparameters: {a: 1, b: 2}, hyperparameterFormat: {omit: [a]}"));
+        let file = written(&plan, &met(&plan, &[]), "/opt/ml/input/config/hyperparameters.json").unwrap();
+        assert!(file.starts_with(r#"{"b":"2","#), "{file}");
+    }
+
+    #[test]
+    fn an_entry_point_with_its_own_launcher_runs_once_per_pod() {
+        let entry = |keys: &str| spec(&format!("command: [], hyperparameters: {{{keys}}}"));
+        let torchrun = "sagemaker_torch_distributed_enabled: true";
+        assert_ne!(planned(&entry(torchrun)).work.start, Start::Leader);
+        let both = entry(&format!("{torchrun}, sagemaker_use_mpi: true"));
+        assert_refused(&both, "spec.hyperparameters.sagemaker_use_mpi", "keep one");
+        let ddp = "sagemaker_pytorch_ddp_enabled";
+        assert_refused(&entry(&format!("{ddp}: true")), &super::field(ddp), "sshd");
+    }
+
+    #[test]
+    fn doubtful_settings_get_a_warning() {
+        let slots = "sagemaker_process_slots_per_host";
+        let off = spec(&format!("hyperparameters: {{{slots}: 2, sagemaker_use_mpi: false}}"));
+        assert_warned(&off, &super::field(slots), "MPI is off");
+        let unpacked =
+            spec(&format!("command: [], hyperparameters: {{{slots}: 2, {}: /src}}", super::SOURCE));
+        assert_warned(&unpacked, &super::field(super::SOURCE), "race");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use serde::de::IgnoredAny;
 use serde_json::{Number, Value};
 
 /// The word after `--key`.
@@ -16,7 +17,21 @@ pub fn argument(value: &Value) -> String {
 
 /// The value of an `SM_*` variable.
 pub fn variable(value: &Value) -> String {
-    value.as_str().map_or_else(|| dumps(value), str::to_owned)
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => dumps(other),
+    }
+}
+
+/// The string in `hyperparameters.json`. The toolkit parses it as JSON if it can, and other programs take it
+/// as it is, so a string is quoted only where it would be mistaken, as "0.10" would.
+pub fn encoded(value: &Value) -> String {
+    let parses = |text: &str| {
+        let standard = text.replace("NaN", "0").replace("Infinity", "0");
+        serde_json::from_str::<IgnoredAny>(&standard).is_ok()
+    };
+    value.as_str().filter(|text| !parses(text)).map_or_else(|| dumps(value), str::to_owned)
 }
 
 /// `json.dumps`, compact and sorted.
@@ -108,6 +123,16 @@ mod tests {
             (json!({"z": "s", "a": {"k": true}}), "a={'k': True},z=s", r#"{"a":{"k":true},"z":"s"}"#),
         ] {
             assert_eq!((argument(&value), variable(&value)), (as_argument.into(), as_variable.into()));
+        }
+    }
+
+    #[test]
+    fn a_string_is_quoted_only_where_python_would_parse_it() {
+        for text in ["adam", "007", "True", "", "/data/x y"] {
+            assert_eq!(encoded(&json!(text)), text);
+        }
+        for text in ["0.10", "1e999", "true", "null", " 1", "[1]", "\"a\"", "NaN", "[-Infinity]"] {
+            assert_eq!(encoded(&json!(text)), json!(text).to_string());
         }
     }
 }
