@@ -117,10 +117,10 @@ impl<'a> Pass<'a> {
         self.show(Phase::Running, wording::running(&self.step.status));
         let Ok(plan) = self.plan else { return };
         let policy = serde_json::json!(plan.policy).to_string();
-        if let Some(leader) =
-            gang.first().filter(|leader| leader.policy.as_deref().is_some_and(|given| given != policy))
-        {
-            self.act(Action::Amend(Arc::clone(leader)));
+        let outdated = gang.iter().filter(|pod| pod.policy.as_deref().is_some_and(|given| given != policy));
+        let outdated: Vec<_> = outdated.copied().cloned().collect();
+        if !outdated.is_empty() {
+            self.act(Action::Amend(outdated));
         }
     }
 

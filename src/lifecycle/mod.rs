@@ -91,8 +91,8 @@ pub enum Action {
     Delete(Vec<Arc<Pod>>),
     /// Ends the pods' containers and keeps their logs.
     Stop(Vec<Arc<Pod>>),
-    /// Gives the leader the plan's failure policy.
-    Amend(Arc<Pod>),
+    /// Gives the pods' agents the plan's failure policy.
+    Amend(Vec<Arc<Pod>>),
     Release(Vec<Held>),
     Tell(Standing),
     /// Makes the Workload.

@@ -33,8 +33,9 @@ pub struct Pod {
     pub rejection: Option<Box<Note>>,
     /// The agent's termination message, or its latest answer while it runs.
     pub report: Option<Box<Report>>,
-    /// Of the leader only: where it answers, and the failure policy that it has been given.
+    /// Where it answers, if its agent leads.
     pub address: Option<std::net::IpAddr>,
+    /// The failure policy that its agent has been given.
     pub policy: Option<Box<str>>,
 }
 

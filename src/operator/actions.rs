@@ -49,9 +49,12 @@ impl Hands<'_> {
                     self.for_each(pods, |pod| self.patch(pod, json!({"spec": {"activeDeadlineSeconds": 1}})))
                         .await?
                 }
-                (Action::Amend(leader), Some(plan)) => {
+                (Action::Amend(pods), Some(plan)) => {
                     let annotations = json!({POLICY_ANNOTATION: json!(plan.policy).to_string()});
-                    self.patch(leader, json!({"metadata": {"annotations": annotations}})).await?;
+                    self.for_each(pods, |pod| {
+                        self.patch(pod, json!({"metadata": {"annotations": annotations}}))
+                    })
+                    .await?;
                 }
                 (Action::Release(held), _) => {
                     for object in &held {

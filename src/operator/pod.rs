@@ -104,7 +104,7 @@ impl StoredPod {
             }),
             rejection: (finished && !status.reason.is_empty()).then(|| note(&status.reason, &status.message)),
             report: report.map(Box::new),
-            address: status.pod_ip.parse().ok().filter(|_| policy.is_some()),
+            address: status.pod_ip.parse().ok().filter(|_| policy.is_some() && replica == 0),
             policy: policy.map(|policy| policy.as_str().into()),
         })
     }

@@ -14,7 +14,7 @@ use crate::protocol::{Counters, GANG_PORT, Gang, Orders, STATUS_PORT};
 
 /// The label that tells the pods of one attempt from those of every other.
 pub const GANG_LABEL: &str = "muster.dev/gang";
-/// The leader's annotation that carries edits to the failure policy into its pod.
+/// The annotation that carries edits to the failure policy into a running pod.
 pub const POLICY_ANNOTATION: &str = "muster.dev/policy";
 
 /// What sets one attempt's pods apart.

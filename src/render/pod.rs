@@ -41,13 +41,10 @@ impl<'a> Pods<'a> {
         let (plan, identity) = (self.plan, &self.plan.identity);
         let facts = self.facts.at(replica, 0, plan.work.slots);
         let mut pod = self.shared.clone();
-        let policy =
-            (plan.agent && replica == 0).then(|| json!({POLICY_ANNOTATION: json!(plan.policy).to_string()}));
         let own = json!({
             "metadata": {
                 "name": identity.pod(replica, self.attempt),
                 "labels": {REPLICA_LABEL: replica.to_string()},
-                "annotations": policy,
             },
             "spec": {"hostname": identity.hostname(replica), "subdomain": (plan.replicas > 1).then(|| identity.lasting())},
         });
@@ -144,7 +141,9 @@ fn agent(plan: &Plan, attempt: &Attempt) -> Value {
             "failureThreshold": i32::MAX,
         },
     });
-    with_trainer(spec, trainer)
+    let mut pod = with_trainer(spec, trainer);
+    pod["metadata"] = json!({"annotations": {POLICY_ANNOTATION: json!(plan.policy).to_string()}});
+    pod
 }
 
 /// It asks for what the trainer asks for. That costs no quota, since they never run together, and keeps the QoS class.
