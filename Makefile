@@ -10,6 +10,7 @@ test test-frameworks: export MUSTER_CLUSTER ?= test
 test:
 	$(CARGO) test
 	e2e/test cluster
+	MUSTER_CLUSTER=$(MUSTER_CLUSTER)6 MUSTER_CLUSTER_IP_FAMILY=ipv6 e2e/test cluster every_address
 
 test-frameworks:
 	e2e/test frameworks
@@ -23,7 +24,9 @@ lint:
 bench: export MUSTER_CLUSTER ?= bench
 bench: export MUSTER_IMAGE_ARCHIVE = dist/muster-image.tar
 bench: image
-	e2e/cluster with sh -c 'e2e/deploy && $(CARGO) bench --bench bench'
+	e2e/environments install torch
+	$(CARGO) bench --bench bench --no-run
+	e2e/cluster with sh -c 'e2e/deploy && e2e/cluster exec $(CARGO) bench --offline --bench bench -- $(SECTIONS)'
 
 image:
 	e2e/image build

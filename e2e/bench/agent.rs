@@ -1,0 +1,132 @@
+//! Real agents on loopback.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::cluster::{ROOT, rendered, run, training_job};
+use crate::report::{figure, megabytes};
+
+fn binary(name: &str) -> String {
+    format!("{ROOT}/dist/bin/{name}")
+}
+
+/// A gang's agents, each on a loopback address of its own, with `slots` ranks of this script each.
+fn agents(script: &str, replicas: u32, slots: u32, folder: &Path) -> Vec<Command> {
+    let launcher = json!({"type": "PerDevice", "processesPerReplica": slots});
+    let pod = rendered(&[training_job(
+        "job",
+        json!({"image": "none", "command": ["sh", "-c", script], "launcher": launcher}),
+    )])
+    .remove(0);
+    let mut env = pod["spec"]["containers"][0]["env"].as_array().unwrap().iter();
+    let orders =
+        env.find(|set| set["name"] == "MUSTER_ORDERS").unwrap()["value"].as_str().unwrap().replace("$$", "$");
+    let address = |replica: u32| format!("127.77.{}.{}", replica / 250, replica % 250 + 1);
+    let mut orders: Value = serde_json::from_str(&orders).unwrap();
+    (orders["gang"]["replicas"], orders["gang"]["leader"]) = (json!(replicas), json!([address(0)]));
+
+    let keys = rcgen::generate_simple_self_signed(["muster-agent".into()]).unwrap();
+    let agent = |replica: u32| {
+        let root = folder.join(replica.to_string());
+        let given = root.join("muster/given");
+        std::fs::create_dir_all(&given).unwrap();
+        std::fs::write(given.join("tls.crt"), keys.cert.pem()).unwrap();
+        std::fs::write(given.join("tls.key"), keys.signing_key.serialize_pem()).unwrap();
+        let mut agent = Command::new(binary("muster-agent"));
+        agent.arg("run").env("MUSTER_ORDERS", orders.to_string()).env("MUSTER_ROOT", root);
+        agent.env("MUSTER_REPLICA", replica.to_string()).env("MUSTER_ADDRESS", address(replica));
+        agent.stdout(Stdio::null()).stderr(Stdio::null());
+        agent
+    };
+    (0..replicas).map(agent).collect()
+}
+
+pub fn alone(rounds: usize) {
+    let root = tempfile::tempdir().unwrap();
+    figure(
+        "The agent on disk",
+        &[std::fs::metadata(binary("muster-agent")).unwrap().len() as f64 / 1e6],
+        "MB",
+    );
+
+    // With two ranks, it must label their output line by line.
+    let agent = |script: &str| agents(script, 1, 2, root.path()).remove(0).spawn().unwrap();
+    let mut idle = agent("sleep 12");
+    let cpu = || {
+        let schedule = std::fs::read_to_string(format!("/proc/{}/schedstat", idle.id())).unwrap();
+        schedule.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6
+    };
+    std::thread::sleep(Duration::from_secs(1));
+    let before = cpu();
+    std::thread::sleep(Duration::from_secs(10));
+    figure("The agent's CPU time in 10 s at rest", &[cpu() - before], "ms");
+    figure("The agent, resident", &[megabytes(idle.id(), "VmRSS")], "MB");
+    assert!(idle.wait().unwrap().success());
+
+    let script = format!("yes {} | head -c 500000000", "x".repeat(79));
+    let speed = |_| {
+        let mut busy = agent(&script);
+        let began = Instant::now();
+        assert!(busy.wait().unwrap().success());
+        1000.0 / began.elapsed().as_secs_f64()
+    };
+    figure("Output through the agent, in lines of 80 bytes", &Vec::from_iter((0..rounds).map(speed)), "MB/s");
+}
+
+/// Seconds from the first agent's launch until every rank is up, and from their all failing until they are again.
+fn meet_and_restart(replicas: u32) -> (f64, f64) {
+    let folder = tempfile::tempdir().unwrap();
+    // Every rank waits to share a lock that is held here, so that all fail at one moment.
+    let cue = folder.path().join("cue");
+    let lock = std::fs::File::create(&cue).unwrap();
+    lock.lock().unwrap();
+    let script = format!(
+        "echo up; [ $MUSTER_RESTARTS = 1 ] && exec sleep 600; exec flock -sF {} false",
+        cue.display()
+    );
+    let commands = agents(&script, replicas, 1, folder.path());
+    let (output, input) = std::io::pipe().unwrap();
+    let mut ranks_up = BufReader::new(output).lines();
+
+    let began = Instant::now();
+    let mut agents: Vec<_> = commands
+        .into_iter()
+        .map(|mut agent| agent.stdout(input.try_clone().unwrap()).spawn().unwrap())
+        .collect();
+    drop(input);
+    ranks_up.nth(replicas as usize - 1).unwrap().unwrap();
+    let met = began.elapsed().as_secs_f64();
+
+    std::thread::sleep(Duration::from_secs(2));
+    let failed = Instant::now();
+    lock.unlock().unwrap();
+    ranks_up.nth(replicas as usize - 1).unwrap().unwrap();
+    let restarted = failed.elapsed().as_secs_f64();
+
+    rustix::process::kill_process(
+        rustix::process::Pid::from_child(&agents[0]),
+        rustix::process::Signal::TERM,
+    )
+    .unwrap();
+    agents.iter_mut().for_each(|agent| drop(agent.wait()));
+    (met, restarted)
+}
+
+pub fn in_numbers(rounds: usize) {
+    for replicas in [100, 1000] {
+        let (met, restarted): (Vec<_>, Vec<_>) = (0..rounds).map(|_| meet_and_restart(replicas)).unzip();
+        figure(&format!("Launching {replicas} agents until all their ranks are up"), &met, "s");
+        figure("  a restart in place of them all", &restarted, "s");
+    }
+    let job = training_job("job", json!({"image": "none", "command": ["true"], "replicas": 2})).to_string();
+    let whole_run = |_| {
+        let began = Instant::now();
+        run("dist/bin/muster", &["run", "-f", "-"], &job);
+        began.elapsed().as_secs_f64() * 1000.0
+    };
+    figure("`muster run` of 2 replicas that exit at once", &Vec::from_iter((0..rounds).map(whole_run)), "ms");
+}

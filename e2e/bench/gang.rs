@@ -1,0 +1,208 @@
+//! Real pods on real nodes: the time to start and to recover, and the writes that a job costs.
+
+use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use futures::future::join_all;
+use serde_json::{Value, json};
+
+use crate::cluster::{Cluster, Post, ROOT, control, indexed_job, pause, run, training_job};
+use crate::report::{figure, ratio};
+
+#[derive(Clone, Copy)]
+enum System {
+    Muster,
+    /// With this `restartPolicy`.
+    IndexedJob(&'static str),
+}
+
+/// Four ranks of `meet.py`, in four pods.
+struct Gang<'a> {
+    cluster: &'a Cluster,
+    namespace: String,
+    notes: PathBuf,
+    applied: f64,
+}
+
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
+}
+
+impl<'a> Gang<'a> {
+    async fn apply(cluster: &'a Cluster, system: System) -> Self {
+        let namespace = cluster.namespace().await;
+        let shared = control(&["folder"]).trim().to_owned();
+        let python = format!("{}/torch", run("e2e/environments", &["folder"], "").trim());
+        let folders = [
+            ("shared", &shared, "/shared"),
+            ("python", &python, &python),
+            ("bench", &format!("{ROOT}/e2e/bench"), "/bench"),
+        ];
+        let volumes = folders.map(|(name, folder, _)| json!({"name": name, "hostPath": {"path": folder}}));
+        let mut main = json!({
+            "image": "e2e/base:1",
+            "command": ["python", "-S", "/bench/meet.py", namespace],
+            "volumeMounts": folders.map(|(name, _, path)| json!({"name": name, "mountPath": path})),
+        });
+        let objects = match system {
+            System::Muster => {
+                (main["replicas"], main["volumes"]) = (json!(4), json!(volumes));
+                vec![training_job("gang", main)]
+            }
+            System::IndexedJob(restart) => {
+                let index = json!({"fieldRef": {"fieldPath": "metadata.labels['batch.kubernetes.io/job-completion-index']"}});
+                main["name"] = json!("main");
+                main["env"] = json!([
+                    {"name": "RANK", "valueFrom": index},
+                    {"name": "WORLD_SIZE", "value": "4"},
+                    {"name": "MASTER_ADDR", "value": "gang-0.gang"},
+                ]);
+                indexed_job(
+                    "gang",
+                    4,
+                    json!({"restartPolicy": restart, "containers": [main], "volumes": volumes}),
+                )
+                .into()
+            }
+        };
+        let applied = now();
+        for object in objects {
+            cluster.post(vec![Post::new(&namespace, &object)]).await;
+        }
+        Self { cluster, notes: [&shared, &namespace].iter().collect(), namespace, applied }
+    }
+
+    /// When the ranks first noted this event after `since`.
+    async fn noted(&self, event: &str, since: f64) -> f64 {
+        loop {
+            let notes = std::fs::read_to_string(&self.notes).unwrap_or_default();
+            let mut times = notes.lines().filter_map(|note| note.strip_prefix(event)?.trim().parse().ok());
+            if let Some(time) = times.find(|time| *time > since) {
+                return time;
+            }
+            assert!(now() - since < 600.0, "no `{event}` in namespace {}", self.namespace);
+            pause(0.1).await;
+        }
+    }
+
+    async fn start(&self) -> f64 {
+        self.noted("met", self.applied).await - self.applied
+    }
+
+    async fn crash(&self) -> f64 {
+        pause(2.0).await;
+        let asked = now();
+        std::fs::write(self.notes.with_extension("crash"), "").unwrap();
+        let crashed = self.noted("crashed", asked).await;
+        self.noted("met", crashed).await - crashed
+    }
+
+    async fn delete_a_pod(&self) -> f64 {
+        pause(2.0).await;
+        let pods = format!("/api/v1/namespaces/{}/pods", self.namespace);
+        let victim = self.cluster.get(&pods).await["items"][2]["metadata"]["name"].take();
+        let deleted = now();
+        self.cluster
+            .send("DELETE", &format!("{pods}/{}", victim.as_str().unwrap()), Vec::new())
+            .await
+            .unwrap();
+        self.noted("met", deleted).await - deleted
+    }
+}
+
+/// One list of figures for each measure, over the rounds. A gang that mostly waits can overlap the next.
+async fn rounds<const N: usize>(
+    cluster: &Cluster,
+    system: System,
+    (rounds, overlap): (usize, bool),
+    measure: impl AsyncFn(&Gang) -> [f64; N],
+) -> [Vec<f64>; N] {
+    let round = async |delay: usize| {
+        pause(delay as f64 * 12.0).await;
+        let gang = Gang::apply(cluster, system).await;
+        let figures = measure(&gang).await;
+        cluster.clear(&gang.namespace).await;
+        figures
+    };
+    let mut all = Vec::new();
+    while all.len() < rounds {
+        all.extend(join_all((0..if overlap { rounds } else { 1 }).map(&round)).await);
+    }
+    std::array::from_fn(|measure| all.iter().map(|figures| figures[measure]).collect())
+}
+
+pub async fn start_and_recover(cluster: &Cluster, count: usize) {
+    let start = async |gang: &Gang| [gang.start().await];
+    let [muster] = rounds(cluster, System::Muster, (count, false), start).await;
+    let [job] = rounds(cluster, System::IndexedJob("Never"), (count, true), start).await;
+    figure("Apply until 4 ranks have met, DNS cache 30: muster", &muster, "s");
+    figure("Apply until 4 ranks have met, DNS cache 30: Indexed Job", &job, "s");
+    ratio("Indexed Job over muster", &job, &muster);
+
+    control(&["dns-cache", "0"]);
+    let all = async |gang: &Gang| [gang.start().await, gang.crash().await, gang.delete_a_pod().await];
+    let crash = async |gang: &Gang| [gang.start().await, gang.crash().await];
+    let [started, recovered, replaced] = rounds(cluster, System::Muster, (count, false), all).await;
+    let [job_started, in_place] =
+        rounds(cluster, System::IndexedJob("OnFailure"), (count, false), crash).await;
+    let [_, new_pods] = rounds(cluster, System::IndexedJob("Never"), (count, true), crash).await;
+    control(&["dns-cache", "30"]);
+    figure("Apply until 4 ranks have met, no DNS cache: muster", &started, "s");
+    figure("Apply until 4 ranks have met, no DNS cache: Indexed Job", &job_started, "s");
+    figure("A crash until all have met again: muster", &recovered, "s");
+    for (policy, job) in [("Never", new_pods), ("OnFailure", in_place)] {
+        figure(&format!("A crash until all have met again: Indexed Job, restartPolicy {policy}"), &job, "s");
+        ratio("Indexed Job over muster", &job, &recovered);
+    }
+    figure("A pod's deletion until all have met again: muster", &replaced, "s");
+}
+
+pub async fn dead_node(cluster: &Cluster) {
+    control(&["kubectl", "cordon", "node2"]);
+    cluster.restart_operator().await;
+    control(&["kubectl", "uncordon", "node2"]);
+    let gang = Gang::apply(cluster, System::Muster).await;
+    gang.start().await;
+    pause(3.0).await;
+    let pods = cluster.get(&format!("/api/v1/namespaces/{}/pods", gang.namespace)).await;
+    assert!(pods["items"].as_array().unwrap().iter().any(|pod| pod["spec"]["nodeName"] == "node2"));
+
+    let frozen = now();
+    control(&["freeze", "node2"]);
+    let met = gang.noted("met", frozen).await;
+    control(&["thaw", "node2"]);
+    figure("A node's freezing until all have met again: muster", &[met - frozen], "s");
+    cluster.clear(&gang.namespace).await;
+}
+
+pub async fn writes(cluster: &Cluster) {
+    for replicas in [4, 40] {
+        let namespace = cluster.namespace().await;
+        let job = training_job(
+            "job",
+            json!({"image": "e2e/base:1", "command": ["sleep", "10"], "replicas": replicas}),
+        );
+        cluster.post(vec![Post::new(&namespace, &job)]).await;
+        let path = format!("/apis/muster.dev/v1alpha1/namespaces/{namespace}/trainingjobs/job");
+        let done =
+            |job: Value| job["status"]["phase"] == "Succeeded" && job["status"]["progress"]["held"].is_null();
+        while !done(cluster.get(&path).await) {
+            pause(0.5).await;
+        }
+        let count = |word: &str| {
+            let writes = control(&["writes", "system:serviceaccount:muster-system:muster"]);
+            writes.lines().filter(|write| write.contains(&namespace) && write.contains(word)).count() as f64
+        };
+        pause(1.0).await;
+        let all = count("");
+        figure(
+            &format!("API writes for a job of {replicas} pods, beyond its pods"),
+            &[all - f64::from(replicas)],
+            "",
+        );
+        figure("  of them, to its status", &[count("trainingjobs")], "");
+        pause(10.0).await;
+        figure("  more, in 10 s at rest", &[count("") - all], "");
+        cluster.clear(&namespace).await;
+    }
+}

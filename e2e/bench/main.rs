@@ -1,0 +1,44 @@
+//! Measures muster beside its baselines, on the cluster's network. `docs/benchmarks.md` has the method.
+//!
+//! Arguments name the sections to run; with none, all do. `MUSTER_BENCH_ROUNDS` sets the rounds.
+
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod agent;
+mod cluster;
+mod gang;
+mod report;
+mod scale;
+
+use cluster::Cluster;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let named: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let wanted = |section: &str| named.is_empty() || named.iter().any(|name| name == section);
+    let rounds = std::env::var("MUSTER_BENCH_ROUNDS").map_or(3, |rounds| rounds.parse().unwrap());
+    let cluster = Cluster::connect().await;
+
+    if wanted("agent") {
+        agent::alone(rounds);
+        agent::in_numbers(rounds);
+    }
+    if wanted("start") {
+        gang::start_and_recover(&cluster, rounds).await;
+    }
+    if wanted("writes") {
+        gang::writes(&cluster).await;
+    }
+    if wanted("create") {
+        scale::create(&cluster, 1000, rounds).await;
+    }
+    if wanted("churn") {
+        scale::churn(&cluster).await;
+    }
+    if wanted("create-large") {
+        scale::create(&cluster, 10_000, rounds).await;
+    }
+    if wanted("dead-node") {
+        gang::dead_node(&cluster).await;
+    }
+}
