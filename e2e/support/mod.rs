@@ -6,6 +6,7 @@
 pub mod cluster;
 mod job;
 mod manifest;
+mod script;
 mod test;
 
 use std::thread::sleep;

@@ -5,7 +5,10 @@
 #[path = "../../support/mod.rs"]
 mod support;
 
+mod ending;
 mod harness;
+mod recovery;
 mod refusals;
+mod starting;
 mod training;
 mod values;

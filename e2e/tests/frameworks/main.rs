@@ -5,7 +5,4 @@
 #[path = "../../support/mod.rs"]
 mod support;
 
-mod driver;
 mod mpi;
-mod poprun;
-mod sagemaker;

@@ -1,0 +1,202 @@
+//! What can stand between a job and its first start.
+
+use serde_json::json;
+
+use crate::support::{BASE_IMAGE, Manifest, Test, cluster, items, name, text, wait_for, wait_until};
+
+/// A pod template in which every replica first runs this script.
+fn before_the_trainer(script: &str) -> String {
+    let mounts = json!([{"name": "shared", "mountPath": "/shared"}]);
+    let init = json!({"name": "first", "image": BASE_IMAGE, "command": ["sh", "-c", script], "volumeMounts": mounts});
+    json!({"podTemplate": {"spec": {"initContainers": [init]}}}).to_string()
+}
+
+#[test]
+fn a_late_leader_costs_no_restart() {
+    let test = Test::start();
+    let script = r#"
+[ "$RANK" != 0 ] || sleep 5
+exec python -c '
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.ones(1)
+dist.all_reduce(total)
+print("total", int(total))'"#;
+    let late = before_the_trainer("case $(hostname) in *-0) sleep 20 ;; esac");
+    let job = test.submit(test.scripted("late", script, "replicas: 2").with(&late).environment("torch"));
+    assert_eq!(job.succeeds().printed("total "), ["2", "2"]);
+}
+
+#[test]
+fn two_gangs_on_the_nodes_own_network_are_kept_apart() {
+    let test = Test::start();
+    let submit = |name| {
+        let spec = "{replicas: 2, podTemplate: {spec: {hostNetwork: true}}}";
+        test.submit(test.scripted(name, "note $MASTER_ADDR; await go", spec))
+    };
+    let first = submit("first");
+    first.reaches("Running");
+    let second = submit("second");
+    second.says("free ports");
+    assert!(second.notes().is_empty());
+
+    test.write("go", "");
+    for job in [first, second] {
+        let leader = job.succeeds().pods().remove(0);
+        assert_eq!(job.notes(), [text(&leader["status"]["hostIP"]); 2]);
+    }
+}
+
+/// `make test` runs this on an IPv6 cluster too. Neither cluster's domain is `cluster.local`.
+#[test]
+fn every_address_parses_and_answers() {
+    let test = Test::start();
+    let script = r#"
+exec python -c '
+import os, socket, sys, time, urllib.parse
+if (os.environ["MUSTER_JOB"], os.environ["RANK"], os.environ["MUSTER_RESTARTS"]) == ("agent", "1", "0"):
+    sys.exit(3)
+url = urllib.parse.urlsplit(os.environ["URL"])
+if os.environ["RANK"] == "0":
+    server = socket.create_server(("", url.port), family=socket.AF_INET6, dualstack_ipv6=True)
+    print("heard", server.accept()[0].recv(9).decode())
+else:
+    while os.system("test -e /shared/go"):
+        time.sleep(0.2)
+    while True:
+        try:
+            sys.exit(socket.create_connection((url.hostname, url.port), 2).sendall(b"hello"))
+        except OSError:
+            time.sleep(0.5)'"#;
+    let spec = "{replicas: 2, env: [{name: URL, value: 'tcp://$(MASTER_ADDR):$(MASTER_PORT)'}]}";
+    let [agent, plain] = [("agent", "launcher: {agent: true}"), ("plain", "launcher: {agent: false}")].map(
+        |(name, launcher)| {
+            test.submit(test.scripted(name, script, spec).with(launcher).environment("torch").across_nodes())
+        },
+    );
+    // Only the operator's call to the leader can tell of a restart in place.
+    agent.says("exited with code 3");
+    test.write("go", "");
+    for job in [agent, plain] {
+        job.reaches("Succeeded");
+        job.lets_go();
+        assert_eq!(job.printed("heard "), ["hello"]);
+        assert!(!json!(job.pods()).to_string().contains("cluster.local"));
+    }
+}
+
+#[test]
+fn an_image_that_one_replica_cannot_pull_is_named_and_frees_the_rest() {
+    let test = Test::start();
+    let spec = "{replicas: 4, accelerator: {type: GPU}, failurePolicy: {maxRestarts: 0}}";
+    let held_back = before_the_trainer("until [ -e /shared/go ]; do sleep 0.2; done");
+    let job = test.submit(test.scripted("pull", "note started", spec).with(&held_back));
+    let last = wait_for("the pods", || job.pods().into_iter().nth(3));
+    test.kubectl(&["set", "image", &format!("pod/{}", name(&last)), "trainer=localhost:1/absent:1"]);
+    test.write("go", "");
+
+    assert!(text(&job.says("absent:1")["message"]).starts_with("replica 3"));
+    job.patch("spec: {failurePolicy: {startTimeoutSeconds: 1}}");
+    assert!(text(&job.reaches("Failed")["message"]).contains("absent:1"));
+    job.lets_go();
+    assert_eq!((job.account().0, job.notes().len()), (vec!["StartTimeout 3 charged".into()], 0));
+}
+
+#[test]
+fn part_of_a_gang_does_not_sit_on_a_quota() {
+    let test = Test::start();
+    let quota = |pods| {
+        format!(
+            "{{apiVersion: v1, kind: ResourceQuota, metadata: {{name: q}}, spec: {{hard: {{pods: {pods}}}}}}}"
+        )
+    };
+    test.apply(quota(2));
+    wait_until("the quota", || test.list("resourcequotas")[0]["status"]["hard"].is_object());
+    let job = test.submit(test.scripted("quota", "note started", "replicas: 4"));
+    job.says("exceeded quota: q");
+    wait_until("the pods to be given back", || job.pods().is_empty());
+
+    test.apply(quota(4));
+    assert_eq!(job.succeeds().notes().len(), 4);
+    assert_eq!(job.account(), (vec![], 0, 0));
+}
+
+#[test]
+fn a_refusal_by_pod_security_is_quoted_until_it_is_lifted() {
+    let test = Test::start();
+    let label = |level| {
+        test.kubectl(&[
+            "label",
+            "--overwrite",
+            "namespace",
+            &test.namespace,
+            &format!("pod-security.kubernetes.io/enforce={level}"),
+        ])
+    };
+    label("restricted");
+    let job = test.submit(Manifest::new("root", "command: ['true']"));
+    job.says("violates PodSecurity");
+    label("privileged");
+    job.succeeds();
+}
+
+#[test]
+fn a_gang_that_cannot_fit_gives_way_to_one_that_can() {
+    let test = Test::start();
+    cluster::run(&["advertise", "all", "example.org/scarce=1"]);
+    let spec =
+        "{accelerator: {type: GPU, resourceName: example.org/scarce}, failurePolicy: {maxRestarts: 0}}";
+    let large = test.submit(test.scripted("large", "note started", spec).with("replicas: 3"));
+    large.says("Insufficient example.org/scarce");
+    let small = test.submit(test.scripted("small", "note started", spec).with("replicas: 2"));
+    small.says("Insufficient example.org/scarce");
+
+    large.patch("spec: {failurePolicy: {startTimeoutSeconds: 1}}");
+    small.succeeds();
+    let (failures, restarts, _) = large.account();
+    assert!(
+        failures[0].starts_with("Unschedulable") && restarts == 0 && large.notes().is_empty(),
+        "{failures:?}"
+    );
+}
+
+#[test]
+fn the_kubelets_refusals_are_free_and_ever_further_apart() {
+    let test = Test::start();
+    let spec = "{command: ['true'], accelerator: {type: GPU, resourceName: example.org/absent}, \
+                failurePolicy: {maxRestarts: 0}, podTemplate: {spec: {nodeName: node2}}}";
+    let job = test.submit(Manifest::new("refused", spec));
+    let status = job.wait("five refusals", |status| status["disruptions"] == 5);
+    assert_eq!(job.account(), (vec!["Refused 0 free".into(); 5], 0, 5));
+    assert!(text(&status["message"]).contains("node2"), "{status}");
+    let time = |time| text(time).parse::<k8s_openapi::jiff::Timestamp>().unwrap().as_second();
+    assert!(time(&status["progress"]["retryTime"]) - time(&status["failures"][4]["time"]) >= 8);
+}
+
+#[test]
+fn with_the_operator_down_a_bad_job_is_refused_and_a_good_one_waits() {
+    let test = Test::alone();
+    cluster::scale_operator(0);
+    let refusal = test.try_apply(Manifest::new("bad", "accelerator: {type: GPU, topology: 2x2}"));
+    let good = test.submit(Manifest::new("good", "command: ['true']"));
+    let unseen = good.status();
+    cluster::scale_operator(1);
+
+    assert!(refusal.unwrap_err().contains("spec.accelerator.topology"));
+    assert_eq!(unseen, json!({"observedGeneration": -1}));
+    assert_eq!(items(&good.succeeds().status()["conditions"]).len(), 3);
+}
+
+#[test]
+fn the_crd_can_be_applied_twice_from_the_client() {
+    let test = Test::start();
+    // Under another group, so that the chart's own copy is left alone.
+    let crd = std::fs::read_to_string(format!("{}/crds/trainingjobs.yaml", cluster::ROOT)).unwrap();
+    let crd = crd
+        .replace("muster.dev", "copy.example.org")
+        .replace("trainingjob", "copiedjob")
+        .replace("- tj", "- cpj");
+    let applied = [test.try_apply(&crd), test.try_apply(&crd)];
+    test.kubectl(&["delete", "crd", "copiedjobs.copy.example.org"]);
+    assert!(applied[0].as_ref().unwrap().contains("created") && applied[1].is_ok(), "{applied:?}");
+}
