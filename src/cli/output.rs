@@ -60,10 +60,11 @@ fn drives_terminal(letter: char) -> bool {
     letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// The text on one line, with whatever could move the cursor or reorder the line spelt out.
+/// The text on one line, with whatever could move the cursor, reorder the line or pass for a space spelt out.
 pub fn printable(text: &str) -> String {
     let spell = |letter: char| match letter {
         '\t' => "    ".into(),
+        '\u{a0}' | '\u{200b}' | '\u{feff}' => letter.escape_default().to_string(),
         _ if drives_terminal(letter) => letter.escape_default().to_string(),
         _ => letter.to_string(),
     };

@@ -36,7 +36,9 @@ impl Identity {
             let plain = label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
             plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
         };
-        if self.name.len() > 63 {
+        if self.name.is_empty() {
+            findings.refuse("metadata.name", "is missing: name the job");
+        } else if self.name.len() > 63 {
             findings.refuse("metadata.name", "is longer than 63 characters: shorten it");
         } else if !self.name.split('.').all(legal) {
             findings.refuse(

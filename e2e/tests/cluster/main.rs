@@ -5,6 +5,8 @@
 #[path = "../../support/mod.rs"]
 mod support;
 
+mod agreement;
+mod commands;
 mod ending;
 mod harness;
 mod recovery;

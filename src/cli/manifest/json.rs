@@ -10,13 +10,18 @@ use serde_json::value::RawValue;
 use super::scalar;
 use super::tree::{Budget, Content, Entry, Node, Unreadable};
 
-/// The documents of a text, unless it is not JSON.
+/// The documents of a text, unless it is YAML, which may start with a brace too.
 pub fn documents(text: &str) -> Option<Vec<Result<Node, Unreadable>>> {
     if !text.trim_start().starts_with('{') {
         return None;
     }
-    let raw: Vec<&RawValue> =
-        serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>().ok()?;
+    let raw: Vec<&RawValue> = match serde_json::Deserializer::from_str(text).into_iter().collect() {
+        Ok(raw) => raw,
+        Err(_) if super::yaml::documents(text).first().is_some_and(Result::is_ok) => return None,
+        Err(error) => {
+            return Some(vec![Err(Unreadable::new(error.line(), format!("is not valid JSON: {error}")))]);
+        }
+    };
     let breaks = text.match_indices('\n').map(|(_, found)| found.as_ptr().addr()).collect();
     let mut reader = Reader { breaks, budget: Budget::default() };
     let documents =

@@ -13,7 +13,7 @@ const WORD: &str = "up to 63 letters, digits, `-`, `_` or `.`, with a letter or 
 
 pub fn check(job: &Value, findings: &mut Findings) {
     let namespace = job["metadata"]["namespace"].as_str().unwrap_or_default();
-    if !namespace.is_empty() && (!is_domain(namespace) || namespace.contains('.') || namespace.len() > 63) {
+    if !namespace.is_empty() && !is_dns_label(namespace) {
         findings
             .refuse("metadata.namespace", "must be up to 63 lower-case letters and digits, with `-` between");
     }
@@ -53,6 +53,10 @@ fn is_key(key: &str) -> bool {
 
 fn is_word(text: &str) -> bool {
     text.len() <= 63 && is_joined(text, "-_.")
+}
+
+pub fn is_dns_label(text: &str) -> bool {
+    text.len() <= 63 && !text.contains('.') && is_domain(text)
 }
 
 fn is_domain(text: &str) -> bool {

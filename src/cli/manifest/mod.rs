@@ -2,6 +2,7 @@
 
 mod json;
 mod metadata;
+mod pod;
 mod scalar;
 mod shape;
 mod source;
@@ -238,6 +239,9 @@ fn judge(mut json: Value, site: &Site, findings: &mut Findings) -> Option<Plan> 
     let fresh = |problem: &Problem| !lost.contains(&section(&problem.field));
     match planned {
         Ok(plan) => {
+            if lost.is_empty() {
+                pod::check(&plan, findings);
+            }
             findings.warnings.extend(plan.warnings.iter().cloned().filter(fresh));
             findings.errors.is_empty().then_some(plan)
         }

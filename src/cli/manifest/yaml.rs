@@ -9,6 +9,8 @@ use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput, Structur
 use super::scalar;
 use super::tree::{Budget, Content, Entry, Node, Unreadable};
 
+const INVALID: &str = "is not valid YAML";
+
 /// Each document is read alone, as kubectl cuts a file at every `---` before it parses.
 pub fn documents(text: &str) -> Vec<Result<Node, Unreadable>> {
     let mut budget = Budget::default();
@@ -43,11 +45,26 @@ pub fn read(text: &str, lines_before: usize, budget: &mut Budget) -> Result<Node
     }
     let mut reader =
         Reader { parser: Parser::new_from_str(text), lines_before, anchors: HashMap::new(), budget };
-    let root = reader.node(0, StructureStyle::Block)?;
+    let root =
+        reader.node(0, StructureStyle::Block).map_err(|error| blame_blanks(error, text, lines_before))?;
     if let Some(extra) = reader.node(0, StructureStyle::Block)? {
         return Err(Unreadable::new(extra.line, "kubectl would ignore this document: put `---` before it"));
     }
     Ok(root.unwrap_or_else(|| Node::new(lines_before + 1, Content::Scalar(Value::Null, String::new()))))
+}
+
+/// Names the cause of a syntax error where it cannot be seen. The parser may blame the line beside it.
+fn blame_blanks(error: Unreadable, text: &str, lines_before: usize) -> Unreadable {
+    let lines = (lines_before + 1..).zip(text.lines());
+    let mut near =
+        lines.filter(|(number, _)| error.message.starts_with(INVALID) && error.line.abs_diff(*number) <= 1);
+    let blamed = near.find_map(|(number, line)| {
+        if line.trim_start_matches(' ').starts_with('\t') {
+            return Some(Unreadable::new(number, "is indented with a tab: use spaces"));
+        }
+        line.contains('\u{a0}').then(|| Unreadable::new(number, "holds a no-break space: type a plain one"))
+    });
+    blamed.unwrap_or(error)
 }
 
 struct Reader<'a> {
@@ -62,7 +79,7 @@ impl Reader<'_> {
     fn node(&mut self, depth: usize, within: StructureStyle) -> Result<Option<Node>, Unreadable> {
         while let Some(next) = self.parser.next_event() {
             let (event, span) = next.map_err(|error| {
-                let message = format!("is not valid YAML: {}", error.info());
+                let message = format!("{INVALID}: {}", error.info());
                 Unreadable::new(self.lines_before + error.marker().line(), message)
             })?;
             let line = self.lines_before + span.start.line();

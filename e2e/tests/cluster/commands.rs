@@ -1,0 +1,223 @@
+//! The commands that work on a job in a cluster.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use serde_json::Value;
+
+use crate::support::cluster::{self, ROOT};
+use crate::support::{Manifest, Test, items, text, wait_for, wait_until};
+
+const MUSTER: &str = env!("CARGO_BIN_EXE_muster");
+
+/// A command under way, whose output goes to files.
+struct Running {
+    child: Child,
+    out: PathBuf,
+}
+
+#[derive(Debug)]
+struct Ran {
+    code: Option<i32>,
+    out: String,
+    err: String,
+}
+
+fn start(test: &Test, words: &[&str]) -> Running {
+    let out = test.folder.join(format!("{:x}.out", fastrand::u64(..)));
+    let mut command = Command::new(format!("{ROOT}/e2e/cluster"));
+    command.arg("exec").args(words).args(["-n", &test.namespace]);
+    command.stdout(File::create(&out).unwrap()).stderr(File::create(out.with_extension("err")).unwrap());
+    Running { child: command.spawn().unwrap(), out }
+}
+
+fn start_muster(test: &Test, arguments: &str) -> Running {
+    start(test, &[MUSTER].into_iter().chain(arguments.split(' ')).collect::<Vec<_>>())
+}
+
+#[track_caller]
+fn muster(test: &Test, arguments: &str, code: i32) -> Ran {
+    start_muster(test, arguments).exits(code)
+}
+
+impl Running {
+    fn out(&self) -> String {
+        fs::read_to_string(&self.out).unwrap()
+    }
+
+    #[track_caller]
+    fn exits(mut self, code: i32) -> Ran {
+        let status = wait_for("the command to end", || self.child.try_wait().unwrap());
+        let err = fs::read_to_string(self.out.with_extension("err")).unwrap();
+        let ran = Ran { code: status.code(), out: self.out(), err };
+        assert_eq!(ran.code, Some(code), "{ran:?}");
+        ran
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    fn says(&self, words: &str) -> &Self {
+        assert!(
+            self.out.contains(words) || self.err.contains(words),
+            "no {words:?} in:\n{}{}",
+            self.out,
+            self.err
+        );
+        self
+    }
+
+    /// The ranks' lines, sorted.
+    fn ranks(&self) -> Vec<&str> {
+        let mut lines: Vec<_> = self.out.lines().filter(|line| line.starts_with("[rank ")).collect();
+        lines.sort();
+        lines
+    }
+}
+
+/// Two replicas that run a script, which can see the test's folder at /shared.
+fn scripted(test: &Test, script: &str, slots: u32) -> Manifest {
+    test.write("rank.sh", script);
+    let spec = format!(
+        "{{command: [sh, /shared/rank.sh], replicas: 2, launcher: {{type: PerDevice, processesPerReplica: {slots}}}}}"
+    );
+    test.share(Manifest::new("job", &spec), "/shared")
+}
+
+#[test]
+fn a_failure_is_explained_and_its_rank_found() {
+    let test = Test::start();
+    let script = r#"
+        echo "hello from $RANK"; touch /shared/$RANK
+        [ $RANK = 3 ] || exec sleep 600
+        until [ -e /shared/0 -a -e /shared/1 -a -e /shared/2 ]; do sleep 0.1; done
+        printf 'ValueError: \033[2Jbad batch\n'; exit 7"#;
+    test.submit(
+        scripted(&test, script, 2).with("{failurePolicy: {maxRestarts: 0}, hyperparameters: {lr: 0.1}}"),
+    );
+    muster(&test, "wait job", 7).says("Failed");
+
+    let status = muster(&test, "status job", 0);
+    status.says("job  Failed").says("sh /shared/rank.sh --lr 0.1").says("Error: rank 3 (replica 1 on node");
+    status.says("| ValueError: bad batch").says("Next: `muster logs --failed job");
+    assert!(!status.out.contains('\u{1b}'));
+    let facts: Value = serde_json::from_str(&muster(&test, "status job -o json", 0).out).unwrap();
+    assert_eq!((items(&facts["replicas"]).len(), &facts["status"]["failures"][0]["rank"]), (2, &3.into()));
+
+    let culprit = "[rank 3] hello from 3\n[rank 3] ValueError: \u{1b}[2Jbad batch\n";
+    assert_eq!(muster(&test, "logs job --failed", 0).out, culprit);
+    assert_eq!(muster(&test, "logs job --rank 2", 0).out, "[rank 2] hello from 2\n");
+    assert_eq!(
+        muster(&test, "logs job --replica 0", 0).ranks(),
+        ["[rank 0] hello from 0", "[rank 1] hello from 1"]
+    );
+    assert_eq!(muster(&test, "logs job --max-log-requests 1", 0).ranks().len(), 5);
+    muster(&test, "logs job --rank 4", 1).says("has 4 ranks");
+
+    test.kubectl(&["delete", "pods", "--all"]);
+    muster(&test, "logs job --failed", 0).says("ValueError: bad batch");
+    muster(&test, "logs job", 1).says("no pod of job has a log");
+}
+
+#[test]
+fn logs_are_merged_in_order_of_time() {
+    let test = Test::start();
+    // The runtime stamps a line when it reads it, which on a busy machine is not at once.
+    let script = r#"
+        for turn in $RANK $((RANK + 2)); do
+            until [ -e /shared/$turn ]; do sleep 0.1; done; echo "turn $turn"
+        done"#;
+    let job = test.submit(scripted(&test, script, 1));
+    for turn in 0..4 {
+        test.write(&turn.to_string(), "");
+        wait_until("the turn", || job.printed("turn ").len() > turn);
+    }
+    muster(&test, "wait job", 0);
+    let logs = muster(&test, "logs job", 0).out;
+    let turns: Vec<_> = logs.lines().filter(|line| line.contains("turn")).collect();
+    assert_eq!(turns, ["[rank 0] turn 0", "[rank 1] turn 1", "[rank 0] turn 2", "[rank 1] turn 3"]);
+    assert_eq!(muster(&test, "logs job --tail 1", 0).ranks(), ["[rank 0] turn 2", "[rank 1] turn 3"]);
+
+    muster(&test, "restart job", 0).says("will run again");
+    muster(&test, "wait job", 0);
+    assert_eq!(job.status()["run"], 2);
+}
+
+#[test]
+fn following_outlasts_a_restart_and_a_suspension_and_prints_each_line_once() {
+    let test = Test::start();
+    let script = r#"echo "start $MUSTER_RESTARTS"; until [ -e /shared/done ]; do sleep 0.1; done; echo end"#;
+    let job = test.submit(scripted(&test, script, 1));
+    let followers =
+        ["logs job -f", "logs job -f --max-log-requests 1"].map(|arguments| start_muster(&test, arguments));
+    let (waiter, watcher) = (start_muster(&test, "wait job"), start_muster(&test, "status job --watch"));
+    let seen = |line: &str| {
+        wait_until(line, || followers.iter().all(|follower| follower.out().matches(line).count() == 2))
+    };
+
+    seen("start 0");
+    job.reaches("Running");
+    muster(&test, "wait job --timeout 1s", 124);
+    muster(&test, "restart job", 0);
+    seen("start 1");
+    job.wait("the second gang", |status| status["phase"] == "Running" && status["attempt"] == 2);
+    muster(&test, "suspend job", 0).says("job suspended");
+    wait_until("the watcher", || watcher.out().contains("job  Suspended"));
+    muster(&test, "restart job", 1).says("muster resume job");
+    muster(&test, "resume job", 0).says("job resumed");
+    seen("start 2");
+    test.write("done", "");
+
+    waiter.exits(0);
+    watcher.exits(0).says("job  Succeeded");
+    let lines = |rank| ["end", "start 0", "start 1", "start 2"].map(|line| format!("[rank {rank}] {line}"));
+    for follower in followers {
+        assert_eq!(follower.exits(0).ranks(), [lines(0), lines(1)].concat());
+    }
+    assert_eq!(job.status()["restarts"], 0);
+}
+
+#[test]
+fn status_says_why_a_job_does_not_start() {
+    let test = Test::start();
+    let job = test.submit(Manifest::new(
+        "big",
+        "{command: [python], replicas: 10, accelerator: {type: GPU, count: 999}}",
+    ));
+    job.wait("the scheduler's word", |status| text(&status["message"]).contains("Insufficient"));
+    muster(&test, "status big", 0).says("0-9").says("Unscheduled").says("Insufficient nvidia.com/gpu");
+    let waiter = start_muster(&test, "wait big");
+    wait_until("the waiter", || fs::metadata(waiter.out.with_extension("err")).unwrap().len() > 0);
+    test.kubectl(&["delete", "trainingjob", "big"]);
+    waiter.exits(1).says("was deleted");
+
+    test.submit(Manifest::new("invalid", "resources: {limits: {cpu: true}}"));
+    muster(&test, "wait invalid", 1);
+    muster(&test, "status invalid", 0).says("spec.resources").says("muster validate");
+    muster(&test, "logs invalid -f", 0).says("Failed");
+}
+
+#[test]
+fn kubectl_runs_it_as_a_plugin_and_a_stranger_is_told_what_is_missing() {
+    let test = Test::start();
+    test.submit(Manifest::new("resnet", "suspend: true")).reaches("Suspended");
+    std::os::unix::fs::symlink(MUSTER, test.folder.join("kubectl-muster")).unwrap();
+    let script = r#"PATH=$0:$PATH exec kubectl muster status resnet "$@""#;
+    start(&test, &["sh", "-c", script, test.folder.to_str().unwrap()]).exits(0).says("resnet  Suspended");
+    muster(&test, "status resent", 1).says("did you mean resnet?");
+
+    let config = cluster::run(&["kubectl", "config", "view", "--minify", "--flatten", "-o", "json"]);
+    let mut config: Value = serde_json::from_str(&config).unwrap();
+    config["users"][0]["user"] =
+        serde_json::json!({"token": test.kubectl(&["create", "token", "default"]).trim()});
+    test.write("stranger", &config.to_string());
+    let stranger = format!("status resnet --kubeconfig {}", test.folder.join("stranger").display());
+    muster(&test, &stranger, 1).says("cannot get resource \"trainingjobs\"").says("ask an admin");
+}

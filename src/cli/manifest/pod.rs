@@ -1,0 +1,39 @@
+//! The commonest reasons for which the API server refuses the pods of a job that plans well.
+
+use serde_json::Value;
+
+use super::metadata::is_dns_label;
+use crate::plan::{Findings, Plan, amount};
+
+pub fn check(plan: &Plan, findings: &mut Findings) {
+    check_volumes(plan, findings);
+    let Some(resources) = &plan.spec.resources else { return };
+    for (name, request) in resources.requests.iter().flatten() {
+        let limit = resources.limits.as_ref().and_then(|limits| limits.get(name));
+        // Two spellings of one amount may differ in their last bit.
+        let is_below = |limit: &str| amount(limit).map(|limit| limit * (1.0 + 1e-12)) < amount(&request.0);
+        if let Some(limit) = limit.filter(|limit| is_below(&limit.0)) {
+            let message = format!("is more than the limit of {}: lower it, or raise the limit", limit.0);
+            findings.refuse(format!("spec.resources.requests.{name}"), message);
+        }
+    }
+}
+
+fn check_volumes(plan: &Plan, findings: &mut Findings) {
+    let own: Vec<_> =
+        plan.spec.volumes.iter().map(|volume| volume.get("name").and_then(Value::as_str)).collect();
+    for (index, _) in own.iter().enumerate().filter(|(_, name)| name.is_some_and(|name| !is_dns_label(name)))
+    {
+        let message = "must be up to 63 lower-case letters and digits, with `-` between";
+        findings.refuse(format!("spec.volumes[{index}].name"), message);
+    }
+    let sites = plan.site_template["spec"]["volumes"].as_array().into_iter().flatten();
+    let known: Vec<_> =
+        own.into_iter().chain(sites.map(|volume| volume["name"].as_str())).flatten().collect();
+    for (index, mount) in plan.spec.volume_mounts.iter().enumerate() {
+        if !known.contains(&&*mount.name) {
+            let message = format!("there is no volume {}: add it to spec.volumes", mount.name);
+            findings.refuse(format!("spec.volumeMounts[{index}].name"), message);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The `muster` command as a user runs it, with no cluster.
+
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod cluster;
+mod documents;
+mod generated;
+mod reference;
+mod render;
+mod run;
+mod support;
+mod validate;
