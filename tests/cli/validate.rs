@@ -164,6 +164,8 @@ fn input_past_a_limit_is_refused() {
         (format!("a0: &a0 {}\n{bomb}", "x".repeat(1 << 20)), "with its aliases written out"),
         (deep("- ", ""), "nested deeper than 100 levels"),
         (deep("{\"a\":", "}"), "nested deeper than 100 levels"),
+        ("--- x\n".repeat(100_000), "over 10000 documents"),
+        (job(&format!("args: [&a {}, *a]", "x".repeat(1 << 20))), "larger than 1.5 MiB"),
         ("#".repeat((16 << 20) + 1), "larger than 16 MiB"),
         (job(&format!("hyperparameters: {{{}}}", many.join(", "))), "1000 keys"),
         (job(&format!("env: [{{name: A, value: {}}}]", "x".repeat(130 << 10))), "longer than 120 KiB"),

@@ -12,7 +12,7 @@ use kube::api::LogParams;
 
 use super::reader::{self, Reader};
 use super::{Options, Printer, has_log};
-use crate::cli::job::Handle;
+use crate::cli::job::{Handle, View};
 use crate::cli::{output, status};
 use crate::lifecycle::Pod;
 
@@ -20,11 +20,11 @@ use crate::lifecycle::Pod;
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// How far one pod's log has been read.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Cursor {
     /// The time of the last line.
     seen: Option<Timestamp>,
-    /// Holds until the first read succeeds.
+    /// Holds until a read succeeds.
     tail: Option<u32>,
     asked: Option<Instant>,
     /// Being read, or read to its end.
@@ -32,14 +32,22 @@ struct Cursor {
     failing: bool,
 }
 
+/// How long one read goes on, and whether another follows.
+#[derive(Clone, Copy, PartialEq)]
+enum Manner {
+    Stream,
+    Poll,
+    /// The job has ended.
+    Last,
+}
+
 pub async fn run(options: &Options, job: &Handle) -> Result<()> {
     let mut watch = job.watch(true).await?;
-    let mut printer = Printer::new(options, &watch.view, options.rank, options.replica)?;
-    let fresh = Cursor { seen: None, tail: None, asked: None, settled: false, failing: false };
     // Only what was written before we came is cut to a tail.
+    let tailed = Cursor { tail: options.tail, ..Cursor::default() };
     let present = watch.view.own_pods().filter(|pod| has_log(pod));
-    let mut cursors: HashMap<_, _> =
-        present.map(|pod| (pod.name.clone(), Cursor { tail: options.tail, ..fresh })).collect();
+    let mut cursors: HashMap<_, _> = present.map(|pod| (pod.name.clone(), tailed)).collect();
+    let mut printer = Printer::new(options, &watch.view, options.rank, options.replica)?;
     let limit = usize::from(options.max_log_requests);
     let mut reads = FuturesUnordered::new();
     let (mut told, mut run, mut finished) = (String::new(), watch.view.status().run, false);
@@ -53,19 +61,12 @@ pub async fn run(options: &Options, job: &Handle) -> Result<()> {
         if std::mem::replace(&mut run, view.status().run) != run {
             printer = Printer::new(options, view, options.rank, options.replica)?;
         }
-        let pods: Vec<_> = view.own_pods().filter(|pod| printer.wants(pod) && has_log(pod)).collect();
-        let stream = pods.len() <= limit
-            && view
-                .plan
-                .as_ref()
-                .is_none_or(|plan| printer.replica.is_some() || plan.replicas as usize <= limit);
-        let cursor_of = |pod: &Pod| cursors.get(&pod.name).copied().unwrap_or(fresh);
-        let mut open: Vec<_> =
-            pods.into_iter().map(|pod| (pod, cursor_of(pod))).filter(|(_, cursor)| !cursor.settled).collect();
+        let unread = unread(view, printer, &cursors);
 
+        // The verdict waits for the last lines, which it sums up.
+        let over = finished && unread.is_empty() && reads.is_empty();
         let (phase, message) = status::standing(view, output::Palette::PLAIN);
         let news = format!("{phase}: {message}");
-        let over = finished && open.is_empty() && reads.is_empty();
         if news != told && (over || !finished) {
             output::note(&news);
             told = news;
@@ -74,11 +75,13 @@ pub async fn run(options: &Options, job: &Handle) -> Result<()> {
             return Ok(());
         }
 
-        open.retain(|(_, cursor)| cursor.asked.is_none_or(|asked| asked.elapsed() >= PAUSE));
-        open.sort_by_key(|(pod, cursor)| (cursor.asked, pod.replica));
-        for (pod, cursor) in open.into_iter().take(limit - reads.len()) {
+        let manner = manner(view, printer, limit);
+        let due = unread
+            .into_iter()
+            .filter(|(_, cursor)| cursor.asked.is_none_or(|asked| asked.elapsed() >= PAUSE));
+        for (pod, cursor) in due.take(limit - reads.len()) {
             cursors.insert(pod.name.clone(), Cursor { settled: true, ..cursor });
-            reads.push(read(job, pod.clone(), cursor, printer, stream && !finished, finished));
+            reads.push(read(job, pod.clone(), cursor, printer, manner));
         }
         tokio::select! {
             Some(read) = reads.next() => cursors.extend([read?]),
@@ -88,19 +91,46 @@ pub async fn run(options: &Options, job: &Handle) -> Result<()> {
     }
 }
 
+/// The pods that may have more to say and are not being read, the longest neglected first.
+fn unread<'a>(
+    view: &'a View,
+    printer: Printer,
+    cursors: &HashMap<Box<str>, Cursor>,
+) -> Vec<(&'a Pod, Cursor)> {
+    let pods = view.own_pods().filter(|pod| printer.wants(pod) && has_log(pod));
+    let pods = pods.map(|pod| (pod, cursors.get(&pod.name).copied().unwrap_or_default()));
+    let mut unread: Vec<_> = pods.filter(|(_, cursor)| !cursor.settled).collect();
+    unread.sort_by_key(|(pod, cursor)| (cursor.asked, pod.replica));
+    unread
+}
+
+/// It goes by the gang's full size, or the first pods to start would keep the connections from the rest.
+fn manner(view: &View, printer: Printer, limit: usize) -> Manner {
+    let replicas = view.plan.as_ref().map_or(view.status().progress.replicas, |plan| plan.replicas);
+    if view.is_finished() {
+        Manner::Last
+    } else if printer.replica.is_some() || replicas as usize <= limit {
+        Manner::Stream
+    } else {
+        Manner::Poll
+    }
+}
+
 /// Prints what is new in a pod's log.
 async fn read(
     job: &Handle,
     pod: Pod,
     mut cursor: Cursor,
     printer: Printer,
-    follow: bool,
-    finished: bool,
+    manner: Manner,
 ) -> Result<(Box<str>, Cursor)> {
-    // The API takes whole seconds, so some lines come twice.
-    let since_time = cursor.seen.and_then(|seen| seen.checked_sub(SignedDuration::from_secs(1)).ok());
-    let request =
-        LogParams { follow, since_time, tail_lines: cursor.tail.map(Into::into), ..LogParams::default() };
+    let request = LogParams {
+        follow: manner == Manner::Stream,
+        // The API takes whole seconds, so some lines come twice.
+        since_time: cursor.seen.and_then(|seen| seen.checked_sub(SignedDuration::from_secs(1)).ok()),
+        tail_lines: cursor.tail.map(Into::into),
+        ..LogParams::default()
+    };
     let mut printed = cursor.seen;
     let copied = async {
         let mut reader = Reader::open(job, &pod.name, request).await?;
@@ -108,28 +138,26 @@ async fn read(
             printed = printed.filter(|printed| line.time <= *printed);
             if printed.is_none() {
                 (cursor.seen, cursor.tail) = (cursor.seen.max(Some(line.time)), None);
-                if let Err(error) = printer.write(&mut io::stdout(), pod.replica, &line) {
-                    return Ok(Err(error));
-                }
+                printer.write(&mut io::stdout(), pod.replica, &line)?;
             }
         }
-        Ok(Ok(()))
+        anyhow::Ok(())
     };
-    match copied.await {
-        Ok(written) => {
-            written?;
-            cursor.failing = false;
-            cursor.settled = pod.has_ended() || finished;
-            if cursor.tail.take().is_some() {
+    match copied.await.map_err(anyhow::Error::downcast::<kube::Error>) {
+        Ok(()) => {
+            (cursor.failing, cursor.settled) = (false, pod.has_ended() || manner == Manner::Last);
+            // A tail of no lines gives no time to go on from.
+            if cursor.tail.take() == Some(0) {
                 cursor.seen = Some(Timestamp::now());
             }
         }
-        Err(error) => {
+        Err(Ok(error)) => {
             if reader::is_refusal(&error) || !(cursor.failing || pod.is_deleted()) {
                 reader::excuse(job, pod.replica, &error)?;
             }
-            (cursor.failing, cursor.settled) = (true, finished);
+            (cursor.failing, cursor.settled) = (true, manner == Manner::Last);
         }
+        Err(Err(unwritten)) => return Err(unwritten),
     }
     Ok((pod.name, Cursor { asked: Some(Instant::now()), ..cursor }))
 }

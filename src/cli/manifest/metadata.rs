@@ -19,13 +19,17 @@ pub fn check(job: &Value, findings: &mut Findings) {
     }
     check_maps(&job["metadata"], "metadata", findings);
     check_maps(&job["spec"]["podTemplate"]["metadata"], "spec.podTemplate.metadata", findings);
-    match job["spec"].to_string().len() {
-        MAX_OBJECT.. => {
-            findings.refuse("spec", "is larger than 1.5 MiB: move the bulk to a file on a volume")
-        }
-        MAX_ANNOTATIONS.. => findings.warn("spec", "is larger than 256 KiB: apply it with --server-side"),
-        _ => {}
+}
+
+/// Returns whether a cluster could store the job.
+pub fn check_size(job: &Value, findings: &mut Findings) -> bool {
+    let size = job.to_string().len();
+    if size > MAX_OBJECT {
+        findings.refuse("spec", "the job is larger than 1.5 MiB: move the bulk to a file on a volume");
+    } else if size > MAX_ANNOTATIONS {
+        findings.warn("spec", "the job is larger than 256 KiB: apply it with --server-side");
     }
+    size <= MAX_OBJECT
 }
 
 fn check_maps(metadata: &Value, parent: &str, findings: &mut Findings) {

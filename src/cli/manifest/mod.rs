@@ -224,6 +224,9 @@ impl Manifest {
 }
 
 fn judge(mut json: Value, site: &Site, findings: &mut Findings) -> Option<Plan> {
+    if !metadata::check_size(&json, findings) {
+        return None;
+    }
     let lost = shape::check(&mut json, findings);
     metadata::check(&json, findings);
     json.as_object_mut()?.entry("metadata").or_insert_with(|| serde_json::json!({}));

@@ -11,6 +11,8 @@ use crate::plan::Problem;
 const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 1_000_000;
 const MAX_TEXT: usize = 32 << 20;
+/// Aliases could otherwise turn one doubt into a million.
+const MAX_DOUBTS: usize = 1000;
 
 /// Clones share their content, so an alias costs no memory until the node becomes JSON.
 #[derive(Clone, Debug)]
@@ -162,6 +164,7 @@ impl Node {
     /// Adds the places where kubectl reads something other than what the writer is likely to have meant.
     pub fn doubts(&self, field: &str, found: &mut Vec<Problem>) {
         match &*self.content {
+            _ if found.len() >= MAX_DOUBTS => {}
             Content::Scalar(value, spelling) => {
                 // A typed field refuses a value of the wrong type, and a file's mode is meant to be octal.
                 let free = field.starts_with("spec.hyperparameters.");

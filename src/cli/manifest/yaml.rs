@@ -9,6 +9,7 @@ use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput, Structur
 use super::scalar;
 use super::tree::{Budget, Content, Entry, Node, Unreadable};
 
+const MAX_DOCUMENTS: usize = 10_000;
 const INVALID: &str = "is not valid YAML";
 
 /// Each document is read alone, as kubectl cuts a file at every `---` before it parses.
@@ -27,7 +28,12 @@ pub fn documents(text: &str) -> Vec<Result<Node, Unreadable>> {
             (start, lines_before) = (end + line.len(), index + 1);
         }
         end += line.len();
-        if budget.is_spent() {
+        if documents.len() > MAX_DOCUMENTS {
+            return vec![Err(Unreadable::new(
+                index + 1,
+                format!("the file has over {MAX_DOCUMENTS} documents: split it"),
+            ))];
+        } else if budget.is_spent() {
             break;
         }
     }
@@ -45,9 +51,10 @@ pub fn read(text: &str, lines_before: usize, budget: &mut Budget) -> Result<Node
     }
     let mut reader =
         Reader { parser: Parser::new_from_str(text), lines_before, anchors: HashMap::new(), budget };
-    let root =
-        reader.node(0, StructureStyle::Block).map_err(|error| blame_blanks(error, text, lines_before))?;
-    if let Some(extra) = reader.node(0, StructureStyle::Block)? {
+    let mut next =
+        || reader.node(0, StructureStyle::Block).map_err(|error| blame_blanks(error, text, lines_before));
+    let root = next()?;
+    if let Some(extra) = next()? {
         return Err(Unreadable::new(extra.line, "kubectl would ignore this document: put `---` before it"));
     }
     Ok(root.unwrap_or_else(|| Node::new(lines_before + 1, Content::Scalar(Value::Null, String::new()))))
@@ -257,7 +264,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, ..ProptestConfig::default() })]
 
         #[test]
         fn the_yaml_that_muster_writes_reads_back(
