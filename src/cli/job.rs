@@ -221,7 +221,6 @@ impl Handle {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "few are held at once")]
 enum Change {
     Job(Option<StoredJob>),
     Pod(Event<StoredPod>),

@@ -245,7 +245,7 @@ fn judge(mut json: Value, site: &Site, findings: &mut Findings) -> Option<Plan> 
             if lost.is_empty() {
                 pod::check(&plan, findings);
             }
-            findings.warnings.extend(plan.warnings.iter().cloned().filter(fresh));
+            findings.warnings.extend(plan.warnings.iter().filter(|warning| fresh(warning)).cloned());
             findings.errors.is_empty().then_some(plan)
         }
         Err(problems) => {
