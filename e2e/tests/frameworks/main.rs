@@ -5,4 +5,7 @@
 #[path = "../../support/mod.rs"]
 mod support;
 
+mod driver;
 mod mpi;
+mod poprun;
+mod sagemaker;
