@@ -22,7 +22,8 @@ pub const ORDERS_VARIABLE: &str = "MUSTER_ORDERS";
 pub const REPLICA_VARIABLE: &str = "MUSTER_REPLICA";
 /// The variable that holds the address at which peers reach this replica.
 pub const ADDRESS_VARIABLE: &str = "MUSTER_ADDRESS";
-/// The variable that moves every path below under a folder. It is set only outside a pod.
+/// The variable that moves every path below under a folder. It is set only outside a pod,
+/// where the replicas' folders stand side by side, each named by its index.
 pub const ROOT_VARIABLE: &str = "MUSTER_ROOT";
 
 /// The agent's own writable folder.

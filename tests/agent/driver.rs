@@ -93,6 +93,14 @@ fn ranks_keep_their_own_replicas_variables_and_write_to_its_log() {
 }
 
 #[test]
+fn on_one_machine_the_driver_may_start_every_rank_itself() {
+    let mut gang =
+        mpi("for rank in 0 1 2 3; do PMI_RANK=$rank muster-rank; done", "echo $LOCAL_RANK").start();
+    assert_eq!(gang.wait(), [0, 0]);
+    assert_eq!(gang.sorted_lines("1.out"), ["[rank 2] 0", "[rank 3] 1"]);
+}
+
+#[test]
 fn the_rank_is_blamed_rather_than_the_driver_and_restarts_in_place() {
     let rank = "[ $RESTARTS = 1 ] && exit; [ $RANK = 3 ] || await never; echo broke; exit 4";
     let mut gang = mpi(AS_PLANNED, rank).with("policy.maxRestarts", 1).start();

@@ -1,7 +1,10 @@
 //! The `MPI` launcher under each MPI, in an image with no ssh.
 
+use std::process::Command;
+
 use serde_json::json;
 
+use crate::support::cluster::{ROOT, script};
 use crate::support::{Job, Manifest, STATIC_IMAGE, Test, name, text, wait_until};
 
 /// Makes each function a test under each MPI.
@@ -19,6 +22,7 @@ pub(crate) use under_each_mpi;
 
 under_each_mpi!(
     the_example_sums_over_both_pods,
+    the_example_runs_with_no_cluster,
     a_confined_stranger_gets_every_variable,
     a_rank_that_aborts_is_blamed,
     ranks_recover_and_save_together
@@ -43,6 +47,26 @@ fn running(test: &Test, mpi: &str, script: &str) -> Manifest {
 fn the_example_sums_over_both_pods(mpi: &str) {
     let test = Test::start();
     assert_summed(&test.submit(Manifest::example("mpi").environment(mpi).across_nodes()));
+}
+
+fn the_example_runs_with_no_cluster(mpi: &str) {
+    script("environments", &["install", mpi], "").unwrap();
+    let folder = format!("{}/{mpi}", script("environments", &["folder"], "").unwrap().trim());
+    let mut run = Command::new("unshare");
+    run.args(["--net", "sh", "-c", r#"ip link set lo up && exec timeout 300 "$0" run -f mpi.yaml"#])
+        .arg(env!("CARGO_BIN_EXE_muster"))
+        .current_dir(format!("{ROOT}/examples"))
+        .env("PATH", format!("{folder}/bin:{}", std::env::var("PATH").unwrap()))
+        .envs([
+            ("I_MPI_ROOT", &*folder),
+            ("FI_PROVIDER", "tcp"),
+            ("FI_PROVIDER_PATH", &format!("{folder}/lib")),
+        ]);
+    let output = run.output().unwrap();
+
+    let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let sums = log.lines().filter(|line| line.contains("result ") && line.ends_with(": 10"));
+    assert!(output.status.success() && sums.count() == 4 && !log.contains("restart"), "{log}");
 }
 
 const CONFINED: &str = r#"

@@ -11,7 +11,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeSet;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 use std::{env, fs, io};
@@ -116,11 +116,15 @@ async fn answer(agent: Rc<Agent>, tls: Tls, mut stream: UnixStream) -> io::Resul
     }
 }
 
-/// Calls this replica's agent.
-async fn call(call: &Call) -> Result<UnixStream> {
-    let root = env::var(REMOTE_ROOT_VARIABLE).or_else(|_| env::var(ROOT_VARIABLE)).unwrap_or_default();
+/// The root of the replica in which this process was started.
+fn own_root() -> PathBuf {
+    env::var_os(REMOTE_ROOT_VARIABLE).or_else(|| env::var_os(ROOT_VARIABLE)).unwrap_or_default().into()
+}
+
+/// Calls the agent of the replica with this root.
+async fn call(root: &Path, call: &Call) -> Result<UnixStream> {
     let connect = async {
-        let home = fs::File::open(Path::new(&format!("{root}{HOME}")))?;
+        let home = fs::File::open(format!("{}{HOME}", root.display()))?;
         // This one waits when the agent has a queue; the runtime's would fail.
         let stream = std::os::unix::net::UnixStream::connect(socket_path(&home))?;
         stream.set_nonblocking(true)?;

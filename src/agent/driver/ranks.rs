@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
@@ -12,11 +13,20 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
-use super::{driver_environment, own_environment};
+use super::{REMOTE_ROOT_VARIABLE, driver_environment, own_environment};
 use crate::agent::gang::failure;
 use crate::agent::net::{receive, send};
 use crate::agent::round::Round;
 use crate::protocol::{Cause, Command, Environment, Failure};
+
+/// The agent's answer to a wrapper.
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Run(Assignment),
+    /// With the root of the replica to call instead.
+    Elsewhere(PathBuf),
+    Refused(String),
+}
 
 /// What the wrapper is to run, and how to change its variables for that.
 #[derive(Serialize, Deserialize)]
@@ -43,14 +53,17 @@ pub async fn supervise(round: &Round, env: Environment, mut wrapper: UnixStream)
     if round.is_stopping() {
         return hold(&mut wrapper).await;
     }
+    if let Some(root) = neighbour_for(round, &env) {
+        return send(&mut wrapper, &Answer::Elsewhere(root)).await;
+    }
     let (rank, assignment) = match assign(round, &env) {
         Ok(assigned) => assigned,
         Err(failure) => {
             round.fail(failure.clone());
-            return send(&mut wrapper, &Err::<(), _>(failure.message)).await;
+            return send(&mut wrapper, &Answer::Refused(failure.message)).await;
         }
     };
-    send(&mut wrapper, &Ok::<_, ()>(assignment)).await?;
+    send(&mut wrapper, &Answer::Run(assignment)).await?;
     let mut output = round.output(take_pipes(&wrapper).await?, round.author(rank))?;
     let group = match receive(&mut wrapper).await? {
         News::Started(group) => Pid::from_raw(group.max(0)).filter(|group| !group.is_init()),
@@ -96,6 +109,21 @@ async fn hold(wrapper: &mut UnixStream) -> io::Result<()> {
     wrapper.read_u8().await.map(drop)
 }
 
+/// Outside a cluster, a driver may start every rank itself. Each then goes to its own replica's agent.
+fn neighbour_for(round: &Round, env: &Environment) -> Option<PathBuf> {
+    let settings = &round.agent.settings;
+    let ranks = settings.orders.work.ranks.as_ref()?;
+    let replica = number(env, &ranks.rank_from).filter(|rank| *rank < ranks.total)? / settings.slots();
+    let started_here = !settings.in_pod() && !env.contains_key(REMOTE_ROOT_VARIABLE);
+    (started_here && replica != settings.replica)
+        .then(|| Path::new(&settings.root).with_file_name(replica.to_string()))
+}
+
+/// The first of these variables that is set.
+fn number(env: &Environment, names: &[String]) -> Option<u32> {
+    names.iter().find_map(|name| env.get(name))?.parse().ok()
+}
+
 /// Checks that the rank belongs here, and works out its command.
 fn assign(round: &Round, env: &Environment) -> Result<(u32, Assignment), Failure> {
     let settings = &round.agent.settings;
@@ -108,8 +136,7 @@ fn assign(round: &Round, env: &Environment) -> Result<(u32, Assignment), Failure
     };
     let ranks = settings.orders.work.ranks.as_ref();
     let ranks = ranks.ok_or_else(|| unrunnable("the rank wrapper is only for launcher.type MPI".into()))?;
-    let number = |names: &[String]| names.iter().find_map(|name| env.get(name))?.parse::<u32>().ok();
-    let rank = number(&ranks.rank_from).ok_or_else(|| {
+    let rank = number(env, &ranks.rank_from).ok_or_else(|| {
         let names = ranks.rank_from.join(", ");
         unrunnable(format!("the driver set none of {names}; use Open MPI, MPICH or Intel MPI"))
     })?;
@@ -122,7 +149,8 @@ fn assign(round: &Round, env: &Environment) -> Result<(u32, Assignment), Failure
     }
 
     // Where replicas share a machine, an MPI may count them as one host.
-    let local_rank = number(&ranks.local_rank_from).filter(|_| settings.in_pod()).unwrap_or(rank % slots);
+    let local_rank =
+        number(env, &ranks.local_rank_from).filter(|_| settings.in_pod()).unwrap_or(rank % slots);
     let mut facts = round.facts.at(replica, local_rank, slots);
     facts.rank = rank;
     let mut restored = restore(env, driver_environment(round), &own_environment(round));

@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
 use super::remote::{CHUNK, Piece};
-use super::{Call, call, catch_signals};
+use super::{Call, call, catch_signals, own_root};
 
 /// The options of ssh that take a value.
 const WITH_VALUE: &str = "BbcDEeFIiJLlmOoPpQRSWw";
@@ -25,7 +25,8 @@ pub async fn remote_shell(words: &[&str]) -> Result<u8> {
     let Invocation { host, line, reads_input } =
         parse(words).context("usage: ssh [OPTIONS] HOST COMMAND...")?;
     let mut signals = catch_signals()?;
-    let (mut reader, mut writer) = call(&Call::Shell { host: host.into(), line }).await?.into_split();
+    let (mut reader, mut writer) =
+        call(&own_root(), &Call::Shell { host: host.into(), line }).await?.into_split();
     let taken = Notify::new();
 
     // One piece of input at a time, so that a signal never queues behind input that nobody reads.

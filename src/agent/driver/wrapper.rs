@@ -6,15 +6,15 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 use futures::StreamExt;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
-use super::ranks::{Assignment, News};
-use super::{Call, call, catch_signals};
+use super::ranks::{Answer, Assignment, News};
+use super::{Call, call, catch_signals, own_root};
 use crate::agent::children::exit_code;
 use crate::agent::machine;
 use crate::agent::net::{receive, send};
@@ -23,9 +23,7 @@ use crate::agent::round::{cannot_start, process};
 /// Runs this process's rank, and returns its exit code.
 pub async fn wrap_rank() -> Result<u8> {
     let mut signals = catch_signals()?;
-    let mut agent = call(&Call::Rank { env: machine::environment() }).await?;
-    let assigned: Result<Assignment, String> = receive(&mut agent).await.context("the agent hung up")?;
-    let Assignment { replica, words, env, unset } = assigned.map_err(|why| anyhow!(why))?;
+    let (mut agent, Assignment { replica, words, env, unset }) = get_assignment().await?;
 
     // The output goes to this pod's log, not through the driver.
     let ((out, stdout), (err, stderr)) = (io::pipe()?, io::pipe()?);
@@ -63,6 +61,18 @@ pub async fn wrap_rank() -> Result<u8> {
     // The driver kills the other ranks when it sees this exit. The agent hangs up when that is safe.
     agent.read_u8().await.ok();
     Ok(code)
+}
+
+async fn get_assignment() -> Result<(UnixStream, Assignment)> {
+    let mut root = own_root();
+    loop {
+        let mut agent = call(&root, &Call::Rank { env: machine::environment() }).await?;
+        match receive(&mut agent).await.context("the agent hung up")? {
+            Answer::Run(assignment) => return Ok((agent, assignment)),
+            Answer::Elsewhere(other) => root = other,
+            Answer::Refused(why) => bail!(why),
+        }
+    }
 }
 
 async fn pass(agent: &UnixStream, files: &[BorrowedFd<'_>; 2]) -> io::Result<usize> {

@@ -6,10 +6,12 @@ use super::command::{self, Program, Words};
 use super::{Findings, Recipe, Request, Variables, mpi, pytorch};
 use crate::api::AcceleratorType;
 use crate::plan::work::{HOSTFILE, hostfile};
-use crate::protocol::{REMOTE_SHELL, Start, Text};
+use crate::protocol::{File, REMOTE_SHELL, Start, Text};
 
 const MPICH_HOSTFILE: &str = "/muster/hostfile.mpich";
 const INTEL_HOSTFILE: &str = "/muster/hostfile.intel";
+/// Replicas that share a machine share its name, and Open MPI must take them for one host.
+const ONE_MACHINE_HOSTFILE: &str = "/muster/hostfile.local";
 const SESSIONS: &str = "/muster/tmp";
 /// Commands written for an MPIJob name the hostfile in this folder.
 const MPIJOB_FOLDER: &str = "/etc/mpi";
@@ -41,7 +43,12 @@ pub fn recipe(request: &Request, command: Vec<Text>) -> Recipe {
     if request.devices.family == AcceleratorType::IPU {
         env.defer_suggestion("TF_POPLAR_EXEC_CACHE", Text::user("$(POPLAR_EXECUTABLE_CACHE_DIR)"));
     }
-    let mut files = vec![hostfile(MPICH_HOSTFILE, &format!(":{slots}")), hostfile(INTEL_HOSTFILE, "")];
+    let all_slots = Text::Literal(format!("localhost slots={}\n", slots * request.devices.replicas));
+    let mut files = vec![
+        hostfile(MPICH_HOSTFILE, &format!(":{slots}")),
+        hostfile(INTEL_HOSTFILE, ""),
+        File { path: Text::path(ONE_MACHINE_HOSTFILE), content: all_slots },
+    ];
     if !request.pod.mounts_over(MPIJOB_FOLDER) {
         files.push(hostfile(&format!("{MPIJOB_FOLDER}/hostfile"), &format!(" slots={slots}")));
     }
@@ -59,9 +66,10 @@ pub fn recipe(request: &Request, command: Vec<Text>) -> Recipe {
 
 /// Version 5 ignores the names of version 4, and would run every rank in the first pod and exit 0.
 fn open_mpi(env: &mut Variables) {
+    let hostfile = format!("{{{{root ~ ('{ONE_MACHINE_HOSTFILE}' if shared_ports else '{HOSTFILE}')}}}}");
     for (four, five, value) in [
         ("plm_rsh_agent", "plm_ssh_agent", Text::path(REMOTE_SHELL)),
-        ("orte_default_hostfile", "prte_default_hostfile", Text::path(HOSTFILE)),
+        ("orte_default_hostfile", "prte_default_hostfile", Text::Template(hostfile)),
         ("plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn", Text::literal(1)),
         // The root may be read-only.
         ("orte_tmpdir_base", "prte_tmpdir_base", Text::path(SESSIONS)),
@@ -119,6 +127,16 @@ mod tests {
         ] {
             assert_eq!(written(&plan, &met(&plan, &[]), &driver.env[variable]).unwrap(), content);
         }
+    }
+
+    #[test]
+    fn outside_a_cluster_open_mpi_sees_one_host() {
+        let plan = planned("command: [mpirun, x], replicas: 2, launcher: {processesPerReplica: 3}");
+        let mut facts = met(&plan, &[]);
+        facts.shared_ports = true;
+        let env = plan.process(&plan.work.launch, &facts).unwrap().env;
+        let hostfile = written(&plan, &facts, &env["PRTE_MCA_prte_default_hostfile"]);
+        assert_eq!(hostfile.unwrap(), "localhost slots=6\n");
     }
 
     #[test]
