@@ -53,10 +53,24 @@ pub fn label(rank: Option<u32>, replica: u32, palette: Palette) -> String {
         + " "
 }
 
+/// On a screen a progress bar would draw over its label, so the label is repeated after each carriage return.
+pub fn keep_label(label: &str, text: &[u8], is_screen: bool) -> Vec<u8> {
+    if !is_screen {
+        return text.to_vec();
+    }
+    text.split(|byte| *byte == b'\r').collect::<Vec<_>>().join(format!("\r{label}").as_bytes())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::plan::fixtures::planned;
+
+    #[test]
+    fn a_progress_bar_keeps_its_label_on_a_screen_and_its_bytes_in_a_pipe() {
+        assert_eq!(keep_label("[0] ", b"\r1%\r2%", true), b"\r[0] 1%\r[0] 2%");
+        assert_eq!(keep_label("[0] ", b"\r1%\r2%", false), b"\r1%\r2%");
+    }
 
     #[test]
     fn a_line_is_given_to_a_rank_only_where_that_is_known() {

@@ -11,17 +11,19 @@ pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
-/// Whether a stream gets colour.
+/// What a stream can show.
 #[derive(Clone, Copy)]
 pub struct Palette {
     colour: bool,
+    pub is_screen: bool,
 }
 
 impl Palette {
-    pub const PLAIN: Self = Self { colour: false };
+    pub const PLAIN: Self = Self { colour: false, is_screen: false };
 
     pub fn of(stream: &impl IsTerminal) -> Self {
-        Self { colour: is_screen(stream) && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty()) }
+        let is_screen = is_screen(stream);
+        Self { colour: is_screen && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty()), is_screen }
     }
 
     pub fn paint(self, style: Style, text: impl Display) -> String {

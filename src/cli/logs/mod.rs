@@ -12,7 +12,7 @@ use kube::api::LogParams;
 use self::reader::{Line, Reader};
 use super::cluster;
 use super::job::{Handle, Name, View};
-use super::label::{Ranks, label};
+use super::label::{Ranks, keep_label, label};
 use super::output::{self, Palette, count, printable};
 use crate::lifecycle::{Pod, Trainer, headline};
 
@@ -99,8 +99,9 @@ impl Printer {
             return Ok(false);
         }
         let time = if self.timestamps { format!("{:.3} ", line.time) } else { String::new() };
+        let label = time + &label(rank, replica, self.palette);
         out.write_all(
-            &[time.as_bytes(), label(rank, replica, self.palette).as_bytes(), text, b"\n"].concat(),
+            &[label.as_bytes(), &keep_label(&label, text, self.palette.is_screen), b"\n"].concat(),
         )?;
         Ok(true)
     }

@@ -8,7 +8,7 @@ use std::thread::{Builder, JoinHandle};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Stop;
-use crate::cli::label::{Ranks, label};
+use crate::cli::label::{Ranks, keep_label, label};
 use crate::cli::output::Palette;
 use crate::plan::Plan;
 
@@ -23,7 +23,9 @@ pub struct Relay {
 impl Relay {
     pub fn new(plan: &Plan, stops: UnboundedSender<Stop>) -> Self {
         let ranks = Some(Ranks::of(plan)).filter(|ranks| plan.replicas > 1 || *ranks == Ranks::Marked);
-        let page = |sink, palette| Arc::new(Mutex::new(Page { sink, palette, ranks, unfinished: None }));
+        let page = |sink, palette| {
+            Arc::new(Mutex::new(Page { sink, palette, ranks, unfinished: None, label: String::new() }))
+        };
         let out = page(Box::new(io::stdout()) as Box<dyn Write + Send>, Palette::of(&io::stdout()));
         Self { out, err: page(Box::new(io::stderr()), Palette::of(&io::stderr())), stops }
     }
@@ -79,6 +81,8 @@ struct Page {
     /// Absent where there is only one writer, who needs no label.
     ranks: Option<Ranks>,
     unfinished: Option<u32>,
+    /// The last line's.
+    label: String,
 }
 
 impl Page {
@@ -90,9 +94,10 @@ impl Page {
                 let rank;
                 (rank, line) = ranks.attribute(replica, line);
                 laid_out.extend(before.map(|_| b'\n'));
-                laid_out.extend(label(rank, replica, self.palette).bytes());
+                self.label = label(rank, replica, self.palette);
+                laid_out.extend(self.label.bytes());
             }
-            laid_out.extend_from_slice(line);
+            laid_out.extend(keep_label(&self.label, line, self.palette.is_screen));
         }
         self.sink.write_all(&laid_out)?;
         self.sink.flush()
