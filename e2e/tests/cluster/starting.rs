@@ -163,7 +163,9 @@ fn a_gang_that_cannot_fit_gives_way_to_one_that_can() {
 #[test]
 fn the_kubelets_refusals_are_free_and_ever_further_apart() {
     let test = Test::start();
-    let spec = "{command: ['true'], accelerator: {type: GPU, resourceName: example.org/absent}, \
+    // With its node named, a pod reaches the kubelet without the scheduler's check.
+    cluster::run(&["advertise", "node2", "example.org/single=1"]);
+    let spec = "{command: ['true'], accelerator: {type: GPU, count: 2, resourceName: example.org/single}, \
                 failurePolicy: {maxRestarts: 0}, podTemplate: {spec: {nodeName: node2}}}";
     let job = test.submit(Manifest::new("refused", spec));
     let status = job.wait("five refusals", |status| status["disruptions"] == 5);

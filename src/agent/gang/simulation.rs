@@ -46,10 +46,18 @@ struct World {
     crashes: Vec<(u32, i32)>,
     /// Whether SIGKILL works.
     mortal: bool,
+    sabotage: Option<Sabotage>,
+}
+
+/// A rule for the members to break on purpose, to show that the checks can fail.
+#[derive(Clone, Copy, PartialEq)]
+enum Sabotage {
+    HidesFailures,
+    HaltsWithoutWaiting,
 }
 
 impl World {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = Rng::with_seed(seed);
         let mut orders = orders(rng.u32(1..5));
         orders.policy.max_restarts = rng.u32(0..4);
@@ -75,6 +83,7 @@ impl World {
             policy: orders.policy,
             crashes: Vec::new(),
             mortal: rng.u8(..20) != 0,
+            sabotage,
             rng,
         }
     }
@@ -203,6 +212,11 @@ impl World {
         let pod = &mut self.pods[at];
         let report = pod.member.report().clone();
         match action {
+            Action::Kill if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {}
+            Action::Tell(Up::Failed(_)) if self.sabotage == Some(Sabotage::HidesFailures) => {}
+            Action::Terminate if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {
+                pod.local.push_back(Input::Remaining(Remains::Nothing));
+            }
             Action::Tell(news) if !pod.cut => pod.to_leader.push_back(Event::Said(at as u32, news)),
             Action::Tally if is_worker => pod.local.push_back(Input::Local(Up::Finished { ranks: 0 })),
             Action::Tell(_) | Action::Tally => {}
@@ -240,7 +254,10 @@ impl World {
     fn check(&self, report: &Report) {
         let Counters { starts, restarts, disruptions, .. } = report.counters;
         if report.outcome == Outcome::Succeeded {
-            assert!(self.pods.iter().all(|pod| (pod.process, pod.start) == (Process::Succeeded, starts)));
+            assert!(
+                self.pods.iter().all(|pod| (pod.process, pod.start) == (Process::Succeeded, starts)),
+                "a false success"
+            );
         }
         assert_eq!(report.ending.is_some(), report.outcome == Outcome::Failed);
         assert!(restarts <= self.policy.max_restarts);
@@ -256,19 +273,38 @@ impl World {
     }
 }
 
+fn simulate(seed: u64, sabotage: Option<Sabotage>) -> World {
+    println!("seed {seed}");
+    let mut world = World::new(seed, sabotage);
+    for steps in 0.. {
+        assert!(steps < 50_000, "the gang never ended");
+        if world.is_over() {
+            break;
+        }
+        world.step();
+    }
+    world
+}
+
+#[test]
+fn it_catches_a_member_that_breaks_a_rule() {
+    for (sabotage, complaint) in
+        [(Sabotage::HidesFailures, "a false success"), (Sabotage::HaltsWithoutWaiting, "prepared beside")]
+    {
+        let mut panics =
+            (0..3000).filter_map(|seed| std::panic::catch_unwind(|| simulate(seed, Some(sabotage))).err());
+        assert!(
+            panics.any(|panic| panic.downcast_ref::<&str>().is_some_and(|text| text.contains(complaint))),
+            "{complaint}"
+        );
+    }
+}
+
 #[test]
 fn every_gang_ends_and_tells_the_truth() {
     let mut seen = BTreeSet::new();
     for seed in 0..3000 {
-        println!("seed {seed}");
-        let mut world = World::new(seed);
-        for steps in 0.. {
-            assert!(steps < 50_000, "the gang never ended");
-            if world.is_over() {
-                break;
-            }
-            world.step();
-        }
+        let world = simulate(seed, None);
         let report = world.pods[0].member.report();
         let ending = report.ending.as_ref().map(|ending| ending.cause);
         seen.insert(format!("{:?} {ending:?} {}", report.outcome, report.counters.starts.min(2)));
