@@ -10,10 +10,14 @@ use std::process::{Child, Command, ExitStatus};
 use std::{fs, io};
 
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, getpid, kill_process_group, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process_group, wait};
 use tokio::sync::oneshot;
 
 use crate::protocol::ORDERS_VARIABLE;
+
+/// Places in `/proc/PID/stat`, counted from after the name.
+const PARENT: usize = 1;
+const GROUP: usize = 2;
 
 #[derive(Default)]
 pub struct Children {
@@ -67,7 +71,8 @@ impl Children {
         }
         let started = |child: &Pid| self.waiters.borrow().contains_key(child);
         let ours = list_children().into_iter().filter(|child| started(child) || !is_visitor(*child));
-        ours.filter_map(|child| getpgid(Some(child)).ok()).filter(|group| *group != getpgrp()).collect()
+        let own_group = relative(getpid(), GROUP);
+        ours.filter_map(|child| relative(child, GROUP)).filter(|group| Some(*group) != own_group).collect()
     }
 }
 
@@ -77,18 +82,23 @@ pub fn exit_code(status: ExitStatus) -> i32 {
 }
 
 fn list_children() -> Vec<Pid> {
-    let me = getpid().as_raw_nonzero().to_string();
-    let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
     // Only the main thread starts processes, and orphans go to it. Not every kernel has this file.
-    if let Ok(list) = fs::read_to_string(format!("/proc/self/task/{me}/children")) {
-        return list.split_whitespace().filter_map(pid).collect();
+    if let Ok(list) = fs::read_to_string("/proc/thread-self/children") {
+        return list.split_whitespace().filter_map(parse_pid).collect();
     }
-    let child = |entry: io::Result<fs::DirEntry>| {
-        let pid = pid(entry.ok()?.file_name().to_str()?)?;
-        let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
-        (String::from_utf8_lossy(&stat).rsplit(')').next()?.split_whitespace().nth(1)? == me).then_some(pid)
-    };
-    fs::read_dir("/proc").into_iter().flatten().filter_map(child).collect()
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let processes = entries.filter_map(|entry| parse_pid(entry.file_name().to_str()?));
+    processes.filter(|process| relative(*process, PARENT) == Some(getpid())).collect()
+}
+
+/// A process's [`PARENT`] or [`GROUP`]. It has none if that is outside the container.
+fn relative(process: Pid, field: usize) -> Option<Pid> {
+    let stat = fs::read(format!("/proc/{}/stat", process.as_raw_nonzero())).ok()?;
+    parse_pid(String::from_utf8_lossy(&stat).rsplit(')').next()?.split_whitespace().nth(field)?)
+}
+
+fn parse_pid(text: &str) -> Option<Pid> {
+    Pid::from_raw(text.parse().ok().filter(|number| *number > 0)?)
 }
 
 /// Process 1 also inherits what `kubectl exec` leaves behind. That has the orders, which ours never get.

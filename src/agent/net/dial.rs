@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Hello, Socket, Tls, send};
 use crate::agent::run::Agent;
+use crate::protocol::Gang;
 
 /// The agent's own command for looking a name up.
 pub const LOOK_UP: &str = "look-up";
@@ -42,14 +43,14 @@ async fn reach(agent: &Agent, tls: &Tls, host: &str, surest: bool) -> Socket {
         sleep(HEAD_START).await;
     }
     let (began, mut mentioned) = (Instant::now(), !surest);
-    let port = agent.settings.orders.gang.port;
+    let gang @ Gang { port, .. } = &agent.settings.orders.gang;
     loop {
         let (addresses, mut pause) = match host.parse() {
             Ok(address) => (vec![address], Duration::ZERO),
             Err(_) => (look_up(agent, host).await.unwrap_or_default(), Duration::from_secs(1)),
         };
         for address in addresses {
-            match call(tls, address, port, began.elapsed()).await {
+            match call(tls, address, gang, began.elapsed()).await {
                 Ok(socket) => return socket,
                 Err(error) if !mentioned && began.elapsed() > LONG_WAIT => {
                     agent.log.say(format_args!("waiting for replica 0 at {host} port {port}: {error}"));
@@ -65,10 +66,12 @@ async fn reach(agent: &Agent, tls: &Tls, host: &str, surest: bool) -> Socket {
 
 /// One try, on a fresh socket: the kernel would repeat a dropped packet late, and along the same dead path.
 /// Its limits grow with the time waited, in case the leader is merely far away or busy.
-async fn call(tls: &Tls, address: IpAddr, port: u16, waited: Duration) -> io::Result<Socket> {
+async fn call(tls: &Tls, address: IpAddr, gang: &Gang, waited: Duration) -> io::Result<Socket> {
     let to_connect = (waited / 20).clamp(Duration::from_millis(150), Duration::from_secs(1));
-    let stream = timeout(to_connect, TcpStream::connect((address, port))).await??;
-    timeout(waited.clamp(Duration::from_secs(2), Duration::from_secs(20)), tls.connect(stream)).await?
+    let stream = timeout(to_connect, TcpStream::connect((address, gang.port))).await??;
+    // Giving up on a leader that is greeting a crowd would only add to its work.
+    let to_greet = Duration::from_secs(2) + waited.max(Duration::from_millis(20) * gang.replicas);
+    timeout(to_greet.min(Duration::from_secs(25)), tls.connect(stream)).await?
 }
 
 /// Asks in another process: the C library loads the image's name modules, which can crash a static program.
