@@ -143,7 +143,7 @@ mod tests {
     fn fewer_ranks_than_slots_get_a_warning() {
         let spec = |words: &str| format!("command: [mpirun, {words}], replicas: 4");
         assert_warned(&spec("--tag-output, -np, '2', x"), "spec.command", "2 ranks in 4 slots");
-        for words in ["-n, '4', x", "-n, '1', x, ':', -n, '3', y", "python, x.py, -n, '1'"] {
+        for words in ["-n, '4', x", "-n, '1', x, ':', -n, '3', z", "python, x.py, -n, '1'"] {
             assert_eq!(planned(&spec(words)).warnings, []);
         }
     }
