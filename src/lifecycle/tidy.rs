@@ -80,7 +80,7 @@ impl Pass<'_> {
     fn wanted(&self) -> Vec<Held> {
         match (self.step.status.phase, self.plan) {
             (Some(Phase::Succeeded | Phase::Failed | Phase::Suspended), _) => Vec::new(),
-            (Some(Phase::Queued), Ok(plan)) => kueue::held(plan).into_iter().collect(),
+            (Some(Phase::Queued), Ok(plan)) => scheduling::held_in_queue(plan),
             (_, Ok(plan)) => kueue::held(plan).into_iter().chain(scheduling::held_with_pods(plan)).collect(),
             (_, Err(_)) => self.step.status.progress.held.clone(),
         }

@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use super::api::{self, Result};
 use super::{Context, creation};
+use crate::api::HeldKind;
 use crate::lifecycle::Refusal;
 use crate::plan::Plan;
-use crate::render::{Attempt, Pods};
+use crate::render::{self, Attempt, Pods};
 use crate::scheduling::kueue::{self, Admission, Standing, Workload};
 use crate::scheduling::type_of;
 
@@ -34,8 +35,10 @@ pub async fn enqueue(context: &Context, plan: &Plan) -> Result<(), Refusal> {
         Some(class) => read(context, (class.api_version, class.kind), class.name).await?["value"].as_i64(),
         None => None,
     };
-    if let Some(workload) = kueue::workload(plan, &sample_pod(plan)?, priority) {
-        creation::ensure(context, workload).await?;
+    let supporting = render::supporting_objects(plan, 1, None).into_iter();
+    let claims = supporting.filter(|object| object["kind"] == type_of(HeldKind::ClaimTemplate).1);
+    for object in claims.chain(kueue::workload(plan, &sample_pod(plan)?, priority)) {
+        creation::ensure(context, object).await?;
     }
     Ok(())
 }
@@ -71,6 +74,11 @@ fn sample_pod(plan: &Plan) -> Result<Value, Refusal> {
 }
 
 async fn read(context: &Context, kind: (&str, &str), name: &str) -> Result<Value, Refusal> {
-    let read = context.api.read(&api::path(kind, None, name)).await;
-    read.map_err(|error| Refusal::Denied(format!("Waiting for {} {name}: {error}", kind.1)))
+    let why = match context.api.find(&api::path(kind, None, name)).await {
+        Ok(Some(found)) => return Ok(found),
+        Ok(None) => "this cluster has none of that name".into(),
+        Err(error) if error.code() == Some(403) => format!("set the chart's rbac.clusterReads: {error}"),
+        Err(error) => error.to_string(),
+    };
+    Err(Refusal::Denied(format!("Waiting for {} {name}: {why}", kind.1)))
 }

@@ -25,7 +25,9 @@ pub fn pod_group(plan: &Plan, kind: HeldKind) -> Value {
     }
     if kind != HeldKind::CoschedulingGroup {
         let queue = plan.spec.scheduling.as_ref().and_then(|scheduling| scheduling.queue.as_deref());
-        let queue = queue.or((kind == HeldKind::KaiGroup).then_some("default-queue"));
+        // KAI's users name a queue by this label, which it does not read when the group is made for it.
+        let labelled = plan.labels.get("kai.scheduler/queue").map_or("default-queue", String::as_str);
+        let queue = queue.or((kind == HeldKind::KaiGroup).then_some(labelled));
         merge(&mut group["spec"], &json!({"queue": queue, "priorityClassName": plan.pod.priority_class}));
     }
     group

@@ -68,7 +68,8 @@ pub fn workload(plan: &Plan, pod: &Value, priority: Option<i64>) -> Option<Value
     let mut workload = owned(type_of(held.kind), &held.name, &plan.identity);
     workload["metadata"]["labels"]["kueue.x-k8s.io/job-uid"] = json!(plan.identity.uid);
 
-    let mut pod_set = json!({"name": POD_SET, "count": plan.replicas, "template": {"spec": pod["spec"]}});
+    let spec = with_quoted_quantities(&pod["spec"]);
+    let mut pod_set = json!({"name": POD_SET, "count": plan.replicas, "template": {"spec": spec}});
     for demand in ["required", "preferred"] {
         if let Some(level) =
             pod["metadata"]["annotations"].get(format!("kueue.x-k8s.io/podset-{demand}-topology"))
@@ -85,6 +86,22 @@ pub fn workload(plan: &Plan, pod: &Value, priority: Option<i64>) -> Option<Value
         json!({"maximumExecutionTimeSeconds": max_seconds, "priority": priority, "priorityClassRef": class});
     merge(&mut workload["spec"], &optional);
     Some(workload)
+}
+
+/// A pod takes `cpu: 0.5`, but the schema of a Workload takes only whole numbers and strings.
+fn with_quoted_quantities(value: &Value) -> Value {
+    let quoted = |amount: &Value| if amount.is_number() { json!(amount.to_string()) } else { amount.clone() };
+    let field = |(name, value): (&String, &Value)| match (name.as_str(), value) {
+        ("limits" | "requests", Value::Object(amounts)) => {
+            (name.clone(), amounts.iter().map(|(name, amount)| (name.clone(), quoted(amount))).collect())
+        }
+        _ => (name.clone(), with_quoted_quantities(value)),
+    };
+    match value {
+        Value::Object(fields) => fields.iter().map(field).collect(),
+        Value::Array(items) => items.iter().map(with_quoted_quantities).collect(),
+        scalar => scalar.clone(),
+    }
 }
 
 impl Workload {

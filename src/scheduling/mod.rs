@@ -24,10 +24,19 @@ pub fn type_of(kind: HeldKind) -> (&'static str, &'static str) {
 pub fn held_with_pods(plan: &Plan) -> Vec<Held> {
     let identity = &plan.identity;
     let service = (plan.agent && plan.replicas > 1).then(|| (HeldKind::Service, identity.leader_service()));
-    let claim = matches!(plan.devices.request, Request::Claim(_))
-        .then(|| (HeldKind::ClaimTemplate, identity.of_run()));
     let group = gang::kind(plan.gang).map(|kind| (kind, identity.of_run()));
-    [service, claim, group].into_iter().flatten().map(|(kind, name)| Held { kind, name }).collect()
+    let others = [service, group].into_iter().flatten().map(|(kind, name)| Held { kind, name });
+    claim_template(plan).into_iter().chain(others).collect()
+}
+
+/// What must exist while a job waits for Kueue, which counts a claim's devices from its template.
+pub fn held_in_queue(plan: &Plan) -> Vec<Held> {
+    kueue::held(plan).into_iter().chain(claim_template(plan)).collect()
+}
+
+fn claim_template(plan: &Plan) -> Option<Held> {
+    matches!(plan.devices.request, Request::Claim(_))
+        .then(|| Held { kind: HeldKind::ClaimTemplate, name: plan.identity.of_run() })
 }
 
 /// The start of an object that belongs to a job.
