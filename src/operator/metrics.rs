@@ -14,7 +14,7 @@ use super::job::StoredJob;
 use super::lock;
 use crate::api::Phase::{self, *};
 use crate::api::TrainingJobStatus;
-use crate::lifecycle::{new_failures, seconds};
+use crate::lifecycle::{Seconds, new_failures, seconds};
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -100,10 +100,9 @@ impl Metrics {
         else {
             return;
         };
-        let (histogram, since) = match new.failures.last() {
-            _ if old.start_time.is_none() => (&self.start, seconds(&old.progress.active_time)),
-            Some(failure) if old.phase != Some(Starting) => (&self.recovery, seconds(&failure.time)),
-            _ => return,
+        let (histogram, since) = match old.start_time {
+            None => (&self.start, seconds(&old.progress.active_time)),
+            Some(_) => (&self.recovery, down_since(old, new)),
         };
         if let Some(since) = since {
             histogram.observe((started - since).max(0) as f64);
@@ -135,5 +134,57 @@ impl Metrics {
                 devices(family).inc_by(count.parse().unwrap_or(0));
             }
         }
+    }
+}
+
+/// When the failure came that the ranks have now recovered from, if a failure is what stopped them.
+fn down_since(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Seconds> {
+    let failed = seconds(&new.failures.last()?.time)?;
+    // A restart on request leaves no record, so the last one may be of a failure long past.
+    let stopped = match old.phase? {
+        Running => seconds(&old.progress.running_time)?,
+        Restarting => old.conditions.iter().map(|held| held.last_transition_time.0.as_second()).min()?,
+        _ => return None,
+    };
+    (failed >= stopped).then_some(failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn at(minute: u32) -> String {
+        format!("2030-01-01T00:{minute:02}:00Z")
+    }
+
+    /// The seconds of recovery counted for a job that failed at minute 10 and runs again from minute 12.
+    fn recovery(phase: &str, since: u32) -> String {
+        let status = |fields: Value| serde_json::from_value::<TrainingJobStatus>(fields).unwrap();
+        let condition = json!({"type": "Ready", "status": "", "reason": "", "message": "", "lastTransitionTime": at(since)});
+        let old = status(json!({
+            "phase": phase, "startTime": at(0), "conditions": [condition],
+            "progress": {"starts": 1, "runningTime": (phase == "Running").then(|| at(since))},
+        }));
+        let new = status(json!({
+            "phase": "Running", "failures": [{"time": at(10), "reason": "Error", "charged": true}],
+            "progress": {"starts": 2, "runningTime": at(12)},
+        }));
+        let metrics = Metrics::new();
+        metrics.saved(&old, &new);
+        let text = metrics.encode();
+        text.lines()
+            .find_map(|line| line.strip_prefix("muster_recovery_duration_seconds_sum "))
+            .unwrap()
+            .into()
+    }
+
+    #[test]
+    fn only_a_restart_after_a_failure_is_a_recovery() {
+        assert_eq!(recovery("Running", 0), "120.0", "in place");
+        assert_eq!(recovery("Restarting", 10), "120.0", "with new pods");
+        assert_eq!(recovery("Restarting", 11), "0.0", "on request");
+        assert_eq!(recovery("Starting", 10), "0.0", "after a wait in the queue");
     }
 }
