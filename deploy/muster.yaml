@@ -1096,7 +1096,10 @@ rules:
     resources: [trainingjobs]
     verbs: [get, list, watch, delete]
   - apiGroups: [muster.dev]
-    resources: [trainingjobs/status, trainingjobs/finalizers]
+    resources: [trainingjobs/status]
+    verbs: [patch]
+  - apiGroups: [muster.dev]
+    resources: [trainingjobs/finalizers]
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]
@@ -1109,7 +1112,7 @@ rules:
     verbs: [create]
   - apiGroups: [events.k8s.io]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]
     verbs: [create, delete]
@@ -1214,7 +1217,11 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, create, update]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [muster]
+    verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -1293,6 +1300,8 @@ spec:
             - --listen-port=8080
             - --log-format=text
           env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: RUST_LOG
               value: "info"
           ports:

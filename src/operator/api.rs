@@ -98,6 +98,22 @@ impl Api {
         self.send(Method::PUT, &format!("{path}?fieldManager=muster"), object.to_string().into()).await
     }
 
+    /// Replaces the status, if the object is still at `version`. A PUT that left out the labels and annotations
+    /// would take them from their owner, whose server-side apply could then never remove one.
+    pub async fn set_status<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        version: Option<&str>,
+        status: &impl serde::Serialize,
+    ) -> Result<T> {
+        let patch = serde_json::json!([
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
+            {"op": "add", "path": "/status", "value": status},
+        ]);
+        self.send(Method::PATCH, &format!("{path}/status?fieldManager=muster"), patch.to_string().into())
+            .await
+    }
+
     pub async fn patch<T: DeserializeOwned>(&self, path: &str, patch: &Value) -> Result<Option<T>> {
         unless_missing(
             self.send(Method::PATCH, &format!("{path}?fieldManager=muster"), patch.to_string().into()).await,
@@ -114,8 +130,11 @@ impl Api {
     }
 
     async fn send<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> Result<T> {
-        let format =
-            if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let format = match (&method, body.first()) {
+            (&Method::PATCH, Some(b'[')) => "application/json-patch+json",
+            (&Method::PATCH, _) => "application/merge-patch+json",
+            _ => "application/json",
+        };
         let request =
             http::Request::builder().method(method).uri(path).header(http::header::CONTENT_TYPE, format);
         let request = request.body(body).map_err(Error::other)?;

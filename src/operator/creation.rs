@@ -79,7 +79,8 @@ pub async fn ensure(context: &Context, object: Value) -> Result<Option<String>, 
         api::collection_of(&object),
         object["metadata"]["name"].as_str().unwrap_or_default()
     );
-    let (api_version, selector) = (object["apiVersion"].clone(), object["spec"]["selector"].clone());
+    let api_version = object["apiVersion"].as_str().unwrap_or_default().to_owned();
+    let selector = object["spec"]["selector"].clone();
     let made: api::Result<Option<Value>> = match context.api.create(object).await {
         Err(error) if exists(&error) && kind == "Service" => {
             context.api.patch(&path, &json!({"spec": {"selector": selector}})).await

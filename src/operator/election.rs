@@ -26,9 +26,10 @@ pub struct Election {
 
 impl Election {
     pub fn new(client: kube::Client, name: &str) -> Self {
-        // A restarted container keeps its pod's name, and may take its own Lease back at once.
+        // A restarted container keeps its pod's name, and may take its own Lease back at once. A host's name
+        // would not do: two operators can share it, and both would lead.
         let identity =
-            std::env::var("HOSTNAME").unwrap_or_else(|_| format!("muster-{:x}", fastrand::u64(..)));
+            std::env::var("POD_NAME").unwrap_or_else(|_| format!("muster-{:x}", fastrand::u64(..)));
         Self { api: kube::Api::default_namespaced(client), name: name.into(), identity, seen: None }
     }
 
@@ -67,9 +68,15 @@ impl Election {
     /// Lets a standby take over without waiting. If this fails, it waits.
     pub async fn resign(self) {
         let release = async {
-            let mut lease = self.api.get(&self.name).await.ok()?;
-            lease.spec.as_mut()?.holder_identity.take_if(|holder| *holder == self.identity)?;
-            self.api.replace(&self.name, &PostParams::default(), &lease).await.ok()
+            loop {
+                let mut lease = self.api.get(&self.name).await.ok()?;
+                lease.spec.as_mut()?.holder_identity.take_if(|holder| *holder == self.identity)?;
+                match self.api.replace(&self.name, &PostParams::default(), &lease).await {
+                    // The last renewal was still on its way.
+                    Err(kube::Error::Api(status)) if status.is_conflict() => {}
+                    result => return result.ok(),
+                }
+            }
         };
         let _ = timeout(REQUEST_DEADLINE, release).await;
     }
@@ -82,16 +89,19 @@ impl Election {
             Some(unchanged) => self.seen.insert(unchanged),
             None => self.seen.insert((lease.clone(), Instant::now())),
         };
-        let Some(spec) = claimed(lease.spec.take().unwrap_or_default(), &self.identity, since.elapsed())
-        else {
-            return Ok(false);
-        };
+        let before = lease.spec.take().unwrap_or_default();
+        let rival =
+            before.holder_identity.clone().filter(|holder| !["", &self.identity].contains(&&**holder));
+        let Some(spec) = claimed(before, &self.identity, since.elapsed()) else { return Ok(false) };
         (lease.metadata.name, lease.spec) = (Some(self.name.clone()), Some(spec));
         let params = PostParams::default();
         match found {
             Some(_) => timeout(REQUEST_DEADLINE, self.api.replace(&self.name, &params, &lease)).await??,
             None => timeout(REQUEST_DEADLINE, self.api.create(&params, &lease)).await??,
         };
+        if let Some(holder) = rival {
+            tracing::warn!(holder, "took the lease from a holder that had gone silent");
+        }
         Ok(true)
     }
 }

@@ -134,11 +134,11 @@ async fn control(api: Api, site: Site, namespaces: &[String], metrics: Arc<Metri
 
     let (pods_listed, pods) = watch::pods(&context, &scopes);
     let reconcile = async {
-        // With an empty index, every gang would look lost.
-        pods_listed.await;
+        let _ = future::select_all(pods_listed.clone()).await;
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "watching TrainingJobs");
         ready.store(true, Ordering::Relaxed);
-        let passes = Controller::for_stream(watch::jobs(&context, &scopes, writer), context.jobs.clone())
+        let jobs = watch::jobs(&context, &scopes, pods_listed, writer);
+        let passes = Controller::for_stream(jobs, context.jobs.clone())
             .with_config(controller::Config::default().concurrency(CONCURRENT_JOBS))
             .reconcile_on(triggered)
             .run(reconcile::reconcile, reconcile::retry, context.clone());
@@ -165,7 +165,7 @@ fn start_logging(format: LogFormat) {
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_ansi(false);
     match format {
         LogFormat::Text => log.init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
+        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
     }
 }
 

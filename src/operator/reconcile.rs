@@ -8,11 +8,10 @@ use k8s_openapi::jiff::Timestamp;
 use kube::core::ObjectList;
 use kube::runtime::controller::Action as Next;
 use kube::runtime::reflector::Lookup;
-use serde_json::json;
 use tracing::Instrument;
 
 use super::api::{self, Error, Result};
-use super::job::{self, StoredJob};
+use super::job::StoredJob;
 use super::pod::{self, StoredPod};
 use super::view::is_later;
 use super::{Context, Key, actions, jittered, lock, queue};
@@ -39,7 +38,7 @@ pub async fn reconcile(job: Arc<StoredJob>, context: Arc<Context>) -> Result<Nex
     let (key, began) = (job.to_object_ref(()), Instant::now());
     let mut memo = lock(&context.memos).remove(&key).unwrap_or_default();
     memo.written.take_if(|written| !is_later(version(written), version(&job)));
-    let span = tracing::info_span!(parent: None, "job", namespace = key.namespace, name = key.name);
+    let span = tracing::info_span!(parent: None, "pass", namespace = key.namespace, job = key.name);
     let mut pass =
         Pass { context: &context, key, job: memo.written.clone().unwrap_or(job), memo, current: false };
     let result = pass.run().instrument(span.clone()).await;
@@ -152,14 +151,7 @@ impl Pass<'_> {
             Some((_, pause)) => MAX_PAUSE.min(pause * 2),
             None => Duration::from_secs(1),
         };
-        let metadata = &self.job.metadata;
-        let body = json!({
-            "apiVersion": job::KIND.0,
-            "kind": job::KIND.1,
-            "metadata": {"name": metadata.name, "uid": metadata.uid, "resourceVersion": metadata.resource_version},
-            "status": new,
-        });
-        self.job = Arc::new(self.context.api.replace(&(self.job.path() + "/status"), &body).await?);
+        self.job = Arc::new(self.context.api.set_status(&self.job.path(), version(&self.job), new).await?);
         (self.memo.written, self.memo.quiet) =
             (Some(self.job.clone()), Some((Instant::now() + pause, pause)));
         self.current = true;

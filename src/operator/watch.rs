@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-use futures::future::{self, FutureExt};
+use futures::future::{self, FutureExt, Shared};
 use futures::stream::{self, BoxStream, StreamExt};
 use kube::Resource;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
@@ -26,6 +26,9 @@ const PAGE_SIZE: u32 = 250;
 /// A namespace, or all of them.
 pub type Scope = Option<String>;
 
+/// Ends when a scope's pods have first been listed.
+pub type Listed = Shared<oneshot::Receiver<()>>;
+
 pub fn scopes(namespaces: &[String]) -> Vec<Scope> {
     let distinct: HashSet<_> = namespaces.iter().cloned().map(Some).collect();
     if distinct.is_empty() { vec![None] } else { distinct.into_iter().collect() }
@@ -43,12 +46,21 @@ where
     let path = api.resource_url().to_owned();
     let events = watcher(api, watcher::Config::default().labels(labels).page_size(PAGE_SIZE));
     let pause_on_error = move |event: watcher::Result<_>| {
-        let event = event.inspect_err(|error| tracing::warn!(%error, path, "cannot watch")).ok();
-        async move {
-            if event.is_none() {
-                tokio::time::sleep(jittered(Duration::from_secs(5))).await;
+        let pause = event.as_ref().err().map(|error| match error {
+            watcher::Error::WatchError(status) if status.code == 410 => {
+                tracing::info!(path, "the watch has expired; listing again");
+                Duration::from_millis(200)
             }
-            event
+            _ => {
+                tracing::warn!(%error, path, "cannot watch");
+                Duration::from_secs(5)
+            }
+        });
+        async move {
+            if let Some(pause) = pause {
+                tokio::time::sleep(jittered(pause)).await;
+            }
+            event.ok()
         }
     };
     events.filter_map(pause_on_error).boxed()
@@ -69,14 +81,18 @@ fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
 pub fn jobs(
     context: &Arc<Context>,
     scopes: &[Scope],
+    pods_listed: Vec<Listed>,
     mut writer: Writer<StoredJob>,
 ) -> BoxStream<'static, watcher::Result<StoredJob>> {
     // Each job stands alone, so there is no need to wait for the whole list.
     writer.apply_watcher_event(&Event::Init);
     writer.apply_watcher_event(&Event::InitDone);
     let context = context.clone();
-    let watches =
-        scopes.iter().map(|scope| events(api(&context, scope), "").zip(stream::repeat(scope.clone())));
+    // With an empty index, every gang would look lost. A namespace that cannot be listed holds up only itself.
+    let watches = scopes.iter().zip(pods_listed).map(|(scope, listed)| {
+        let jobs = events(api(&context, scope), "");
+        listed.map(|_| jobs).flatten_stream().zip(stream::repeat(scope.clone()))
+    });
     let mut unlisted = HashSet::new();
     let changes = stream::select_all(watches).filter_map(move |(event, scope): (Event<StoredJob>, _)| {
         let mut deleted = Vec::new();
@@ -112,17 +128,14 @@ pub fn jobs(
     changes.boxed()
 }
 
-/// A future that ends when the pods have first been listed, and one that keeps the index fresh for ever.
-pub fn pods<'a>(
-    context: &'a Context,
-    scopes: &'a [Scope],
-) -> (impl Future<Output = ()>, impl Future<Output = ()> + 'a) {
+/// When each scope has been listed, and a future that keeps the index fresh for ever.
+pub fn pods<'a>(context: &'a Context, scopes: &'a [Scope]) -> (Vec<Listed>, impl Future<Output = ()> + 'a) {
     let each = scopes.iter().map(|scope| {
         let (listed, when_listed) = oneshot::channel();
-        (when_listed, index_pods(context, scope, listed))
+        (when_listed.shared(), index_pods(context, scope, listed))
     });
     let (listed, watches): (Vec<_>, Vec<_>) = each.unzip();
-    (future::join_all(listed).map(drop), future::join_all(watches).map(drop))
+    (listed, future::join_all(watches).map(drop))
 }
 
 async fn index_pods(context: &Context, scope: &Scope, listed: oneshot::Sender<()>) {

@@ -50,6 +50,8 @@ spec:
             - --watch-namespace={{ . }}
             {{- end }}
           env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: RUST_LOG
               value: {{ quote .Values.log.level }}
           ports:

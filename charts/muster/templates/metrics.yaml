@@ -31,6 +31,4 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ .Values.metrics.serviceMonitor.interval }}
-      # A series' namespace is the job's, not the operator's.
-      honorLabels: true
 {{- end }}
