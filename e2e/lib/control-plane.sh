@@ -24,6 +24,7 @@ omitStages: [RequestReceived]
 rules:
 - {level: None, users: [system, "system:apiserver"]}
 - {level: Metadata, verbs: [create, update, patch, delete, deletecollection]}
+- {level: Metadata, verbs: [list, watch], userGroups: ["system:serviceaccounts"]}
 END
   write_corefile 30
   : >controller-manager.flags
@@ -108,7 +109,12 @@ controller_limits() {
   await k get configmap kube-root-ca.crt --namespace kube-public
 }
 
+listings() {
+  jq -r --arg user "$1" 'select(.user.username == $user and (.verb | IN("list", "watch"))) | .requestURI' "$STATE/audit.jsonl"
+}
+
 writes() {
-  jq -c --arg user "$1" 'select(.user.username == $user) | {time: .stageTimestamp, verb, code: .responseStatus.code}
+  jq -c --arg user "$1" 'select(.user.username == $user and (.verb | IN("list", "watch") | not))
+    | {time: .stageTimestamp, verb, code: .responseStatus.code}
     + (.objectRef // {} | {namespace, resource, subresource, name})' "$STATE/audit.jsonl"
 }

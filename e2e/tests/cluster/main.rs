@@ -6,11 +6,21 @@
 mod support;
 
 mod agreement;
+mod chart;
 mod commands;
 mod ending;
+mod gangs;
+mod gated;
+mod gitops;
 mod harness;
+mod operator;
+mod queues;
 mod recovery;
 mod refusals;
+mod release;
+mod security;
 mod starting;
+mod third_party;
 mod training;
+mod updates;
 mod values;
