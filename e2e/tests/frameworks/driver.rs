@@ -47,3 +47,45 @@ fn ssh_reaches_every_replica_and_the_job_ends_as_the_driver_does() {
     assert_eq!(job.printed("heard "), ["hello in script-0", "hello in script-1"]);
     wait_until("both pods to end", || job.pods().iter().all(|pod| pod["status"]["phase"] == "Failed"));
 }
+
+/// Calls replica 1's agent as a caller who does not belong, and last as one who does. Then it starts MPI.
+const CALLERS: &str = r#"
+import contextlib, hashlib, json, os, socket, ssl, subprocess, urllib.request
+leader, member = os.environ['POPRUN_HOSTS'].split(',')
+gang = urllib.request.urlopen(f'http://{leader}:29391/status').headers['muster-gang']
+agent = member, 29390
+
+def call(name, folder):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname = False
+    tls.load_verify_locations('/muster/given/tls.crt')
+    tls._set_alpn_protocols(b'\x20' + hashlib.sha256(gang.encode()).digest())
+    if folder:
+        tls.load_cert_chain(f'{folder}/tls.crt', f'{folder}/tls.key')
+    hello = json.dumps({'Shell': {'restarts': 0, 'line': f'echo {name} >> ran', 'driver_env': {}}}).encode()
+    with contextlib.suppress(OSError), tls.wrap_socket(socket.create_connection(agent)) as stream:
+        stream.sendall(len(hello).to_bytes(4) + hello)
+        stream.recv(1)
+
+silent, garbage = socket.create_connection(agent), socket.create_connection(agent)
+garbage.sendall(b'echo garbage >> ran\n' * 50)
+call('keyless', None)
+call('other', '.')
+call('own', '/muster/given')
+subprocess.run(['mpirun', 'python', 'all_reduce.py'], check=True)
+"#;
+
+#[test]
+fn only_the_jobs_own_key_runs_a_command_and_the_job_carries_on() {
+    let test = Test::start();
+    test.write("callers.py", CALLERS);
+    test.write("all_reduce.py", include_str!("../../../examples/all_reduce.py"));
+    let driver = test.share(Manifest::example("driver").with("launcher: {type: Driver}"), "/workspace");
+    let other = driver.clone().named("other").with("command: [sh, -c, 'cp /muster/given/tls.* .']");
+    test.submit(other).succeeds();
+    let job =
+        test.submit(driver.with("command: [python, callers.py]").environment("openmpi5").across_nodes());
+
+    assert_summed(&job);
+    assert_eq!(std::fs::read_to_string(test.folder.join("ran")).unwrap(), "own\n");
+}
