@@ -44,10 +44,17 @@ pub struct Command {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ResolveError {
-    #[error("{}", .0.detail().map_or_else(|| .0.to_string(), str::to_owned))]
-    Template(#[from] Error),
+    #[error("{0}")]
+    Template(String),
     #[error("$(NAME) references expand to more than {} KiB, which no process can be given", MAX_EXPANDED >> 10)]
     TooLong,
+}
+
+/// Keeps the reason alone: the template's name and line mean nothing to a user.
+impl From<Error> for ResolveError {
+    fn from(error: Error) -> Self {
+        Self::Template(error.detail().map_or_else(|| error.to_string(), str::to_owned))
+    }
 }
 
 /// Linux's limit on one argument or variable.

@@ -11,6 +11,8 @@ pub const NEURON: &str = "aws.amazon.com/neuron";
 pub const GAUDI: &str = "habana.ai/gaudi";
 const RANK_TABLE: &str = "/muster/hccl.json";
 const DEVICE_ANNOTATION: &str = "ascend.kubectl.kubernetes.io/ascend-910-configuration";
+/// Seconds for the annotation to appear.
+const LONGEST_WAIT: u32 = 120;
 
 struct Model {
     name: &'static str,
@@ -28,14 +30,14 @@ const MODELS: [Model; 5] = [
         name: "Ascend910",
         resource: "huawei.com/Ascend910",
         counts: &[1, 2, 4, 8],
-        servers: &["module"],
+        servers: &["module", "half", "card"],
         ring: Some("ascend-910"),
     },
     Model {
         name: "Ascend910B",
         resource: "huawei.com/Ascend910",
         counts: &[1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16],
-        servers: &["module-910b-8", "module-910b-16"],
+        servers: &["module-910b-8", "module-910b-16", "card-910b-2"],
         ring: Some("ascend-910b"),
     },
     Model {
@@ -184,7 +186,10 @@ fn rank_table(given: &Given, model: &Model, devices: &mut Devices, findings: &mu
         include_str!("rank_table.json.jinja")
     );
     devices.files.push(File { path: Text::path(RANK_TABLE), content: Text::Template(template) });
-    devices.share = Some(Share { annotation: DEVICE_ANNOTATION.into(), wait_seconds: 120 });
+    // Well inside the start timeout, whose message could not name the annotation.
+    let start_timeout = given.spec.failure_policy.as_ref().and_then(|policy| policy.start_timeout_seconds);
+    let wait_seconds = start_timeout.map_or(LONGEST_WAIT, |seconds| (seconds / 10).clamp(5, LONGEST_WAIT));
+    devices.share = Some(Share { annotation: DEVICE_ANNOTATION.into(), wait_seconds });
     devices.env.text("RANK_TABLE_FILE", Text::path(RANK_TABLE));
     devices.env.suggest("HCCL_CONNECT_TIMEOUT", Text::literal(600));
 }

@@ -41,6 +41,10 @@ pub fn arguments(all: &Hyperparameters, spec: &TrainingJobSpec, findings: &mut F
             _ => Ok(flag(key, word(value), style)),
         };
         match spelt {
+            // Hydra reads one unbroken run of overrides, so its own flags must come before them all.
+            Ok(spelt) if style == Style::Hydra && format.switches.contains(key) => {
+                drop(words.splice(..0, spelt))
+            }
             Ok(spelt) => words.extend(spelt),
             Err(message) => findings.refuse(field, message),
         }
@@ -119,6 +123,7 @@ mod tests {
             ("l: [a, -b]", "lists: Repeat", "--l a --l=-b"),
             ("l: [[1], [2]]", "lists: Words", "--l [[1],[2]]"),
             ("+l: [{a: 1}, x], e: {}", "style: Hydra", "+l=[{a:1},'x'] e={}"),
+            ("a: 1, multirun: true, z: 2", "style: Hydra, switches: [multirun]", "--multirun a=1 z=2"),
             ("a: true, b: false, c: 1", "switches: [a, b], omit: [c]", "--a"),
         ] {
             assert_eq!(

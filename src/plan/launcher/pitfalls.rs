@@ -10,11 +10,22 @@ const TORCHRUN_SWITCHES: [&str; 7] =
 const TORCHRUN_OPTIONS: &str = "help nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf standalone \
     max-restarts monitor-interval start-method event-log-handler role module no-python run-path log-dir redirects tee \
     local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters node-rank master-addr master-port local-addr \
-    logs-specs numa-binding signals-to-handle virtual-local-rank";
+    logs-specs numa-binding signals-to-handle shutdown-timeout virtual-local-rank";
 
-const ACCELERATE_WORDS: &str = "--multi_gpu --num_machines $(MUSTER_REPLICAS) --machine_rank $(NODE_RANK) \
-    --num_processes $(MUSTER_PROCESSES) --main_process_ip $(MASTER_ADDR) --main_process_port $(MASTER_PORT)";
-const DEEPSPEED_WORDS: [(&str, &str); 4] = [
+/// Options and the values that muster has for them.
+type Wiring = [(&'static str, &'static str)];
+
+const ACCELERATE_WIRING: &Wiring = &[
+    ("--num_machines", "$(MUSTER_REPLICAS)"),
+    ("--machine_rank", "$(NODE_RANK)"),
+    ("--num_processes", "$(MUSTER_PROCESSES)"),
+    ("--main_process_ip", "$(MASTER_ADDR)"),
+    ("--main_process_port", "$(MASTER_PORT)"),
+];
+/// accelerate allows only one of these, and any of them overrides a config file's choice.
+const ACCELERATE_MODES: [&str; 6] =
+    ["--multi_gpu", "--use_deepspeed", "--use_fsdp", "--use_megatron_lm", "--tpu", "--config_file"];
+const DEEPSPEED_WIRING: &Wiring = &[
     ("--hostfile", "$(MUSTER_HOSTFILE)"),
     ("--node_rank", "$(NODE_RANK)"),
     ("--master_addr", "$(MASTER_ADDR)"),
@@ -147,40 +158,79 @@ fn confuses_torchrun(key: &str) -> bool {
 
 fn accelerate(request: &Request, words: &Words, findings: &mut Findings) {
     let Request { devices, shape, port, .. } = request;
-    if shape.processes == 1 || words.has(&["--num_processes"]) {
+    if shape.processes == 1 || devices.family == AcceleratorType::TPU {
         return;
     }
-    let fix = format!("add `{ACCELERATE_WORDS}`");
+    check_own_rank(request, words, "--machine_rank", findings);
+    let has_mode = words.has(&ACCELERATE_MODES);
+    let mut fix = missing(ACCELERATE_WIRING, |option| words.has(&[option]));
+    let on_cpu = devices.family == AcceleratorType::CPU;
+    if !has_mode {
+        fix.insert(0, "--multi_gpu".into());
+    }
+    let add = format!("before the script's name, add `{}`", fix.join(" "));
+    let spans_pods =
+        ["--num_machines", "--machine_rank", "--main_process_ip"].iter().all(|option| words.has(&[option]));
+
     if words.has(&["--config_file"]) {
         if devices.replicas > 1 && !words.has(&["--machine_rank"]) {
             findings
-                .warn("spec.command", format!("one config file cannot give each pod its own rank: {fix}"));
+                .warn("spec.command", format!("one config file cannot give each pod its own rank: {add}"));
         }
-    } else if devices.family == AcceleratorType::CPU {
+    } else if words.has(&["--cpu"]) {
+        if shape.slots > 1 {
+            let message = format!("with --cpu, accelerate starts one process in a pod: remove it and, {add}");
+            findings.refuse("spec.command", message);
+        }
+    } else if on_cpu && !(has_mode && words.has(&["--num_processes"])) {
         findings.refuse(
             "spec.command",
-            format!("on the CPU, `accelerate launch` trains independent copies: {fix}"),
+            format!("on the CPU, `accelerate launch` trains independent copies: {add}"),
         );
+    } else if devices.replicas > 1 && words.has(&["--num_processes", "--num_machines"]) && !spans_pods {
+        findings.refuse("spec.command", format!("accelerate is told only part of the gang's shape: {add}"));
     } else if *port != 29500 && !words.has(&["--main_process_port"]) {
         findings
-            .warn("spec.launcher.port", "accelerate ignores it: add `--main_process_port $(MASTER_PORT)`");
+            .warn("spec.launcher.port", "accelerate ignores it: add `--main_process_port=$(MASTER_PORT)`");
     }
 }
 
 fn deepspeed(request: &Request, words: &Words, findings: &mut Findings) {
-    let has = |option: &str| words.has(&[option]) || (option == "--hostfile" && words.has(&["-H"]));
+    let has = |option: &str| {
+        words.has(&[option])
+            || (option == "--hostfile" && (words.has(&["-H"]) || request.pod.mounts_over("/job/hostfile")))
+    };
     let per_pod = has("--no_ssh");
-    if !per_pod && (has("--hostfile") || request.pod.mounts_over("/job/hostfile")) {
+    if !per_pod && has("--hostfile") {
         return;
     }
-    let missing = DEEPSPEED_WORDS.iter().filter(|(option, _)| !has(option));
-    let mut fix: Vec<_> = missing.map(|(option, value)| format!("{option} {value}")).collect();
-    fix.extend((!per_pod).then(|| "--no_ssh".into()));
+    check_own_rank(request, words, "--node_rank", findings);
+    let mut fix = Vec::from_iter((!per_pod).then(|| "--no_ssh".to_owned()));
+    fix.extend(missing(DEEPSPEED_WIRING, has));
     if !fix.is_empty() {
-        findings.refuse(
-            "spec.command",
-            format!("deepspeed would train in one pod only: add `{}`", fix.join(" ")),
+        let message = format!(
+            "deepspeed would train in one pod only: before the script's name, add `{}`",
+            fix.join(" ")
         );
+        findings.refuse("spec.command", message);
+    }
+}
+
+/// The words for the options that a command lacks.
+fn missing(wiring: &Wiring, has: impl Fn(&str) -> bool) -> Vec<String> {
+    wiring
+        .iter()
+        .filter(|(option, _)| !has(option))
+        .map(|(option, value)| format!("{option}={value}"))
+        .collect()
+}
+
+/// Every pod runs the same command, so a number here makes them all one node.
+fn check_own_rank(request: &Request, words: &Words, option: &str, findings: &mut Findings) {
+    let fixed = option_value(&words.rest, option).is_some_and(|rank| rank.parse::<u32>().is_ok());
+    if fixed && request.devices.replicas > 1 {
+        let message = format!("every pod would claim the same rank, and hang: write `{option}=$(NODE_RANK)`");
+        findings.refuse("spec.command", message);
     }
 }
 
@@ -199,9 +249,14 @@ mod tests {
             ("python -m torch.distributed.run --rdzv_endpoint localhost:0 x.py", "loopback"),
             ("torchrun --nnodes=1 x.py", "other than 2"),
             ("torchrun --node_rank 0 x.py", "--node-rank"),
-            ("accelerate launch x.py", "--num_processes $(MUSTER_PROCESSES)"),
-            ("deepspeed x.py", "--hostfile $(MUSTER_HOSTFILE)"),
-            ("deepspeed --no_ssh --hostfile f x.py", "add `--node_rank $(NODE_RANK)"),
+            ("accelerate launch x.py", "add `--multi_gpu --num_machines=$(MUSTER_REPLICAS)"),
+            ("accelerate launch --num_processes 2 x.py", "independent copies"),
+            ("accelerate launch --use_fsdp x.py", "add `--num_machines="),
+            ("accelerate launch --multi_gpu --num_processes 2 x.py", "only part"),
+            ("accelerate launch --config_file f --machine_rank 0 x.py", "--machine_rank=$(NODE_RANK)"),
+            ("deepspeed x.py", "--hostfile=$(MUSTER_HOSTFILE)"),
+            ("deepspeed --no_ssh --hostfile f x.py", "add `--node_rank=$(NODE_RANK)"),
+            ("deepspeed --no_ssh --node_rank 0 x.py", "the same rank"),
             ("horovodrun -np 2 python x.py", "--hostfile"),
             ("poprun python x.py", "--host $(POPRUN_HOSTS)"),
         ] {
@@ -212,7 +267,10 @@ mod tests {
     #[test]
     fn the_suggested_words_and_the_scripts_own_flags_pass() {
         for command in [
-            &format!("accelerate launch {} x.py", super::ACCELERATE_WORDS),
+            &format!(
+                "accelerate launch --multi_gpu {} x.py",
+                super::missing(super::ACCELERATE_WIRING, |_| false).join(" ")
+            ),
             "deepspeed --hostfile $(MUSTER_HOSTFILE) x.py",
             "torchrun --nnodes 2 --node-rank $(NODE_RANK) x.py --standalone",
         ] {
@@ -253,6 +311,12 @@ mod tests {
             "replicas: 2, command: [sh, -c, torchrun --standalone x.py]",
             "spec.command",
             "--standalone",
+        );
+        // --multi_gpu would replace the file's FSDP or DeepSpeed with plain DDP.
+        assert_warned(
+            &spec("accelerate launch --config_file f x.py"),
+            "spec.command",
+            "add `--num_machines=",
         );
         assert_warned(&spec("torchrun --nproc_per_node=8 x.py"), "spec.command", "processesPerReplica");
         let codes = format!("{}, failurePolicy: {{fatalExitCodes: [2]}}", spec("torchrun x.py"));

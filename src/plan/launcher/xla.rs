@@ -2,7 +2,7 @@
 
 use super::command::{self, Program, Words, python_script_index};
 use super::{Findings, Recipe, Request, pytorch};
-use crate::api::AcceleratorType;
+use crate::api::{AcceleratorType, Vendor};
 use crate::protocol::{Start, Text};
 
 pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
@@ -25,12 +25,6 @@ pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
         AcceleratorType::CPU => {
             env.set("PJRT_DEVICE", "CPU");
             env.set("CPU_NUM_DEVICES", shape.slots);
-            if devices.replicas > 1 {
-                findings.refuse(
-                    "spec.replicas",
-                    "on the CPU, torch_xla would train a copy in each pod: set it to 1",
-                );
-            }
         }
         AcceleratorType::GPU => {
             env.set("PJRT_DEVICE", "CUDA");
@@ -38,18 +32,46 @@ pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
         }
         AcceleratorType::TPU => {
             env.set("PJRT_DEVICE", "TPU");
-            if ![1, devices.count].contains(&shape.slots) {
-                let message = format!("torch_xla spawns on one chip or on all: set 1 or {}", devices.count);
-                findings.refuse("spec.launcher.processesPerReplica", message);
+        }
+        AcceleratorType::NPU if is_neuron(request) => env.set("NEURONCORE_NUM_DEVICES", shape.slots),
+        AcceleratorType::NPU | AcceleratorType::IPU => {
+            if request.spec.env.iter().all(|given| given.name != "PJRT_DEVICE") {
+                let message =
+                    "torch_xla does not know this device, and may train on the CPU: set PJRT_DEVICE in env";
+                findings.warn("spec.launcher.type", message);
             }
         }
-        AcceleratorType::NPU | AcceleratorType::IPU => env.set("NEURONCORE_NUM_DEVICES", shape.slots),
     }
+    check_shape(request, findings);
     // The runtime's process 0 serves the store, and need not be on worker 0.
     if devices.slice_size.is_some() {
         env.remove("MASTER_ADDR");
     }
     Recipe { start: Start::EachReplica, command, env, ..Recipe::default() }
+}
+
+fn is_neuron(request: &Request) -> bool {
+    request.spec.accelerator.as_ref().is_some_and(|accelerator| accelerator.vendor == Some(Vendor::AWS))
+}
+
+/// Only a TPU's runtime joins the processes of several hosts, and only when it is given all their chips.
+fn check_shape(Request { devices, shape, .. }: &Request, findings: &mut Findings) {
+    let (field, message) = match (devices.family == AcceleratorType::TPU, devices.replicas > 1) {
+        (false, true) => (
+            "spec.replicas",
+            "off a TPU, torch_xla would train a copy in each pod: set it to 1, or use torchrun".into(),
+        ),
+        (true, true) if shape.slots != devices.count => (
+            "spec.launcher.processesPerReplica",
+            "on part of a host's chips, torch_xla would train a copy in each pod: remove it".into(),
+        ),
+        (true, false) if ![1, devices.count].contains(&shape.slots) => (
+            "spec.launcher.processesPerReplica",
+            format!("torch_xla spawns on one chip or on all: set 1 or {}", devices.count),
+        ),
+        _ => return,
+    };
+    findings.refuse(field, message);
 }
 
 #[cfg(test)]
@@ -71,8 +93,14 @@ mod tests {
 
     #[test]
     fn what_torch_xla_cannot_do_is_refused() {
-        let two = format!("{SLICE}, launcher: {{type: XLA, processesPerReplica: 2}}");
+        let host = "accelerator: {type: TPU, model: v5e, topology: 2x2}";
+        let two = format!("{host}, launcher: {{type: XLA, processesPerReplica: 2}}");
         assert_refused(&two, "spec.launcher.processesPerReplica", "1 or 4");
+        let one = format!("{SLICE}, launcher: {{type: XLA, processesPerReplica: 1}}");
+        assert_refused(&one, "spec.launcher.processesPerReplica", "a copy in each pod");
+        let neuron = "replicas: 2, accelerator: {type: NPU, vendor: AWS}, launcher: {type: XLA}";
+        assert_refused(neuron, "spec.replicas", "torchrun");
+        assert_warned("accelerator: {type: NPU}, launcher: {type: XLA}", "spec.launcher.type", "PJRT_DEVICE");
         assert_refused("command: [python, -m, x], launcher: {type: XLA}", "spec.command", "script.py");
         assert_refused("replicas: 2, launcher: {type: XLA}", "spec.replicas", "a copy in each pod");
     }
