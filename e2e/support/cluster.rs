@@ -117,3 +117,14 @@ pub fn restart_operator() {
     scale_operator(0);
     scale_operator(1);
 }
+
+/// Makes each node a TPU v6e node pool, with chips enough that only affinity keeps two slices apart.
+pub fn simulate_tpu_pools() {
+    run(&["advertise", "all", "google.com/tpu=32"]);
+    let shape =
+        ["cloud.google.com/gke-tpu-accelerator=tpu-v6e-slice", "cloud.google.com/gke-tpu-topology=2x4"];
+    for node in list("/api/v1/nodes") {
+        let node = super::name(&node);
+        run(&["label", node, shape[0], shape[1], &format!("cloud.google.com/gke-nodepool=pool-{node}")]);
+    }
+}

@@ -41,8 +41,12 @@ impl Job<'_> {
     /// Waits for success with no restart on the way, which would hide a fault.
     #[track_caller]
     pub fn succeeds(&self) -> &Self {
-        let status = self.reaches("Succeeded");
-        assert!(super::items(&status["failures"]).is_empty(), "it failed first: {}", status["failures"]);
+        let faultless = |status: &Value| super::items(&status["failures"]).is_empty();
+        let status = self.wait("its end", |status| {
+            !faultless(status) || ["Succeeded", "Failed"].contains(&text(&status["phase"]))
+        });
+        assert!(faultless(&status), "it failed: {}", status["failures"]);
+        assert_eq!(status["phase"], "Succeeded", "{}", status["message"]);
         // One pod's end proves success, and another's kubelet may not serve its log yet.
         super::wait_until("every trainer to end", || self.pods().iter().all(trainer_has_ended));
         self

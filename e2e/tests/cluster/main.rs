@@ -5,6 +5,7 @@
 #[path = "../../support/mod.rs"]
 mod support;
 
+mod accelerators;
 mod agreement;
 mod chart;
 mod commands;
@@ -13,6 +14,7 @@ mod gangs;
 mod gated;
 mod gitops;
 mod harness;
+mod hyperparameters;
 mod operator;
 mod queues;
 mod recovery;

@@ -6,6 +6,10 @@
 mod support;
 
 mod driver;
+mod jax_tensorflow;
 mod mpi;
 mod poprun;
+mod pytorch;
 mod sagemaker;
+mod tpu;
+mod xla;

@@ -1,0 +1,104 @@
+//! The libraries built on PyTorch form one world, and the words that a refusal suggests do work.
+
+use crate::support::{Job, Manifest, Test, items, text};
+
+/// In the examples, rank r pulls a weight towards r + 1. Alone, each would stop at 1.
+#[track_caller]
+pub fn assert_one_gang(job: &Job, ranks: u32) {
+    let mean = f64::from(ranks + 1) / 2.0;
+    let mut results = job.succeeds().printed("process ");
+    results.retain(|line| line.contains(" reached "));
+    assert_eq!(
+        results,
+        Vec::from_iter((0..ranks).map(|rank| format!("{rank} of {ranks} reached {mean:.3}")))
+    );
+}
+
+fn example(name: &str) -> Manifest {
+    Manifest::example(name).environment("libraries").across_nodes()
+}
+
+/// The words in the last pair of backticks of the operator's refusal.
+fn suggestion(test: &Test, manifest: Manifest) -> Vec<String> {
+    let status = test.submit(manifest.named("refused")).reaches("Failed");
+    let quoted = text(&status["message"]).rsplit('`').nth(1).unwrap();
+    quoted.split(' ').map(str::to_owned).collect()
+}
+
+/// The example is the bare command with the suggested words, so running it proves them.
+fn trains_as_suggested(name: &str, program: &[&str]) {
+    let test = Test::start();
+    let script = format!("train_{name}.py");
+    let bare = example(name).with(&format!("command: {:?}", [program, &[&script]].concat()));
+    let suggested = suggestion(&test, bare).join(" ");
+    let command: Vec<_> =
+        items(&example(name).0["spec"]["command"]).iter().map(text).map(String::from).collect();
+    assert_eq!(command.join(" "), format!("{} {suggested} {script}", program.join(" ")));
+
+    assert_one_gang(&test.submit(example(name)), 4);
+}
+
+#[test]
+fn accelerate_launch() {
+    trains_as_suggested("accelerate", &["accelerate", "launch"]);
+}
+
+#[test]
+fn deepspeed_launcher() {
+    trains_as_suggested("deepspeed", &["deepspeed"]);
+}
+
+#[test]
+fn accelerate_with_no_launcher() {
+    let test = Test::start();
+    let plain = "{command: [python, train_accelerate.py], launcher: {processesPerReplica: 1}}";
+    assert_one_gang(&test.submit(example("accelerate").with(plain)), 2);
+}
+
+#[test]
+fn lightning_started_for_each_rank() {
+    let test = Test::start();
+    assert_one_gang(&test.submit(example("lightning")), 4);
+}
+
+#[test]
+fn lightning_starting_its_own_ranks() {
+    let test = Test::start();
+    assert_one_gang(&test.submit(example("lightning").with("launcher: {type: PerPod}")), 4);
+}
+
+#[test]
+fn transformers_trainer() {
+    let test = Test::start();
+    let job = test.submit(example("transformers"));
+
+    // 32 samples in batches of 4 on 4 ranks, three times over. Alone, a rank would take 24 steps.
+    assert_eq!(job.succeeds().printed(" of 4 took "), ["6 steps"; 4]);
+    // Each rank saw other samples, so only shared gradients leave them with the same weights.
+    let sums = job.printed("weight sum ");
+    assert_eq!(sums, vec![sums[0].clone(); 4]);
+}
+
+#[test]
+fn ignite_on_gloo() {
+    let test = Test::start();
+    let job = test.submit(example("ignite"));
+
+    assert_one_gang(&job, 4);
+    assert_eq!(job.printed("announced by "), ["rank 3"]);
+    let expected = [(0, 4), (1, 2), (2, 4), (3, 4)]
+        .map(|(rank, even)| format!("r{rank} sum 10 names ['r0', 'r1', 'r2', 'r3'] last r3 even {even}"));
+    assert_eq!(job.printed("on gloo: "), expected);
+}
+
+#[test]
+fn two_dashes_keep_a_hyperparameter_from_torchrun() {
+    let test = Test::start();
+    test.write("echo.py", "import sys; print('given', *sys.argv[1:])");
+    let spec = "{command: [torchrun, echo.py], hyperparameters: {r: 8, log: x}}";
+    let manifest = test.share(Manifest::new("dashes", spec).environment("torch"), "/workspace");
+    assert_eq!(suggestion(&test, manifest.clone()), ["--"]);
+
+    let job = test.submit(manifest.with("command: [torchrun, --, echo.py]"));
+    assert_eq!(job.succeeds().printed("given "), ["--log x --r 8"]);
+}

@@ -1,0 +1,30 @@
+"""Fits one weight with Lightning. Rank r pulls it towards r + 1, so the gang reaches the mean."""
+
+import lightning
+import torch
+
+
+class Mean(lightning.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, _batch: torch.Tensor) -> torch.Tensor:
+        return (self.weight - (self.global_rank + 1)).square()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=0.25)
+
+
+def main() -> None:
+    model = Mean()
+    trainer = lightning.Trainer(barebones=True, max_steps=20)
+    trainer.fit(model, torch.utils.data.DataLoader(range(1000)))
+    # One write, since the ranks that Lightning starts itself share their output.
+    print(
+        f"process {trainer.global_rank} of {trainer.world_size} reached {model.weight.item():.3f}\n", end=""
+    )
+
+
+if __name__ == "__main__":
+    main()
