@@ -293,6 +293,19 @@ mod tests {
     }
 
     #[test]
+    fn pods_are_gated_when_kueue_has_chosen_their_nodes() {
+        let mut workload = admitted();
+        assert!(workload.placement(&[], &json!({})).unwrap()["spec"]["schedulingGates"].is_null());
+        workload.0["status"]["admission"]["podSetAssignments"][0]["topologyAssignment"] = json!({});
+        let placement = workload.placement(&[], &json!({})).unwrap();
+        assert_eq!(placement["spec"]["schedulingGates"], json!([{"name": "kueue.x-k8s.io/topology"}]));
+        assert_eq!(
+            placement["metadata"]["annotations"]["kueue.x-k8s.io/podset-unconstrained-topology"],
+            "true"
+        );
+    }
+
+    #[test]
     fn flavors_place_the_pods_unless_they_contradict_them() {
         let workload = admitted();
         assert_eq!(Vec::from_iter(workload.flavors()), ["spot"]);
