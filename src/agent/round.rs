@@ -250,7 +250,7 @@ pub fn cannot_start(replica: u32, words: &[String], error: &io::Error) -> Failur
             "does not exist; add it to the image, or correct the command or workingDir".into()
         }
         Some(Errno::NOENT) => {
-            "is not on the image's PATH; install it in the image, or give its full path".into()
+            "is not on the image's PATH; install it in the image, or add its folder to PATH".into()
         }
         Some(Errno::ACCESS) => {
             "is not executable; chmod +x it, or put its interpreter first in the command".into()

@@ -10,6 +10,8 @@ pub const UNSCHEDULABLE: &str = "Unschedulable";
 const SETTLE_SECONDS: Seconds = 3;
 /// How long a pod that its peers have named gets to show what became of it.
 const NAMED_POD_SECONDS: Seconds = 10;
+/// Longer than an agent takes to stop its ranks and exit.
+const SILENT_POD_SECONDS: Seconds = 45;
 
 #[derive(Clone, Debug)]
 pub struct Blame {
@@ -108,15 +110,23 @@ fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
     let failure = endings.min_by_key(|failure| (failure.cause == Cause::Lost, failure.message.is_empty()))?;
     let mut blame = Blame::reported(failure, policy);
     let named = gang.iter().find(|pod| Some(pod.replica) == failure.replica);
-    let unexplained = matches!(failure.cause, Cause::Lost | Cause::Stopped);
-    // Only the leader and the named pod hold the rank's last lines.
-    let textless = failure.message.is_empty() && gang.first().is_some_and(|leader| !leader.has_ended());
-    if named.is_some_and(|pod| if unexplained { !pod.finished } else { textless && !pod.has_ended() }) {
-        blame.patience = NAMED_POD_SECONDS;
-    }
-    if failure.cause == Cause::Lost {
-        blame.exit_code =
-            named.filter(|pod| ending(pod).is_none()).and_then(|pod| pod.exit()).map(|exit| exit.code);
+    match (failure.cause, named) {
+        // Its agent gives up on the silence too, so a pod that goes on showing as running has no kubelet.
+        (Cause::Lost, Some(pod)) if !pod.has_ended() => {
+            blame =
+                Blame { patience: SILENT_POD_SECONDS, ..Blame::of_pod(pod, "NodeLost", Charge::Excused, "") };
+        }
+        (Cause::Lost | Cause::Stopped, Some(pod)) => {
+            blame.exit_code = pod.exit().filter(|_| ending(pod).is_none()).map(|exit| exit.code);
+            if !pod.finished {
+                blame.patience = NAMED_POD_SECONDS;
+            }
+        }
+        // Only the first replicas and the named one hold the rank's last lines.
+        (_, Some(pod)) if failure.message.is_empty() && !pod.has_ended() => {
+            blame.patience = NAMED_POD_SECONDS
+        }
+        _ => {}
     }
     Some(blame)
 }

@@ -259,6 +259,16 @@ fn a_dead_nodes_pod_holds_up_the_next_gang_only_for_a_set_time() {
     assert!(creates(&story.decide(1)));
 }
 
+/// Kubernetes marks nothing on a pod that was not ready when its node died.
+#[test]
+fn a_lost_pod_that_never_shows_its_end_has_lost_its_node() {
+    let mut story = Story::running("failurePolicy: {maxRestarts: 0}");
+    story.agents_report(Cause::Lost, None);
+    *story.pod(1) = Pod { trainer: Trainer::Running, finished: false, report: None, ..story.pod(1).clone() };
+    assert_eq!(story.after(0).after(44).status().phase, Some(Phase::Running));
+    assert_eq!(story.after(1).outcome(), (Phase::Restarting, "NodeLost", Some(1), 0, 1));
+}
+
 #[test]
 fn pods_of_an_earlier_job_of_the_name_are_awaited_but_not_deleted() {
     let mut story = Story::new("");

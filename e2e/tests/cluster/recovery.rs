@@ -138,6 +138,7 @@ fn a_node_that_is_cut_off_is_left_behind_and_its_rank_never_meets_the_new_gang()
     let spec = "{replicas: 2, failurePolicy: {maxRestarts: 0}, podTemplate: {spec: {terminationGracePeriodSeconds: 2}}}";
     let job = test.submit(test.scripted("island", script, spec).across_nodes());
     job.reaches("Running");
+    test.kubectl(&["wait", "--for=condition=Ready", "--timeout=5m", "pods", "--all"]);
     let victim = pod_on(&job, "node2");
     cluster::run(&["cut", "node2"]);
 

@@ -166,7 +166,7 @@ fn the_kubelets_refusals_are_free_and_ever_further_apart() {
     // With its node named, a pod reaches the kubelet without the scheduler's check.
     cluster::run(&["advertise", "node2", "example.org/single=1"]);
     let spec = "{command: ['true'], accelerator: {type: GPU, count: 2, resourceName: example.org/single}, \
-                failurePolicy: {maxRestarts: 0}, podTemplate: {spec: {nodeName: node2}}}";
+                launcher: {type: PerPod}, failurePolicy: {maxRestarts: 0}, podTemplate: {spec: {nodeName: node2}}}";
     let job = test.submit(Manifest::new("refused", spec));
     let status = job.wait("five refusals", |status| status["disruptions"] == 5);
     assert_eq!(job.account(), (vec!["Refused 0 free".into(); 5], 0, 5));
