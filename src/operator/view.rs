@@ -60,31 +60,19 @@ pub fn lean_metadata<'de, D: serde::Deserializer<'de>>(
         owner_references: Option<Vec<OwnerReference>>,
     }
 
-    let Lean {
-        name,
-        namespace,
-        uid,
-        resource_version,
-        generation,
-        creation_timestamp,
-        deletion_timestamp,
-        labels,
-        mut annotations,
-        owner_references,
-    } = serde::Deserialize::deserialize(deserializer)?;
-    annotations.iter_mut().for_each(|all| all.retain(|key, _| key.starts_with("muster.dev/")));
-    let annotations = annotations.filter(|ours| !ours.is_empty());
+    let mut lean: Lean = serde::Deserialize::deserialize(deserializer)?;
+    lean.annotations.iter_mut().for_each(|all| all.retain(|key, _| key.starts_with("muster.dev/")));
     Ok(kube::core::ObjectMeta {
-        name,
-        namespace,
-        uid,
-        resource_version,
-        generation,
-        creation_timestamp,
-        deletion_timestamp,
-        labels,
-        annotations,
-        owner_references,
+        name: lean.name,
+        namespace: lean.namespace,
+        uid: lean.uid,
+        resource_version: lean.resource_version,
+        generation: lean.generation,
+        creation_timestamp: lean.creation_timestamp,
+        deletion_timestamp: lean.deletion_timestamp,
+        labels: lean.labels,
+        annotations: lean.annotations.filter(|ours| !ours.is_empty()),
+        owner_references: lean.owner_references,
         ..Default::default()
     })
 }

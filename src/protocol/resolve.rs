@@ -99,32 +99,12 @@ impl Facts {
     }
 
     fn context(&self) -> Value {
-        let Self {
-            root,
-            user,
-            interface,
-            cpus,
-            shared_ports,
-            restarts,
-            replica,
-            rank,
-            local_rank,
-            hosts,
-            shared,
-        } = self.clone();
-        context!(
-            root,
-            user,
-            interface,
-            cpus,
-            shared_ports,
-            restarts,
-            replica,
-            rank,
-            local_rank,
-            hosts,
-            shared
-        )
+        context! {
+            root => &self.root, user => &self.user, interface => &self.interface, cpus => self.cpus,
+            shared_ports => self.shared_ports, restarts => self.restarts, replica => self.replica,
+            rank => self.rank, local_rank => self.local_rank,
+            hosts => self.hosts.clone(), shared => self.shared.clone(),
+        }
     }
 }
 
