@@ -105,7 +105,7 @@ impl Cluster {
 
     pub async fn post(&self, posts: Vec<Post>) {
         let each = async |post: Post| drop(self.send("POST", &post.path, post.body).await.unwrap());
-        stream::iter(posts).for_each_concurrent(CONNECTIONS, |post| each(post)).await;
+        stream::iter(posts).for_each_concurrent(CONNECTIONS, each).await;
     }
 
     pub async fn namespace(&self) -> String {
@@ -140,10 +140,16 @@ impl Cluster {
         pause(2.0).await;
     }
 
-    /// The operator's process, as this machine numbers it.
+    /// The only operator's process.
     pub async fn operator(&self) -> u32 {
         let pods = self.get("/api/v1/namespaces/muster-system/pods").await;
-        let uid = pods["items"][0]["metadata"]["uid"].as_str().unwrap();
+        self.process(pods["items"][0]["metadata"]["name"].as_str().unwrap()).await
+    }
+
+    /// The process in one of the operator's pods, as this machine numbers it.
+    pub async fn process(&self, pod: &str) -> u32 {
+        let pod = self.get(&format!("/api/v1/namespaces/muster-system/pods/{pod}")).await;
+        let uid = pod["metadata"]["uid"].as_str().unwrap();
         let read =
             |pid: &u32, file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
         let mut pids = std::fs::read_dir("/proc")

@@ -6,6 +6,7 @@
 
 mod agent;
 mod cluster;
+mod failover;
 mod gang;
 mod report;
 mod scale;
@@ -37,6 +38,9 @@ async fn main() {
     }
     if wanted("create-large") {
         scale::create(&cluster, 10_000, rounds).await;
+    }
+    if wanted("failover") {
+        failover::measure(&cluster, rounds).await;
     }
     if wanted("dead-node") {
         gang::dead_node(&cluster).await;
