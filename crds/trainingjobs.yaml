@@ -414,11 +414,15 @@ spec:
                     - recreate
                     type: string
                   startTimeoutSeconds:
-                    description: "The time allowed from an attempt's first scheduled pod until all ranks have started. Charged, unless the wait was for the scheduler. Default: 1800."
+                    description: "The time allowed from an attempt's first scheduled pod until its last, and from then until all ranks have started. Only the second is charged. Default: 1800."
                     maximum: 2000000000
                     minimum: 1
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .freeExitCodes
+                  message: "one of these is also fatal: keep it in one list"
+                  rule: "!has(self.freeExitCodes) || !has(self.fatalExitCodes) || !sets.intersects(self.freeExitCodes, self.fatalExitCodes)"
               hyperparameterFormat:
                 description: "How hyperparameters become arguments. Default: `--key value`."
                 properties:
@@ -479,7 +483,7 @@ spec:
                     description: "False gives plain pods that run the command directly, and refuses what needs the agent. Default: true."
                     type: boolean
                   args:
-                    description: "MPI and Poprun: extra words for mpirun or poprun."
+                    description: "MPI, Poprun and SageMaker: extra words for mpirun or poprun."
                     items:
                       type: string
                     maxItems: 1000
@@ -505,7 +509,7 @@ spec:
                     minimum: 1
                     type: integer
                   processesPerReplica:
-                    description: "Ranks in each pod. Default: the device count, or 1 on the CPU."
+                    description: "Ranks in each pod. Default: the device count, or 1 on the CPU. It is always 1 for JAX and TensorFlow, and for Poprun the default is one for each model replica."
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -905,6 +909,9 @@ spec:
                     description: Free restarts that the job may itself have caused, since it last ran steadily.
                     minimum: 0
                     type: integer
+                  hasSecret:
+                    description: Whether the job's Secret has been made. The operator may not read it.
+                    type: boolean
                   held:
                     description: Objects to give back when the job ends or is suspended.
                     items:
@@ -960,6 +967,10 @@ spec:
                     description: Times that this run's ranks have been started.
                     minimum: 0
                     type: integer
+                  stragglerTime:
+                    description: Until when the trainer of a force-deleted pod may still be running.
+                    format: date-time
+                    type: string
                 type: object
               ready:
                 description: Replicas whose ranks are running, such as `3/4`.

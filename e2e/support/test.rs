@@ -108,7 +108,9 @@ impl Test {
     pub fn operator_writes(&self) -> Vec<Value> {
         let writes = cluster::run(&["writes", cluster::OPERATOR_USER]);
         let writes = writes.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        writes.filter(|write| write["namespace"] == *self.namespace).collect()
+        let writes: Vec<_> = writes.filter(|write| write["namespace"] == *self.namespace).collect();
+        assert!(!writes.is_empty(), "the audit log shows none of the operator's writes");
+        writes
     }
 
     /// Must not panic, since a panic is already under way.

@@ -16,7 +16,8 @@ pub struct Launcher {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(rename = "type")]
     pub type_: Option<LauncherType>,
-    /// Ranks in each pod. Default: the device count, or 1 on the CPU.
+    /// Ranks in each pod. Default: the device count, or 1 on the CPU. It is always 1 for JAX and TensorFlow,
+    /// and for Poprun the default is one for each model replica.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1024))]
     pub processes_per_replica: Option<u32>,
@@ -28,7 +29,7 @@ pub struct Launcher {
     /// true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<bool>,
-    /// MPI and Poprun: extra words for mpirun or poprun.
+    /// MPI, Poprun and SageMaker: extra words for mpirun or poprun.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000))]
     pub args: Vec<String>,

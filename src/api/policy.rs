@@ -27,8 +27,8 @@ pub struct FailurePolicy {
     /// InPlace with the agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_strategy: Option<RestartStrategy>,
-    /// The time allowed from an attempt's first scheduled pod until all ranks have started. Charged, unless
-    /// the wait was for the scheduler. Default: 1800.
+    /// The time allowed from an attempt's first scheduled pod until its last, and from then until all ranks
+    /// have started. Only the second is charged. Default: 1800.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 2_000_000_000))]
     pub start_timeout_seconds: Option<u32>,

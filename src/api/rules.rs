@@ -19,7 +19,7 @@ pub(crate) const RESERVED_VARIABLES: [&str; 5] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR"];
 
 /// The rules of each object in the schema, by its dotted path.
-pub(super) fn rules<'a>(spec_fields: impl Iterator<Item = &'a String>) -> [(&'static str, Vec<Value>); 5] {
+pub(super) fn rules<'a>(spec_fields: impl Iterator<Item = &'a String>) -> [(&'static str, Vec<Value>); 6] {
     let name = json!({
         "rule": "size(self.metadata.name) <= 63",
         "message": "metadata.name is longer than 63 characters: shorten it",
@@ -36,6 +36,7 @@ pub(super) fn rules<'a>(spec_fields: impl Iterator<Item = &'a String>) -> [(&'st
         ("spec.env.[]", vec![variable]),
         ("spec.accelerator", accelerator()),
         ("spec.launcher", launcher()),
+        ("spec.failurePolicy", vec![failure_policy()]),
         ("spec.scheduling", vec![scheduling()]),
     ]
 }
@@ -92,6 +93,14 @@ fn launcher() -> Vec<Value> {
         unless_inferred("ipusPerModelReplica", &["Poprun"]),
         unless_inferred("modelReplicas", &["Poprun"]),
     ]
+}
+
+fn failure_policy() -> Value {
+    rule(
+        ".freeExitCodes",
+        "!has(self.freeExitCodes) || !has(self.fatalExitCodes) || !sets.intersects(self.freeExitCodes, self.fatalExitCodes)",
+        "one of these is also fatal: keep it in one list",
+    )
 }
 
 fn scheduling() -> Value {

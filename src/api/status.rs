@@ -146,6 +146,9 @@ pub struct Progress {
     /// No pod is made before this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_time: Option<Time>,
+    /// Until when the trainer of a force-deleted pod may still be running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub straggler_time: Option<Time>,
     /// Attempts that have ended since the job last ran steadily. The back-off grows with it.
     #[serde(default)]
     pub setbacks: u32,
@@ -164,6 +167,9 @@ pub struct Progress {
     /// The last value of the restart annotation that was acted on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_request: Option<String>,
+    /// Whether the job's Secret has been made. The operator may not read it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_secret: bool,
     /// Objects to give back when the job ends or is suspended.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held: Vec<Held>,

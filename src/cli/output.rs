@@ -1,5 +1,6 @@
 //! Writing for people: colour on a terminal, plain text in a pipe, and a job's text kept as text.
 
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
@@ -22,8 +23,11 @@ impl Palette {
     pub const PLAIN: Self = Self { colour: false, is_screen: false };
 
     pub fn of(stream: &impl IsTerminal) -> Self {
-        let is_screen = is_screen(stream);
-        Self { colour: is_screen && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty()), is_screen }
+        Self::new(is_screen(stream), std::env::var_os("NO_COLOR").as_deref())
+    }
+
+    fn new(is_screen: bool, no_color: Option<&OsStr>) -> Self {
+        Self { colour: is_screen && no_color.is_none_or(OsStr::is_empty), is_screen }
     }
 
     pub fn paint(self, style: Style, text: impl Display) -> String {
@@ -121,6 +125,15 @@ pub fn count(number: impl Display, noun: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_screen_without_no_color_gets_colour() {
+        let painted = |is_screen, no_color: Option<&str>| {
+            Palette::new(is_screen, no_color.map(OsStr::new)).paint(BAD, "a") != "a"
+        };
+        assert!(painted(true, None) && painted(true, Some("")));
+        assert!(!painted(true, Some("1")) && !painted(false, None));
+    }
 
     #[test]
     fn bash_reads_a_command_line_back() {

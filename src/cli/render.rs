@@ -9,7 +9,7 @@ use super::manifest;
 use super::output::{command_line, count};
 use crate::plan::Plan;
 use crate::protocol::{Facts, Keys, Launch, Start};
-use crate::render::{Attempt, Pods, needs_keys, supporting_objects};
+use crate::render::{Attempt, Pods, needs_keys, secret, supporting_objects};
 use crate::scheduling::kueue;
 
 #[derive(clap::Args)]
@@ -67,7 +67,8 @@ fn objects(plan: &Plan) -> impl Iterator<Item = Result<Value>> {
     let attempt = Attempt::first();
     let pods = Pods::new(plan, &attempt);
     let workload = pods.pod(0).ok().and_then(|pod| kueue::workload(plan, &pod, None));
-    let supporting = workload.into_iter().chain(supporting_objects(plan, attempt.number, keys.as_ref()));
+    let secret = keys.map(|keys| secret(plan, &keys));
+    let supporting = workload.into_iter().chain(secret).chain(supporting_objects(plan, attempt.number));
     supporting.map(Ok).chain((0..plan.replicas).map(move |replica| Ok(pods.pod(replica)?)))
 }
 

@@ -6,7 +6,7 @@ use super::blame::{self, Blame};
 use super::{Action, Pass, Pod, Refusal, Seconds, conditions, seconds, time, wording};
 use crate::api::{Phase, Stage};
 use crate::plan::digest;
-use crate::protocol::{Charge, Counters};
+use crate::protocol::Charge;
 
 const MAX_BACKOFF_SECONDS: Seconds = 300;
 /// After this long, the message names a pod that is slow to start even if it gives no reason.
@@ -45,7 +45,7 @@ impl<'a> Pass<'a> {
         // An operator that has since lost its lease may have made pods that the cache has yet to show.
         self.unsure |= self.current() != (1, 1);
         let progress = &mut self.step.status.progress;
-        (progress.stage, progress.retry_time) = (Stage::Creating, None);
+        (progress.stage, progress.retry_time, progress.straggler_time) = (Stage::Creating, None, None);
         (progress.replicas, progress.agent) = (plan.replicas, plan.agent);
     }
 
@@ -114,8 +114,11 @@ impl<'a> Pass<'a> {
 
     fn keep_running(&mut self, gang: &[&'a Arc<Pod>]) {
         self.notice_start();
+        let plan = match self.plan {
+            Ok(plan) => plan,
+            Err(problems) => return self.show(Phase::Running, wording::running_despite(problems)),
+        };
         self.show(Phase::Running, wording::running(&self.step.status));
-        let Ok(plan) = self.plan else { return };
         let policy = serde_json::json!(plan.policy).to_string();
         let outdated = gang.iter().filter(|pod| pod.policy.as_deref().is_some_and(|given| given != policy));
         let outdated: Vec<_> = outdated.copied().cloned().collect();
@@ -125,11 +128,13 @@ impl<'a> Pass<'a> {
     }
 
     fn await_start(&mut self, gang: &[&'a Arc<Pod>]) {
-        let first_scheduled = gang.iter().filter_map(|pod| pod.scheduled_time).min();
-        let slow = first_scheduled.is_some_and(|since| self.reached(since + SLOW_START_SECONDS));
+        // The scheduler has the timeout to place the rest, and the pods then have it afresh.
+        let scheduled = gang.iter().filter_map(|pod| pod.scheduled_time);
+        let since = if gang.iter().all(|pod| pod.node.is_some()) { scheduled.max() } else { scheduled.min() };
+        let slow = since.is_some_and(|since| self.reached(since + SLOW_START_SECONDS));
         let holdup = wording::holdup(gang, slow);
         let timeout = self.job.controls.start_timeout_seconds();
-        if first_scheduled.is_some_and(|since| self.reached(since + i64::from(timeout))) {
+        if since.is_some_and(|since| self.reached(since + i64::from(timeout))) {
             return self.restart_or_fail(blame::start_timeout(gang, timeout));
         }
         let status = &mut self.step.status;
@@ -142,10 +147,9 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn restart_or_fail(&mut self, blame: Blame) {
-        let progress = &mut self.step.status.progress;
-        if seconds(&progress.running_time)
-            .is_some_and(|since| self.now - since >= Counters::STEADY_SECONDS.into())
-        {
+        let had_started = self.step.status.progress.running_time.is_some();
+        if self.was_steady(self.now) {
+            let progress = &mut self.step.status.progress;
             (progress.setbacks, progress.excused) = (0, 0);
         }
         let (charge, reason) = (blame.charge, blame.reason);
@@ -164,7 +168,8 @@ impl<'a> Pass<'a> {
 
         // Gangs that each hold part of a full cluster must not come back at the same moment.
         let least = if reason == blame::UNSCHEDULABLE { 4 } else { 0 };
-        if charge != Charge::Free || least > 0 {
+        // Whatever removes pods before they start, such as a policy controller, is likely to do so again.
+        if charge != Charge::Free || !had_started {
             let setbacks = self.step.status.progress.setbacks.max(least);
             let delay = self.jittered(2i64.saturating_pow(setbacks).min(MAX_BACKOFF_SECONDS));
             let progress = &mut self.step.status.progress;

@@ -34,23 +34,30 @@ impl Blame {
         Self { replica: Some(pod.replica), ..Self::of_gang(reason, charge, message.into()) }
     }
 
+    fn of_exit(pod: &Pod, cause: Cause, code: i32, message: &str, policy: &Policy) -> Self {
+        let (replica, exit_code) = (Some(pod.replica), Some(code));
+        Self::reported(
+            &Failure { cause, replica, exit_code, message: message.into(), ..Failure::default() },
+            policy,
+        )
+    }
+
     /// What an agent saw, taken at its word.
     pub fn reported(failure: &Failure, policy: &Policy) -> Self {
-        let by_code = policy.charge(failure.exit_code);
-        let (reason, charge) = match failure.cause {
-            Cause::Exit | Cause::Unknown => ("Error", by_code),
-            Cause::Signal => ("Signal", by_code),
-            Cause::OutOfMemory => ("OutOfMemory", never_free(by_code)),
-            Cause::Hang => ("Hang", Charge::Charged),
-            Cause::Lost => ("ReplicaLost", Charge::Charged),
-            Cause::Stopped => ("Stopped", Charge::Excused),
-            Cause::Setup => ("Setup", Charge::Charged),
-            Cause::Unrunnable => ("Unrunnable", Charge::Fatal),
+        let Failure { cause, replica, rank, exit_code, .. } = *failure;
+        let reason = match cause {
+            Cause::Exit | Cause::Unknown => "Error",
+            Cause::Signal => "Signal",
+            Cause::OutOfMemory => "OutOfMemory",
+            Cause::Hang => "Hang",
+            Cause::Lost => "ReplicaLost",
+            Cause::Stopped => "Stopped",
+            Cause::Setup => "Setup",
+            Cause::Unrunnable => "Unrunnable",
         };
-        let Failure { replica, rank, exit_code, .. } = *failure;
         Self {
             reason,
-            charge,
+            charge: policy.charge(cause, exit_code),
             replica,
             rank,
             exit_code,
@@ -88,7 +95,7 @@ fn disruption(pod: &Pod) -> Option<Blame> {
             "TerminationByKubelet" => ("Evicted", Charge::Excused, note),
             _ => ("Evicted", Charge::Free, note),
         },
-        (Some(_), None) if pod.exit().is_none() => ("Refused", Charge::Excused, rejection?),
+        (Some(_), None) if pod.was_refused() => ("Refused", Charge::Excused, rejection?),
         _ => return pod.lost_time().map(|_| Blame::of_pod(pod, "NodeLost", Charge::Free, "")),
     };
     Some(Blame::of_pod(pod, reason, charge, &note.message))
@@ -100,8 +107,7 @@ fn over_limit(pod: &Pod, policy: &Policy) -> Option<Blame> {
     }
     // The runtime flags a container for any kill in its life, so an agent that outlived the kill knows better.
     let exit = pod.exit().filter(|exit| exit.out_of_memory && exit.code != 0 && ending(pod).is_none())?;
-    let blame = Blame::of_pod(pod, "OutOfMemory", never_free(policy.charge(Some(exit.code))), "");
-    Some(Blame { exit_code: Some(exit.code), patience: SETTLE_SECONDS, ..blame })
+    Some(Blame::of_exit(pod, Cause::OutOfMemory, exit.code, "", policy))
 }
 
 fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
@@ -134,10 +140,10 @@ fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
 /// With no agent's word, the clock decides. Within one second, a signal is likelier the cause than an exit.
 fn first_exit(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
     let failed = gang.iter().filter_map(|pod| Some((pod, pod.exit().filter(|exit| exit.code != 0)?)));
-    let (pod, exit) = failed.min_by_key(|(_, exit)| (exit.time, exit.code <= 128))?;
-    let reason = if exit.code > 128 { "Signal" } else { "Error" };
-    let blame = Blame::of_pod(pod, reason, policy.charge(Some(exit.code)), &exit.message);
-    Some(Blame { exit_code: Some(exit.code), patience: SETTLE_SECONDS, ..blame })
+    // Linux has 64 signals. A higher code, such as the 255 of `exit(-1)`, is the program's own.
+    let cause = |code| if (129..=192).contains(&code) { Cause::Signal } else { Cause::Exit };
+    let (pod, exit) = failed.min_by_key(|(_, exit)| (exit.time, cause(exit.code) == Cause::Exit))?;
+    Some(Blame::of_exit(pod, cause(exit.code), exit.code, &exit.message, policy))
 }
 
 pub fn start_timeout(gang: &[&Arc<Pod>], timeout: u32) -> Blame {
@@ -154,8 +160,4 @@ pub fn start_timeout(gang: &[&Arc<Pod>], timeout: u32) -> Blame {
 
 fn ending(pod: &Pod) -> Option<&Failure> {
     pod.report.as_ref()?.ending.as_ref()
-}
-
-fn never_free(charge: Charge) -> Charge {
-    if charge == Charge::Fatal { charge } else { Charge::Charged }
 }

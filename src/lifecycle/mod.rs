@@ -35,6 +35,9 @@ use crate::scheduling::kueue::{Admission, Standing};
 /// Seconds since the Unix epoch, which is as fine as Kubernetes keeps time.
 pub type Seconds = i64;
 
+/// How long a trainer is given to end, once its pod is due to be gone, when no kubelet confirms that it has.
+const CONFIRMATION_SECONDS: Seconds = 30;
+
 /// A job, less what only its plan needs.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
@@ -58,6 +61,7 @@ pub struct Observed {
     pub admission: Option<Admission>,
     pub refusal: Option<Refusal>,
     pub released: Vec<Held>,
+    pub has_secret: bool,
 }
 
 /// Why an object could not be made.
@@ -109,6 +113,7 @@ pub fn decide(job: &Job, plan: Result<&Plan, &[Problem]>, observed: &Observed, n
     // Pods from the future mean that the job is from the past.
     let current = pass.current();
     pass.unsure = pass.own_pods().any(|pod| (pod.run, pod.attempt) > current);
+    pass.remember();
     if !pass.is_finished() {
         pass.advance();
     }
@@ -160,11 +165,21 @@ impl<'a> Pass<'a> {
 
     /// Whether a trainer of this job's name may still be running. A dead node never confirms that one is not.
     fn any_alive(&mut self) -> bool {
-        const CONFIRMATION_SECONDS: Seconds = 30;
         let alive = self.observed.pods.iter().filter(|pod| !pod.has_ended());
-        let last =
-            alive.map(|pod| pod.deletion_time.map_or(Seconds::MAX, |time| time + CONFIRMATION_SECONDS)).max();
+        let ends =
+            alive.map(|pod| pod.deletion_time.map_or(Seconds::MAX, |time| time + CONFIRMATION_SECONDS));
+        let last = ends.chain(seconds(&self.step.status.progress.straggler_time)).max();
         last.is_some_and(|last| last == Seconds::MAX || !self.reached(last))
+    }
+
+    /// Saves what only this pass can know.
+    fn remember(&mut self) {
+        let (progress, now) = (&mut self.step.status.progress, self.now);
+        progress.has_secret |= self.observed.has_secret;
+        let forced = self.observed.pods.iter().filter(|pod| pod.was_force_deleted());
+        let last = forced.map(|pod| pod.deletion_time.unwrap_or(now).min(now) + CONFIRMATION_SECONDS).max();
+        progress.straggler_time =
+            progress.straggler_time.take().max(last.filter(|last| *last > now).and_then(time));
     }
 
     fn act(&mut self, action: Action) {

@@ -80,7 +80,7 @@ impl Pod {
         }
     }
 
-    /// Whether its trainer is known not to run, now or later.
+    /// Whether its trainer has ended, or is past hearing of.
     pub fn has_ended(&self) -> bool {
         self.gone || self.finished || self.exit().is_some()
     }
@@ -96,6 +96,19 @@ impl Pod {
     /// Whether something other than its trainer ended it. A trainer may exit 0 on SIGTERM.
     pub fn was_interrupted(&self) -> bool {
         self.is_deleted() || self.rejection.is_some() || (self.disruption.is_some() && self.has_ended())
+    }
+
+    /// Whether the kubelet turned it away. It may make up an exit for containers that never ran.
+    pub fn was_refused(&self) -> bool {
+        self.rejection.as_ref().is_some_and(|note| {
+            let for_its_conduct = matches!(&*note.reason, "Evicted" | "DeadlineExceeded");
+            !for_its_conduct || self.exit().is_none() || note.message.starts_with("Pod was rejected")
+        })
+    }
+
+    /// Whether it was removed from a node before the kubelet could say that its trainer had ended.
+    pub fn was_force_deleted(&self) -> bool {
+        self.gone && self.node.is_some() && !self.finished && self.exit().is_none()
     }
 
     /// Whether its ranks have started, and not failed.

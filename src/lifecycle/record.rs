@@ -71,7 +71,16 @@ impl Pass<'_> {
         }
     }
 
+    /// Whether the ranks' last start had, by this time, lasted long enough to clear the back-off.
+    pub(super) fn was_steady(&self, at: Seconds) -> bool {
+        let started = seconds(&self.step.status.progress.running_time);
+        started.is_some_and(|since| at - since >= Counters::STEADY_SECONDS.into())
+    }
+
     fn record_start(&mut self, at: Seconds) {
+        if self.was_steady(at) {
+            self.step.status.progress.setbacks = 0;
+        }
         let status = &mut self.step.status;
         status.progress.running_time = time(at);
         status.start_time = time(seconds(&status.start_time).unwrap_or(at));

@@ -4,9 +4,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::blame::Blame;
 use super::{Action, Job, Pass, Refusal, Seconds, conditions, seconds, time, wording};
-use crate::api::{Phase, Progress, Stage, TrainingJobStatus};
+use crate::api::{Held, HeldKind, Phase, Progress, Stage, TrainingJobStatus};
+use crate::plan::Plan;
 use crate::protocol::Charge;
-use crate::scheduling::kueue::{Admission, Standing};
+use crate::scheduling::kueue::{self, Admission, Standing};
 
 pub const INVALID_SPEC: &str = "InvalidSpec";
 const IN_FLIGHT_SECONDS: Seconds = 2;
@@ -20,6 +21,12 @@ impl Job {
     /// Whether its run has finished and no other is due.
     pub fn is_over(&self) -> bool {
         self.status.phase.is_some_and(Phase::is_finished) && !self.begins_run()
+    }
+
+    /// The Workload that it must obey. A gang whose spec no longer plans still runs on Kueue's quota.
+    pub fn workload(&self, plan: Option<&Plan>) -> Option<Held> {
+        let held = self.status.progress.held.iter().rfind(|held| held.kind == HeldKind::Workload);
+        plan.map_or_else(|| held.filter(|_| !self.is_over()).cloned(), kueue::held)
     }
 
     fn begins_run(&self) -> bool {
@@ -49,7 +56,9 @@ impl Job {
         let progress = Progress {
             restart_request: self.restart_request.clone(),
             held: self.status.progress.held.clone(),
+            has_secret: self.status.progress.has_secret,
             retry_time: self.earliest_next_gang(now),
+            straggler_time: self.status.progress.straggler_time.clone(),
             ..Progress::default()
         };
         let spec_hash = Some(self.spec_hash.clone());

@@ -155,12 +155,15 @@ fn each_kind_of_failure_has_its_name_and_its_cost() {
         pod.trainer = Trainer::Ended(Box::new(Exit { code: 137, out_of_memory: true, ..Exit::default() }))
     };
     type Change = fn(&mut Pod);
-    let cases: [(Change, _, _); 9] = [
+    let cases: [(Change, _, _); 12] = [
         (|pod| pod.deletion_time = Some(2000), "Deleted", false),
         (|pod| (pod.disruption, pod.gone) = (note("PreemptionByScheduler"), true), "Preempted", false),
         (|pod| (pod.disruption, pod.trainer) = (note("EvictionByEvictionAPI"), exited(0)), "Evicted", false),
         (|pod| (pod.rejection, pod.finished) = (note("Terminated"), true), "NodeShutdown", false),
         (|pod| (pod.rejection, pod.finished) = (note("UnexpectedAdmissionError"), true), "Refused", false),
+        (|pod| (pod.rejection, pod.trainer) = (note("OutOfcpu"), exited(137)), "Refused", false),
+        (|pod| (pod.disruption, pod.trainer) = (note("TerminationByKubelet"), exited(137)), "Evicted", false),
+        (|pod| (pod.disruption, pod.gone) = (note("DeletionByTaintManager"), true), "NodeLost", false),
         (|pod| pod.unreachable_time = Some(0), "NodeLost", false),
         (|pod| (pod.rejection, pod.trainer) = (note("Evicted"), exited(137)), "StorageExceeded", true),
         (kill, "OutOfMemory", true),
@@ -175,6 +178,31 @@ fn each_kind_of_failure_has_its_name_and_its_cost() {
             (Phase::Restarting, reason, Some(1), charged.into(), (!charged).into())
         );
     }
+}
+
+#[test]
+fn an_eviction_by_kueue_is_free() {
+    let mut story = Story::running("failurePolicy: {maxRestarts: 0}");
+    story.observed.admission = Some(Admission::Evicted("for a higher priority".into()));
+    assert_eq!(story.after(1).outcome(), (Phase::Queued, "QueueEvicted", None, 0, 1));
+}
+
+#[test]
+fn a_doubt_about_the_spec_is_one_event_a_run() {
+    let mut story = Story::new("ttlSecondsAfterFinished: 60");
+    let doubts = story.plan.as_ref().unwrap().warnings.clone();
+    let first = story.after(0).status().clone();
+    let [event] = &events(&TrainingJobStatus::default(), &first, &doubts)[..] else { panic!("not one") };
+    assert!(event.warning && event.reason == "SuspectSpec" && event.note.contains("GitOps"), "{event:?}");
+    story.start();
+    assert_eq!(events(&first, story.status(), &doubts), []);
+}
+
+#[test]
+fn a_code_above_the_signals_is_an_exit() {
+    let mut story = Story::running("launcher: {agent: false}");
+    story.pod(1).trainer = exited(255);
+    assert_eq!(story.settled().outcome(), (Phase::Restarting, "Error", Some(1), 1, 0));
 }
 
 #[test]
@@ -193,6 +221,9 @@ fn exit_codes_can_be_fatal_or_free_but_memory_is_never_free() {
         (Cause::Exit, Some(75), (Phase::Restarting, "Error", Some(1), 0, 1)),
         (Cause::OutOfMemory, Some(137), (Phase::Restarting, "OutOfMemory", Some(1), 1, 0)),
         (Cause::Unrunnable, None, (Phase::Failed, "Unrunnable", Some(1), 0, 0)),
+        (Cause::Stopped, None, (Phase::Restarting, "Stopped", Some(1), 0, 1)),
+        (Cause::Setup, None, (Phase::Restarting, "Setup", Some(1), 1, 0)),
+        (Cause::Hang, None, (Phase::Restarting, "Hang", Some(1), 1, 0)),
         (Cause::Lost, None, (Phase::Restarting, "ReplicaLost", Some(1), 1, 0)),
     ] {
         let mut story = Story::running(policy);
@@ -227,6 +258,39 @@ fn ten_minutes_of_running_clear_the_back_off() {
     story.after(600).agents_report(Cause::Exit, Some(1));
     story.decide(0);
     assert!(creates(&story.decide(3)));
+}
+
+#[test]
+fn ten_minutes_before_a_restart_in_place_clear_the_back_off_too() {
+    let mut story = Story::running("");
+    story.job.status.progress.setbacks = 7;
+    let counters = Counters { starts: 2, restarts: 1, ..Counters::default() };
+    let report = Report { counters, started_at: Some(story.now + 600), ..Report::default() };
+    story.pod(0).report = Some(Box::new(report));
+    assert_eq!(story.after(601).status().progress.setbacks, 0);
+}
+
+#[test]
+fn pods_that_are_deleted_as_soon_as_they_are_made_come_back_ever_later() {
+    let mut story = Story::new("");
+    for _ in 0..8 {
+        story.make_pods();
+        story.each(|pod| (pod.gone, pod.node) = (true, None));
+        story.decide(0);
+    }
+    assert_eq!(story.outcome(), (Phase::Restarting, "Deleted", Some(0), 0, 8));
+    assert!(story.wake >= Some(story.now + 64), "{:?}", story.wake);
+}
+
+#[test]
+fn a_force_deleted_pod_holds_up_the_next_gang_after_it_is_forgotten() {
+    let mut story = Story::running("");
+    (story.pod(0).trainer, story.pod(1).gone) = (exited(143), true);
+    assert!(!creates(&story.decide(0)));
+    story.observed.pods.clear();
+    story.job.spec_hash = "edited".into();
+    assert!(!creates(&story.decide(29)));
+    assert!(creates(&story.decide(1)));
 }
 
 #[test]
@@ -299,6 +363,15 @@ fn a_start_timeout_is_free_only_if_the_scheduler_was_the_cause() {
 }
 
 #[test]
+fn a_pod_that_was_scheduled_late_has_the_whole_timeout_to_start() {
+    let mut story = Story::new("replicas: 2, failurePolicy: {startTimeoutSeconds: 60}");
+    story.make_pods();
+    story.pod(1).scheduled_time = Some(story.now + 59);
+    assert_eq!(story.after(118).outcome(), (Phase::Starting, "", None, 0, 0));
+    assert_eq!(story.after(1).outcome(), (Phase::Restarting, "StartTimeout", Some(0), 1, 0));
+}
+
+#[test]
 fn the_deadline_does_not_count_time_suspended() {
     let mut story = Story::running("activeDeadlineSeconds: 100");
     story.job.controls.suspend = true;
@@ -331,6 +404,7 @@ fn a_spec_that_no_longer_plans_does_not_end_a_started_attempt() {
     let mut story = Story::running("");
     story.plan = Err(vec![Problem { field: "spec.x".into(), message: "new rule".into() }]);
     assert_eq!(story.decide(1), []);
+    assert!(story.status().message.ends_with("next needs new pods: spec.x: new rule"));
     story.each(|pod| pod.gone = true);
     assert_eq!(story.after(1).after(1).status().message, "spec.x: new rule");
     assert_eq!(conditions::failure(story.status()), Some("InvalidSpec"));

@@ -22,6 +22,10 @@ pub fn running(status: &TrainingJobStatus) -> String {
     }
 }
 
+pub fn running_despite(found: &[Problem]) -> String {
+    format!("Running, but it will fail when it next needs new pods: {}", problems(found))
+}
+
 pub fn restarting(failure: &FailureRecord) -> String {
     format!("Restarting after {}", summary(failure))
 }

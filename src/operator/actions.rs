@@ -36,6 +36,7 @@ pub struct Hands<'a> {
 pub struct News {
     pub refusal: Option<Refusal>,
     pub released: Vec<Held>,
+    pub has_secret: bool,
 }
 
 impl Hands<'_> {
@@ -69,8 +70,8 @@ impl Hands<'_> {
                     news.get_or_insert_default().refusal = queue::enqueue(self.context, plan).await.err()
                 }
                 (Action::Create(replicas), Some(plan)) => {
-                    news.get_or_insert_default().refusal =
-                        creation::create(self, plan, &replicas).await.err();
+                    let news = news.get_or_insert_default();
+                    news.refusal = creation::create(self, plan, &replicas, &mut news.has_secret).await.err();
                 }
                 (Action::DeleteJob, _) => {
                     self.context

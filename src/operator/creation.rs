@@ -1,7 +1,8 @@
 //! Makes an attempt's objects, and puts the API server's refusals into words.
 
-use futures::future::try_join_all;
+use futures::future::join_all;
 use futures::{StreamExt, stream};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::actions::{CONCURRENT_PODS, Hands};
@@ -14,13 +15,17 @@ use crate::plan::Plan;
 use crate::protocol::Keys;
 use crate::render::{self, Attempt, Pods};
 
-pub async fn create(hands: &Hands<'_>, plan: &Plan, replicas: &[u32]) -> Result<(), Refusal> {
+pub async fn create(
+    hands: &Hands<'_>,
+    plan: &Plan,
+    replicas: &[u32],
+    has_secret: &mut bool,
+) -> Result<(), Refusal> {
     let (context, number) = (hands.context, hands.status.attempt);
-    // The operator cannot read Secrets, so it offers new keys each time and the first offer stands.
-    let keys = render::needs_keys(plan).then(Keys::generate).transpose();
-    let keys = keys.map_err(|error| Refusal::Failed(format!("cannot make the job's keys: {error}")))?;
-    let objects = render::supporting_objects(plan, number, keys.as_ref());
-    let addresses = try_join_all(objects.into_iter().map(|object| ensure(context, object))).await?;
+    let others = render::supporting_objects(plan, number).into_iter().map(|object| ensure(context, object));
+    let (secret, others) = tokio::join!(offer_keys(hands, plan), join_all(others));
+    *has_secret = secret?;
+    let addresses = others.into_iter().collect::<Result<Vec<_>, _>>()?;
     let attempt = Attempt {
         number,
         counters: counters(hands.status),
@@ -46,6 +51,19 @@ pub async fn create(hands: &Hands<'_>, plan: &Plan, replicas: &[u32]) -> Result<
         }
     }
     refusal.map_or(Ok(()), Err)
+}
+
+/// Returns whether the job has a Secret. The operator cannot read one, so the first offer of keys stands.
+async fn offer_keys(hands: &Hands<'_>, plan: &Plan) -> Result<bool, Refusal> {
+    if !render::needs_keys(plan) {
+        return Ok(false);
+    }
+    let keys =
+        Keys::generate().map_err(|error| Refusal::Failed(format!("cannot make the job's keys: {error}")))?;
+    match hands.context.api.create::<IgnoredAny>(render::secret(plan, &keys)).await {
+        Err(error) if exists(&error) || (may_exist(&error) && hands.status.progress.has_secret) => Ok(true),
+        result => result.map(|_| true).map_err(|error| refusal("Secret", &error)),
+    }
 }
 
 /// A large gang takes long to make, and its job may be edited or deleted meanwhile.
@@ -81,11 +99,14 @@ pub async fn ensure(context: &Context, object: Value) -> Result<Option<String>, 
     );
     let api_version = object["apiVersion"].as_str().unwrap_or_default().to_owned();
     let selector = object["spec"]["selector"].clone();
-    let made: api::Result<Option<Value>> = match context.api.create(object).await {
-        Err(error) if exists(&error) && kind == "Service" => {
-            context.api.patch(&path, &json!({"spec": {"selector": selector}})).await
+    let made: api::Result<Value> = match context.api.create(object).await {
+        Err(error) if may_exist(&error) => {
+            let found = match &*kind {
+                "Service" => context.api.patch(&path, &json!({"spec": {"selector": selector}})).await,
+                _ => context.api.find(&path).await,
+            };
+            found.and_then(|found| found.ok_or(error))
         }
-        Err(error) if exists(&error) => Ok(None),
         result => result,
     };
     let made = made.map_err(|error| match error.code() {
@@ -94,12 +115,17 @@ pub async fn ensure(context: &Context, object: Value) -> Result<Option<String>, 
         )),
         _ => refusal(&kind, &error),
     })?;
-    let address = made.as_ref().and_then(|made| made["spec"]["clusterIP"].as_str());
+    let address = made["spec"]["clusterIP"].as_str();
     Ok(address.filter(|address| *address != "None").map(str::to_owned))
 }
 
 fn exists(error: &Error) -> bool {
     matches!(error, Error::Refused(status) if status.is_already_exists())
+}
+
+/// A full quota refuses an object before the API server looks whether that very object fills it.
+fn may_exist(error: &Error) -> bool {
+    exists(error) || error.code() == Some(403)
 }
 
 pub fn refusal(kind: &str, error: &Error) -> Refusal {

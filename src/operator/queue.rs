@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::api::{self, Result};
 use super::{Context, creation};
-use crate::api::HeldKind;
+use crate::api::{Held, HeldKind};
 use crate::lifecycle::Refusal;
 use crate::plan::Plan;
 use crate::render::{self, Attempt, Pods};
@@ -14,12 +14,13 @@ use crate::scheduling::kueue::{self, Admission, Standing, Workload};
 use crate::scheduling::type_of;
 
 /// `None` for a job that names no queue, and `Some(None)` for one that has no Workload yet.
-pub async fn look(context: &Context, plan: Option<&Plan>) -> Result<Option<Option<Workload>>> {
-    let Some((plan, held)) = plan.and_then(|plan| Some((plan, kueue::held(plan)?))) else { return Ok(None) };
-    let workload = context
-        .api
-        .find(&api::path(type_of(held.kind), plan.identity.namespace.as_deref(), &held.name))
-        .await?;
+pub async fn look(
+    context: &Context,
+    namespace: Option<&str>,
+    held: Option<Held>,
+) -> Result<Option<Option<Workload>>> {
+    let Some(held) = held else { return Ok(None) };
+    let workload = context.api.find(&api::path(type_of(held.kind), namespace, &held.name)).await?;
     if workload.is_some() {
         context.queue_in_use.notify_one();
     }
@@ -35,7 +36,7 @@ pub async fn enqueue(context: &Context, plan: &Plan) -> Result<(), Refusal> {
         Some(class) => read(context, (class.api_version, class.kind), class.name).await?["value"].as_i64(),
         None => None,
     };
-    let supporting = render::supporting_objects(plan, 1, None).into_iter();
+    let supporting = render::supporting_objects(plan, 1).into_iter();
     let claims = supporting.filter(|object| object["kind"] == type_of(HeldKind::ClaimTemplate).1);
     for object in claims.chain(kueue::workload(plan, &sample_pod(plan)?, priority)) {
         creation::ensure(context, object).await?;

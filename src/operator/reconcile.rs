@@ -83,7 +83,8 @@ impl Pass<'_> {
                 .map_err(|error| Error::other(format!("cannot read the status: {error}")))?;
             let plan =
                 if job.is_over() { Err(Vec::new()) } else { self.job.plan(job.run(), &self.context.site) };
-            let workload = queue::look(self.context, plan.as_ref().ok()).await?;
+            let workload =
+                queue::look(self.context, self.job.namespace(), job.workload(plan.as_ref().ok())).await?;
             observed.admission = workload.as_ref().map(queue::admission);
             observed.pods = lock(&self.context.index).pods(&self.key);
 
@@ -95,13 +96,16 @@ impl Pass<'_> {
             );
             let Decision::Proceed(step) = decision else {
                 self.refresh_pods().await?;
-                self.refresh_job().await?;
+                self.refresh_job(&mut observed).await?;
                 observed.live = true;
                 continue;
             };
             let doubts = plan.as_ref().map_or(&[][..], |plan| &plan.warnings);
             let postponed = self.save(&job.status, &step.status, doubts).await?;
-            if !self.current && step.actions.iter().any(needs_current_job) && self.refresh_job().await? {
+            if !self.current
+                && step.actions.iter().any(needs_current_job)
+                && self.refresh_job(&mut observed).await?
+            {
                 continue;
             }
             let seen_gone: HashSet<_> =
@@ -123,6 +127,7 @@ impl Pass<'_> {
                     .fold(RESYNC, Duration::min));
             };
             (observed.refusal, observed.released) = (news.refusal, news.released);
+            observed.has_secret |= news.has_secret;
         }
         Ok(Duration::from_secs(1))
     }
@@ -173,9 +178,15 @@ impl Pass<'_> {
     }
 
     /// Returns whether the job has changed.
-    async fn refresh_job(&mut self) -> Result<bool> {
+    async fn refresh_job(&mut self, observed: &mut Observed) -> Result<bool> {
         let job = self.context.api.read::<StoredJob>(&self.job.path()).await?;
         let changed = version(&job) != version(&self.job);
+        // What became of one spec's objects says nothing of another's.
+        if (&job.metadata.uid, job.metadata.generation)
+            != (&self.job.metadata.uid, self.job.metadata.generation)
+        {
+            *observed = Observed::default();
+        }
         (self.job, self.current) = (Arc::new(job), true);
         Ok(changed)
     }

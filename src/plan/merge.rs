@@ -8,6 +8,8 @@ enum Lists {
     Merge(&'static str),
     /// An item displaces the earlier one with the same value of this key. Merging would give it two sources.
     Displace(&'static str),
+    /// An item displaces an earlier one that tolerates nothing more.
+    Tolerations,
     Append,
     Replace,
 }
@@ -21,7 +23,7 @@ fn lists(field: &str) -> Lists {
         "volumeMounts" => Lists::Displace("mountPath"),
         "volumeDevices" => Lists::Displace("devicePath"),
         "topologySpreadConstraints" => Lists::Displace("topologyKey"),
-        "tolerations" => Lists::Displace("key"),
+        "tolerations" => Lists::Tolerations,
         "envFrom"
         | "requiredDuringSchedulingIgnoredDuringExecution"
         | "preferredDuringSchedulingIgnoredDuringExecution" => Lists::Append,
@@ -57,23 +59,22 @@ fn merge_lists(field: &str, base: &mut Vec<Value>, over: &[Value]) {
                 }
             }
         }
-        Lists::Displace(key) => {
-            base.retain(|earlier| {
-                over.iter().all(|item| item[key] != earlier[key] || other_effect(item, earlier))
-            });
-            base.extend_from_slice(over);
-        }
-        Lists::Append => {
-            base.retain(|earlier| !over.contains(earlier));
-            base.extend_from_slice(over);
-        }
+        Lists::Displace(key) => append(base, over, |item, earlier| item[key] == earlier[key]),
+        Lists::Tolerations => append(base, over, tolerates_as_much),
+        Lists::Append => append(base, over, Value::eq),
         Lists::Replace => *base = over.to_vec(),
     }
 }
 
-/// Tolerations of one key for two effects are two tolerations.
-fn other_effect(one: &Value, other: &Value) -> bool {
-    one["effect"].is_string() && one["effect"] != other["effect"]
+fn append(base: &mut Vec<Value>, over: &[Value], displaces: impl Fn(&Value, &Value) -> bool) {
+    base.retain(|earlier| !over.iter().any(|item| displaces(item, earlier)));
+    base.extend_from_slice(over);
+}
+
+fn tolerates_as_much(one: &Value, other: &Value) -> bool {
+    let value =
+        one["operator"] == "Exists" || (other["operator"] != "Exists" && one["value"] == other["value"]);
+    one["key"] == other["key"] && value && (one["effect"].is_null() || one["effect"] == other["effect"])
 }
 
 #[cfg(test)]
@@ -107,5 +108,13 @@ mod tests {
             "newerThanUs": true,
         });
         assert_eq!(pod, expected);
+    }
+
+    #[test]
+    fn a_toleration_of_another_value_takes_none_away() {
+        let both = [json!({"key": "team", "value": "a"}), json!({"key": "team", "value": "b"})];
+        let mut pod = json!({"tolerations": [both[0]]});
+        merge(&mut pod, &json!({"tolerations": [both[1]]}));
+        assert_eq!(pod["tolerations"], json!(both));
     }
 }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Cause;
+
 /// The failure policy with its defaults filled in.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -46,11 +48,16 @@ pub enum Charge {
 }
 
 impl Policy {
-    /// The cost of a process ending with this code (128 plus the signal, if it died of one).
-    pub fn charge(&self, exit_code: Option<i32>) -> Charge {
-        match exit_code {
-            Some(code) if self.fatal_exit_codes.contains(&code) => Charge::Fatal,
-            Some(code) if self.free_exit_codes.contains(&code) => Charge::Excused,
+    /// The cost of a failure. A process that died of a signal has the code 128 plus its number.
+    pub fn charge(&self, cause: Cause, exit_code: Option<i32>) -> Charge {
+        match (cause, exit_code) {
+            (Cause::Unrunnable, _) => Charge::Fatal,
+            (Cause::Stopped, _) => Charge::Excused,
+            (Cause::Hang | Cause::Lost | Cause::Setup, _) => Charge::Charged,
+            (_, Some(code)) if self.fatal_exit_codes.contains(&code) => Charge::Fatal,
+            // Whoever lists 137 as free means a kill from outside.
+            (Cause::OutOfMemory, _) => Charge::Charged,
+            (_, Some(code)) if self.free_exit_codes.contains(&code) => Charge::Excused,
             _ => Charge::Charged,
         }
     }
@@ -91,7 +98,7 @@ mod tests {
     #[test]
     fn a_free_exit_code_is_charged_after_ten_in_a_row() {
         let policy = Policy { max_restarts: 2, free_exit_codes: vec![75], ..Policy::default() };
-        let spend = |counters: &Counters| counters.spend(policy.charge(Some(75)), &policy);
+        let spend = |counters: &Counters| counters.spend(policy.charge(Cause::Exit, Some(75)), &policy);
         let last = std::iter::successors(Some(Counters::default()), spend).last().unwrap();
         assert_eq!((last.disruptions, last.restarts), (10, 2));
         assert!(last.spend(Charge::Free, &policy).is_some());
@@ -100,7 +107,10 @@ mod tests {
     #[test]
     fn a_fatal_exit_code_allows_no_restart() {
         let policy = Policy { max_restarts: 2, fatal_exit_codes: vec![2], ..Policy::default() };
-        assert_eq!(Counters::default().spend(policy.charge(Some(2)), &policy), None);
-        assert_eq!(Counters::default().spend(policy.charge(Some(3)), &policy).unwrap().restarts, 1);
+        assert_eq!(Counters::default().spend(policy.charge(Cause::Exit, Some(2)), &policy), None);
+        assert_eq!(
+            Counters::default().spend(policy.charge(Cause::Exit, Some(3)), &policy).unwrap().restarts,
+            1
+        );
     }
 }

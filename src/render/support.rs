@@ -13,8 +13,8 @@ pub fn needs_keys(plan: &Plan) -> bool {
     plan.agent && (plan.replicas > 1 || plan.work.start == Start::Leader)
 }
 
-/// The Secret, if `keys` are given; the Services; and the claim template and PodGroup, if the job has them.
-pub fn supporting_objects(plan: &Plan, attempt: u32, keys: Option<&Keys>) -> Vec<Value> {
+/// The Services, and the claim template and PodGroup, if the job has them.
+pub fn supporting_objects(plan: &Plan, attempt: u32) -> Vec<Value> {
     let gang = plan.identity.gang(attempt);
     let held = scheduling::held_with_pods(plan).into_iter().map(|held| match held.kind {
         HeldKind::Service => leader_service(plan, &held, &gang),
@@ -22,10 +22,10 @@ pub fn supporting_objects(plan: &Plan, attempt: u32, keys: Option<&Keys>) -> Vec
         group => gang::pod_group(plan, group),
     });
     let headless = (plan.replicas > 1).then(|| headless_service(plan, &gang));
-    keys.map(|keys| secret(plan, keys)).into_iter().chain(headless).chain(held).collect()
+    headless.into_iter().chain(held).collect()
 }
 
-fn secret(plan: &Plan, keys: &Keys) -> Value {
+pub fn secret(plan: &Plan, keys: &Keys) -> Value {
     let mut secret = owned(("v1", "Secret"), &plan.identity.lasting(), &plan.identity);
     secret["immutable"] = json!(true);
     secret["stringData"] = json!({CERTIFICATE_FILE: keys.certificate, KEY_FILE: keys.key});

@@ -45,7 +45,7 @@ fn first_rank(pod: &Value) -> Command {
 fn a_gpu_job_renders_as_recorded() {
     let plan =
         planned("replicas: 4, accelerator: {type: GPU, count: 8}, hyperparameters: {lr: 3.0e-4, epochs: 90}");
-    let mut objects = supporting_objects(&plan, 1, None);
+    let mut objects = supporting_objects(&plan, 1);
     objects.push(Pods::new(&plan, &Attempt::first()).pod(1).unwrap());
     insta::assert_json_snapshot!(objects);
 }
@@ -117,7 +117,7 @@ fn the_job_wins_over_the_site_and_pods_keep_out_of_other_tools_claims() {
 #[test]
 fn a_device_class_replaces_the_resource() {
     let spec = "accelerator: {type: GPU, count: 2, deviceClassName: gpu.nvidia.com}";
-    let [template] = &supporting_objects(&planned(spec), 1, None)[..] else { panic!("one object") };
+    let [template] = &supporting_objects(&planned(spec), 1)[..] else { panic!("one object") };
     let wanted = json!({"allocationMode": "ExactCount", "count": 2, "deviceClassName": "gpu.nvidia.com"});
     assert_eq!(template["spec"]["spec"]["devices"]["requests"][0]["exactly"], wanted);
     let pod = pod(spec, 0);

@@ -43,16 +43,28 @@ fn every_example_is_valid() {
     assert!(!ran.out.lines().last().unwrap().starts_with("0 valid"), "{}", ran.out);
 }
 
+/// The manifest that a block of YAML is or is part of, unless it configures the chart or another tool.
+fn as_manifest(block: &str) -> Option<String> {
+    const FOREIGN: [&str; 5] =
+        ["apiVersion: kubeflow", "accelerators:", "watchNamespaces:", "integrations:", "resources: [../"];
+    let head = "apiVersion: muster.dev/v1alpha1\nkind: TrainingJob\nmetadata: {name: a}\n\
+                spec:\n  image: a\n  command: [python, a.py]\n";
+    match block.strip_prefix("spec:\n") {
+        _ if FOREIGN.iter().any(|start| block.starts_with(start)) => None,
+        _ if block.starts_with("apiVersion:") => Some(block.into()),
+        Some(fields) => Some(format!("{head}{fields}")),
+        None => Some(format!("{head}  {}", block.replace('\n', "\n  "))),
+    }
+}
+
 #[test]
 fn every_job_in_the_manual_is_valid() {
     let mut jobs = 0;
     for page in pages() {
-        let is_job = |block: &str| block.lines().any(|line| line.starts_with("kind: TrainingJob"));
-        for (_, block) in
-            split(&page).1.iter().filter(|(language, block)| language == "yaml" && is_job(block))
-        {
-            let ran = Folder::new().pipe(block, "validate -f -");
-            assert_eq!(ran.code, Some(0), "{}:\n{block}\n{}", page.display(), ran.out);
+        let blocks = split(&page).1.into_iter().filter(|(language, _)| language == "yaml");
+        for manifest in blocks.filter_map(|(_, block)| as_manifest(&block)) {
+            let ran = Folder::new().pipe(&manifest, "validate -f -");
+            assert_eq!(ran.code, Some(0), "{}:\n{manifest}\n{}", page.display(), ran.out);
             jobs += 1;
         }
     }

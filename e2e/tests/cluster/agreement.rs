@@ -90,6 +90,7 @@ fn both_refuse_what_is_not() {
             "accelerator: {type: TPU, model: v5e, topology: 3x3}",
             "command: [./train]\naccelerator: {type: GPU, count: 2}",
             "failurePolicy: {fatalExitCodes: [0]}",
+            "failurePolicy: {fatalExitCodes: [2], freeExitCodes: [2]}",
             "hyperparameters: [a]",
             "hyperparameters: {y: 1}",
             "hyperparameters: {a: .inf}",

@@ -144,10 +144,24 @@ fn logs_are_merged_in_order_of_time() {
     let turns: Vec<_> = logs.lines().filter(|line| line.contains("turn")).collect();
     assert_eq!(turns, ["[rank 0] turn 0", "[rank 1] turn 1", "[rank 0] turn 2", "[rank 1] turn 3"]);
     assert_eq!(muster(&test, "logs job --tail 1", 0).ranks(), ["[rank 0] turn 2", "[rank 1] turn 3"]);
+    let stamped = muster(&test, "logs job --rank 0 --tail 1 --timestamps", 0).out;
+    assert!(stamped.split(' ').any(|word| word.parse::<k8s_openapi::jiff::Timestamp>().is_ok()), "{stamped}");
 
     muster(&test, "restart job", 0).says("will run again");
     muster(&test, "wait job", 0);
     assert_eq!(job.status()["run"], 2);
+}
+
+#[test]
+fn waiting_outlasts_a_restart_of_the_api_server() {
+    let test = Test::alone();
+    test.submit(test.scripted("job", "await go", "{}")).reaches("Running");
+    let waiter = start_muster(&test, "wait job");
+    let err = waiter.out.with_extension("err");
+    wait_until("its first line", || fs::read_to_string(&err).unwrap().contains("Running"));
+    cluster::run(&["restart-api-server"]);
+    test.write("go", "");
+    waiter.exits(0);
 }
 
 #[test]

@@ -135,6 +135,27 @@ fn a_failed_job_keeps_its_quota_until_a_sleeping_rank_has_stopped() {
 }
 
 #[test]
+fn a_running_job_with_a_bad_edit_says_so_and_still_obeys_an_eviction() {
+    let test = Test::start();
+    third_party::install(&test);
+    let job = test.submit(queued(gated(&test, "edited", "launcher: {agent: false}")));
+    let kueue = Kueue(&test, "edited");
+    kueue.admit(json!({}));
+    running(&test, &job, 1);
+    kueue.hears("PodsReady", "True", "Started");
+
+    let overlap = r#"{"spec": {"failurePolicy": {"fatalExitCodes": [2], "freeExitCodes": [2]}}}"#;
+    let refusal = test.try_kubectl(&["patch", "tj", "edited", "--type=merge", "-p", overlap], "");
+    assert!(refusal.unwrap_err().contains("also fatal"));
+    job.patch("spec: {failurePolicy: {hangTimeoutSeconds: 60}}");
+    assert_eq!(job.says("hangTimeoutSeconds")["phase"], "Running");
+
+    kueue.say(json!({}), &[("Evicted", "True", "Preempted")]);
+    assert!(text(&job.reaches("Failed")["message"]).contains("hangTimeoutSeconds"));
+    kueue.hears("Finished", "True", "Failed");
+}
+
+#[test]
 fn the_workload_has_all_that_kueue_counts_and_orders_by() {
     let mut test = Test::start();
     third_party::install(&test);

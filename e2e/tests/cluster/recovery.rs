@@ -57,11 +57,14 @@ fn a_relapse_or_the_recreate_strategy_gets_new_pods() {
 #[test]
 fn a_deleted_pod_restarts_the_whole_gang_for_free_after_it_has_saved_together() {
     let test = Test::start();
+    // No rank gets past saving until all three are at it.
+    let script = OBLIGING
+        .replace("sleep 2", "touch /shared/$MUSTER_JOB.$RANK; for r in 0 1 2; do await $MUSTER_JOB.$r; done");
     let jobs =
         [("follower", true, 2), ("leader", true, 0), ("plain", false, 1)].map(|(name, agent, victim)| {
             let spec =
                 format!("{{replicas: 3, launcher: {{agent: {agent}}}, failurePolicy: {{maxRestarts: 0}}}}");
-            (test.submit(test.scripted(name, OBLIGING, &spec)), victim)
+            (test.submit(test.scripted(name, &script, &spec)), victim)
         });
     for (job, victim) in &jobs {
         job.noted(3, "start 0");
@@ -70,9 +73,7 @@ fn a_deleted_pod_restarts_the_whole_gang_for_free_after_it_has_saved_together() 
     for (job, victim) in jobs {
         assert_eq!(job.reaches("Succeeded")["attempt"], 2);
         assert_eq!(job.account(), (vec![format!("Deleted {victim} free")], 0, 1));
-        let mut notes = job.notes();
-        notes[3..9].sort();
-        assert_eq!(notes, ["start 0", "saved", "saving", "start 1"].map(|note| [note; 3]).concat());
+        assert_eq!(job.notes(), ["start 0", "saving", "saved", "start 1"].map(|note| [note; 3]).concat());
     }
 }
 

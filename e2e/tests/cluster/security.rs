@@ -20,11 +20,11 @@ kueue.x-k8s.io/workloads/status: update
 muster.dev/trainingjobs: delete get list watch
 muster.dev/trainingjobs/finalizers: update
 muster.dev/trainingjobs/status: patch
-resource.k8s.io/resourceclaimtemplates: create delete
+resource.k8s.io/resourceclaimtemplates: create delete get
 scheduling.k8s.io/priorityclasses: get
-scheduling.run.ai/podgroups: create delete
-scheduling.volcano.sh/podgroups: create delete
-scheduling.x-k8s.io/podgroups: create delete";
+scheduling.run.ai/podgroups: create delete get
+scheduling.volcano.sh/podgroups: create delete get
+scheduling.x-k8s.io/podgroups: create delete get";
 
 const AT_HOME: &str = "
 coordination.k8s.io/leases: create

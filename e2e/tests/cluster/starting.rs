@@ -105,10 +105,10 @@ fn an_image_that_one_replica_cannot_pull_is_named_and_frees_the_rest() {
 #[test]
 fn part_of_a_gang_does_not_sit_on_a_quota() {
     let test = Test::start();
-    let quota = |pods| {
-        format!(
-            "{{apiVersion: v1, kind: ResourceQuota, metadata: {{name: q}}, spec: {{hard: {{pods: {pods}}}}}}}"
-        )
+    // The job's own Secret and Services fill their quota, which must not stop its second try.
+    let quota = |pods: u32| {
+        let hard = json!({"pods": pods, "secrets": 1, "services": 2});
+        json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": hard}}).to_string()
     };
     test.apply(quota(2));
     wait_until("the quota", || test.list("resourcequotas")[0]["status"]["hard"].is_object());

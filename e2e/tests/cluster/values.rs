@@ -39,6 +39,15 @@ fn numbers_and_strings_survive_kubectl() {
 }
 
 #[test]
+fn a_variable_from_a_config_map_arrives_and_beats_a_default() {
+    let test = Test::start();
+    test.kubectl(&["create", "configmap", "settings", "--from-literal=PYTHONUNBUFFERED=mine"]);
+    let spec = "envFrom: [{configMapRef: {name: settings}}]";
+    let job = test.submit(test.scripted("from", "note $PYTHONUNBUFFERED", spec));
+    assert_eq!(job.succeeds().notes(), ["mine"]);
+}
+
+#[test]
 fn numbers_and_strings_survive_helm() {
     let test = Test::start();
     let template = job_with_hyperparameters(&test, "installed", "{{ toYaml .Values | nindent 4 }}");

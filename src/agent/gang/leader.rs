@@ -208,7 +208,7 @@ impl Leader {
     fn restart_or_end(&mut self, failure: Failure, now: Time, policy: &Policy) {
         self.credit_steadiness(now);
         let relapsed = !self.report.recovered.is_empty() && self.running_time(now) < RELAPSE;
-        let (counters, charge) = (self.report.counters, policy.charge(failure.exit_code));
+        let (counters, charge) = (self.report.counters, policy.charge(failure.cause, failure.exit_code));
         match counters.spend(charge, policy).filter(|_| policy.in_place && !relapsed) {
             Some(spent) => {
                 let restart = Restart { failure, charged: counters.is_charged(charge), counters: spent };

@@ -132,6 +132,15 @@ fn running_steadily_clears_the_excuses_and_only_five_failures_are_kept() {
 }
 
 #[test]
+fn running_out_of_memory_is_charged_though_its_code_is_free() {
+    let mut gang = Running::new(orders(2));
+    gang.policy.free_exit_codes = vec![137];
+    gang.step(failed(0, Cause::OutOfMemory, Some(0), 137));
+    let counters = gang.crash(1).counters;
+    assert_eq!((counters.restarts, counters.disruptions), (1, 0));
+}
+
+#[test]
 fn a_hang_needs_every_replica_to_be_quiet_at_once() {
     let mut gang = Running::new(orders(2));
     for (replica, quiet) in [(0, true), (0, false), (1, true)] {

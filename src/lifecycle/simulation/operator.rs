@@ -86,9 +86,9 @@ impl Operator {
         let observed = Observed {
             pods,
             live,
-            admission: None,
             refusal: self.refusal.clone(),
             released: self.released.clone(),
+            ..Observed::default()
         };
         let Decision::Proceed(step) = decide(&job, Ok(cluster.plan), &observed, cluster.now) else {
             return false;
