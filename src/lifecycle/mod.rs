@@ -11,6 +11,7 @@ mod pod;
 mod record;
 mod run;
 mod tidy;
+mod urgency;
 mod wording;
 
 #[cfg(test)]
@@ -27,6 +28,7 @@ pub use self::blame::Blame;
 pub use self::events::{Event, events, new_failures};
 pub use self::pod::{Exit, Note, Pod, Trainer};
 pub use self::record::counters;
+pub use self::urgency::{Urgency, urgency};
 pub use self::wording::headline;
 use crate::api::{Held, Phase, TrainingJobStatus};
 use crate::plan::{Controls, Plan, Problem};

@@ -199,6 +199,22 @@ fn a_doubt_about_the_spec_is_one_event_a_run() {
 }
 
 #[test]
+fn only_a_change_that_nothing_acts_on_may_wait_to_be_saved() {
+    fn change(story: &mut Story) -> Urgency {
+        urgency(&story.status().clone(), story.after(1).status())
+    }
+    let mut story = Story::new("replicas: 2");
+    assert_eq!(change(&mut story), Urgency::High);
+    story.make_pods();
+    story.observed.has_secret = true;
+    assert_eq!(change(&mut story), Urgency::Medium);
+    story.pod(0).trainer = Trainer::Running;
+    assert_eq!(change(&mut story), Urgency::Low);
+    story.pod(1).trainer = Trainer::Running;
+    assert_eq!(change(&mut story), Urgency::High);
+}
+
+#[test]
 fn a_code_above_the_signals_is_an_exit() {
     let mut story = Story::running("launcher: {agent: false}");
     story.pod(1).trainer = exited(255);

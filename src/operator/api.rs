@@ -78,6 +78,10 @@ impl Api {
         Self { client, slots: Semaphore::new(CONCURRENT_REQUESTS) }
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.slots.available_permits() == 0
+    }
+
     pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         self.send(Method::GET, path, Vec::new()).await
     }

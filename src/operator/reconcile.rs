@@ -16,7 +16,7 @@ use super::pod::{self, StoredPod};
 use super::view::is_later;
 use super::{Context, Key, actions, jittered, lock, queue};
 use crate::api::{JOB_LABEL, TrainingJobStatus};
-use crate::lifecycle::{self, Action, Decision, Observed, Seconds};
+use crate::lifecycle::{self, Action, Decision, Observed, Seconds, Urgency};
 use crate::plan::Problem;
 
 /// A net under missed events.
@@ -31,6 +31,7 @@ pub struct Memo {
     written: Option<Arc<StoredJob>>,
     /// When a change to `ready` or the message alone may next be saved, and the pause before that.
     quiet: Option<(Instant, Duration)>,
+    has_secret: bool,
     errors: u32,
 }
 
@@ -72,7 +73,7 @@ struct Pass<'a> {
 impl Pass<'_> {
     /// Returns how long the job can be left alone.
     async fn run(&mut self) -> Result<Duration> {
-        let mut observed = Observed::default();
+        let mut observed = Observed { has_secret: self.memo.has_secret, ..Observed::default() };
         for _ in 0..MAX_ROUNDS {
             if self.job.metadata.deletion_timestamp.is_some() {
                 return Ok(RESYNC);
@@ -128,6 +129,7 @@ impl Pass<'_> {
             };
             (observed.refusal, observed.released) = (news.refusal, news.released);
             observed.has_secret |= news.has_secret;
+            self.memo.has_secret = observed.has_secret;
         }
         Ok(Duration::from_secs(1))
     }
@@ -142,14 +144,12 @@ impl Pass<'_> {
         if old == new {
             return Ok(None);
         }
-        // These change with every pod of a starting gang, and writes must not grow with its size.
-        let slight = TrainingJobStatus {
-            ready: old.ready.clone(),
-            message: old.message.clone(),
-            conditions: old.conditions.clone(),
-            ..new.clone()
-        } == *old;
-        let pause = match self.memo.quiet.filter(|_| slight) {
+        let urgency = lifecycle::urgency(old, new);
+        // Other jobs' pods go first.
+        if urgency == Urgency::Medium && self.context.api.is_busy() {
+            return Ok(Some(jittered(MAX_PAUSE)));
+        }
+        let pause = match self.memo.quiet.filter(|_| urgency == Urgency::Low) {
             Some((until, _)) if until > Instant::now() => {
                 return Ok(Some(until.saturating_duration_since(Instant::now())));
             }

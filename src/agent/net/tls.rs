@@ -32,7 +32,10 @@ impl Tls {
         roots.add(certificate.clone())?;
         let roots = Arc::new(roots);
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with no extra tools")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut provider = rustls::crypto::ring::default_provider();
+        // The default, P-384, would be most of a leader's work in greeting a large gang.
+        provider.kx_groups.retain(|group| group.name() == rustls::NamedGroup::X25519);
+        let provider = Arc::new(provider);
         let protocols = vec![digest(&SHA256, gang.as_bytes()).as_ref().to_vec()];
 
         let verifier =

@@ -1,0 +1,27 @@
+//! How soon a new status must be saved.
+
+use crate::api::{Stage, TrainingJobStatus};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// Only `ready` or the message has changed, as they do with every pod of a starting gang.
+    Low,
+    /// The pods have all been made, which each later decision can see for itself.
+    Medium,
+    /// Actions may rest on it.
+    High,
+}
+
+pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Urgency {
+    let mut rest = TrainingJobStatus {
+        ready: old.ready.clone(),
+        message: old.message.clone(),
+        conditions: old.conditions.clone(),
+        ..new.clone()
+    };
+    if rest == *old {
+        return Urgency::Low;
+    }
+    (rest.progress.stage, rest.progress.has_secret) = (Stage::Creating, old.progress.has_secret);
+    if new.progress.stage == Stage::Created && rest == *old { Urgency::Medium } else { Urgency::High }
+}
