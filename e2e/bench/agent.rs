@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::cluster::{ROOT, rendered, run, training_job};
+use crate::cluster::{ROOT, rendered, settle, training_job};
+use crate::keys::Keys;
 use crate::report::{figure, megabytes};
 
 fn binary(name: &str) -> String {
@@ -29,13 +30,13 @@ fn agents(script: &str, replicas: u32, slots: u32, folder: &Path) -> Vec<Command
     let mut orders: Value = serde_json::from_str(&orders).unwrap();
     (orders["gang"]["replicas"], orders["gang"]["leader"]) = (json!(replicas), json!([address(0)]));
 
-    let keys = rcgen::generate_simple_self_signed(["muster-agent".into()]).unwrap();
+    let keys = Keys::generate().unwrap();
     let agent = |replica: u32| {
         let root = folder.join(replica.to_string());
         let given = root.join("muster/given");
         std::fs::create_dir_all(&given).unwrap();
-        std::fs::write(given.join("tls.crt"), keys.cert.pem()).unwrap();
-        std::fs::write(given.join("tls.key"), keys.signing_key.serialize_pem()).unwrap();
+        std::fs::write(given.join("tls.crt"), &keys.certificate).unwrap();
+        std::fs::write(given.join("tls.key"), &keys.key).unwrap();
         let mut agent = Command::new(binary("muster-agent"));
         agent.arg("run").env("MUSTER_ORDERS", orders.to_string()).env("MUSTER_ROOT", root);
         agent.env("MUSTER_REPLICA", replica.to_string()).env("MUSTER_ADDRESS", address(replica));
@@ -80,18 +81,18 @@ pub fn alone(rounds: usize) {
 /// Seconds from the first agent's launch until every rank is up, and from their all failing until they are again.
 fn meet_and_restart(replicas: u32) -> (f64, f64) {
     let folder = tempfile::tempdir().unwrap();
-    // Every rank waits to share a lock that is held here, so that all fail at one moment.
-    let cue = folder.path().join("cue");
-    let lock = std::fs::File::create(&cue).unwrap();
-    lock.lock().unwrap();
-    let script = format!(
-        "echo up; [ $MUSTER_RESTARTS = 1 ] && exec sleep 600; exec flock -sF {} false",
-        cue.display()
-    );
+    // The ranks of each start read a pipe, so that all fail at the moment when it is closed.
+    let cue = |start: &str| format!("{}/cue{start}", folder.path().display());
+    let [first, _second] = ["0", "1"].map(|start| {
+        rustix::fs::mkfifoat(rustix::fs::CWD, cue(start), rustix::fs::Mode::RWXU).unwrap();
+        std::fs::File::options().read(true).write(true).open(cue(start)).unwrap()
+    });
+    let script = format!("echo up; read line <{}", cue("$MUSTER_RESTARTS"));
     let commands = agents(&script, replicas, 1, folder.path());
     let (output, input) = std::io::pipe().unwrap();
     let mut ranks_up = BufReader::new(output).lines();
 
+    settle();
     let began = Instant::now();
     let mut agents: Vec<_> = commands
         .into_iter()
@@ -101,9 +102,9 @@ fn meet_and_restart(replicas: u32) -> (f64, f64) {
     ranks_up.nth(replicas as usize - 1).unwrap().unwrap();
     let met = began.elapsed().as_secs_f64();
 
-    std::thread::sleep(Duration::from_secs(2));
+    settle();
     let failed = Instant::now();
-    lock.unlock().unwrap();
+    drop(first);
     ranks_up.nth(replicas as usize - 1).unwrap().unwrap();
     let restarted = failed.elapsed().as_secs_f64();
 
@@ -116,16 +117,33 @@ fn meet_and_restart(replicas: u32) -> (f64, f64) {
     (met, restarted)
 }
 
+/// The floor: seconds to start as many ranks, with no agent.
+fn bare_ranks(count: u32) -> f64 {
+    settle();
+    let began = Instant::now();
+    let ranks: Vec<_> = (0..count).map(|_| Command::new("sh").args(["-c", ":"]).spawn().unwrap()).collect();
+    ranks.into_iter().for_each(|mut rank| assert!(rank.wait().unwrap().success()));
+    began.elapsed().as_secs_f64()
+}
+
 pub fn in_numbers(rounds: usize) {
     for replicas in [100, 1000] {
         let (met, restarted): (Vec<_>, Vec<_>) = (0..rounds).map(|_| meet_and_restart(replicas)).unzip();
         figure(&format!("Launching {replicas} agents until all their ranks are up"), &met, "s");
         figure("  a restart in place of them all", &restarted, "s");
+        figure(
+            "  as many ranks with no agent",
+            &Vec::from_iter((0..rounds).map(|_| bare_ranks(replicas))),
+            "s",
+        );
     }
-    let job = training_job("job", json!({"image": "none", "command": ["true"], "replicas": 2})).to_string();
+    let job = training_job("job", json!({"image": "none", "command": ["true"], "replicas": 2}));
+    let manifest = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&manifest, job.to_string()).unwrap();
     let whole_run = |_| {
         let began = Instant::now();
-        run("dist/bin/muster", &["run", "-f", "-"], &job);
+        let ran = Command::new(binary("muster")).args(["run", "-f"]).arg(manifest.path()).output();
+        assert!(ran.unwrap().status.success());
         began.elapsed().as_secs_f64() * 1000.0
     };
     figure("`muster run` of 2 replicas that exit at once", &Vec::from_iter((0..rounds).map(whole_run)), "ms");

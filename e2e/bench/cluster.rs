@@ -80,6 +80,21 @@ pub async fn pause(seconds: f64) {
     tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
 }
 
+/// Waits for a second in which the machine is four fifths idle, so that no round pays for the one before.
+pub fn settle() {
+    let idle = || {
+        let uptime = std::fs::read_to_string("/proc/uptime").unwrap();
+        uptime.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap()
+    };
+    let cores = std::thread::available_parallelism().unwrap().get() as f64;
+    let is_quiet = |_| {
+        let before = idle();
+        std::thread::sleep(Duration::from_secs(1));
+        idle() - before > 0.8 * cores
+    };
+    assert!((0..600).any(is_quiet), "the machine is busy with something else");
+}
+
 impl Cluster {
     pub async fn connect() -> Self {
         control(&["controller-limits", "raised"]);
@@ -118,7 +133,18 @@ impl Cluster {
         name
     }
 
-    /// Returns when the namespace is empty, so that its clean-up does not weigh on the next round.
+    /// Removes jobs and pods that no node has, straight from etcd: the API server would take minutes.
+    pub async fn wipe(&self, namespace: &str) {
+        let kinds = ["muster.dev/trainingjobs", "jobs", "pods", "secrets"];
+        let deletions = kinds.map(|kind| format!("del --prefix /registry/{kind}/{namespace}/\n")).concat();
+        run(
+            "e2e/cluster",
+            &["exec", "etcdctl", "--command-timeout=1m", "txn"],
+            &format!("\n{deletions}\n\n"),
+        );
+        self.clear(namespace).await;
+    }
+
     pub async fn clear(&self, namespace: &str) {
         let kinds = [
             ("muster.dev/v1alpha1", "trainingjobs"),
@@ -137,7 +163,6 @@ impl Cluster {
                 pause(0.1).await;
             }
         }
-        pause(2.0).await;
     }
 
     /// The only operator's process.

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Post, ROOT, control, indexed_job, pause, run, training_job};
+use crate::cluster::{Cluster, Post, ROOT, control, indexed_job, pause, run, settle, training_job};
 use crate::report::{figure, ratio};
 
 #[derive(Clone, Copy)]
@@ -126,6 +126,7 @@ async fn rounds<const N: usize>(
     };
     let mut all = Vec::new();
     while all.len() < rounds {
+        settle();
         all.extend(join_all((0..if overlap { rounds } else { 1 }).map(&round)).await);
     }
     std::array::from_fn(|measure| all.iter().map(|figures| figures[measure]).collect())
@@ -142,9 +143,10 @@ pub async fn start_and_recover(cluster: &Cluster, count: usize) {
     control(&["dns-cache", "0"]);
     let all = async |gang: &Gang| [gang.start().await, gang.crash().await, gang.delete_a_pod().await];
     let crash = async |gang: &Gang| [gang.start().await, gang.crash().await];
-    let [started, recovered, replaced] = rounds(cluster, System::Muster, (count, false), all).await;
-    let [job_started, in_place] =
-        rounds(cluster, System::IndexedJob("OnFailure"), (count, false), crash).await;
+    // These depend on where the kubelet is in its one-second cycle, and so need more rounds.
+    let many = (2 * count + 1, false);
+    let [started, recovered, replaced] = rounds(cluster, System::Muster, many, all).await;
+    let [job_started, in_place] = rounds(cluster, System::IndexedJob("OnFailure"), many, crash).await;
     let [_, new_pods] = rounds(cluster, System::IndexedJob("Never"), (count, true), crash).await;
     control(&["dns-cache", "30"]);
     figure("Apply until 4 ranks have met, no DNS cache: muster", &started, "s");

@@ -8,6 +8,8 @@ mod agent;
 mod cluster;
 mod failover;
 mod gang;
+#[path = "../../src/protocol/keys.rs"]
+mod keys;
 mod report;
 mod scale;
 
@@ -32,6 +34,7 @@ async fn main() {
     }
     if wanted("create") {
         scale::create(&cluster, 1000, rounds).await;
+        scale::small_beside_large(&cluster, rounds).await;
     }
     if wanted("churn") {
         scale::churn(&cluster).await;

@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::{self, Event, watcher};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Post, indexed_job, pause, rendered, training_job};
+use crate::cluster::{Cluster, Post, indexed_job, pause, rendered, settle, training_job};
 use crate::report::{figure, megabytes, ratio};
 
 fn jobs(count: u32, replicas: u32) -> Vec<Value> {
@@ -29,33 +30,40 @@ fn indexed_jobs(count: u32, replicas: u32) -> Vec<Value> {
     (0..count).flat_map(|index| indexed_job(&format!("job-{index}"), replicas, pod.clone())).collect()
 }
 
-/// Seconds from the first request until a watch has shown this many pods.
-async fn until_pods_exist(cluster: &Cluster, namespace: &str, objects: &[Value], pods: u32) -> f64 {
-    let posts = objects.iter().map(|object| Post::new(namespace, object)).collect();
-    let api = kube::Api::<PartialObjectMeta<Pod>>::namespaced(cluster.client.clone(), namespace);
-    let events = watcher(api, watcher::Config::default());
-    let mut seen = std::collections::HashSet::new();
-    let new = events.try_filter(|event| {
-        std::future::ready(matches!(event, Event::Apply(pod) | Event::InitApply(pod) if seen.insert(pod.metadata.uid.clone())))
-    });
+/// Posts the objects in each namespace. Gives the seconds until watches have shown this many pods in each.
+async fn until_pods_exist(cluster: &Cluster, namespaces: &[String], objects: &[Value], pods: u32) -> f64 {
+    let posts = namespaces
+        .iter()
+        .flat_map(|namespace| objects.iter().map(|object| Post::new(namespace, object)))
+        .collect();
+    let watch = async |namespace: &String| {
+        let api = kube::Api::<PartialObjectMeta<Pod>>::namespaced(cluster.client.clone(), namespace);
+        let mut seen = std::collections::HashSet::new();
+        let new = watcher(api, watcher::Config::default()).filter(|event| {
+            std::future::ready(matches!(event, Ok(Event::Apply(pod) | Event::InitApply(pod)) if seen.insert(pod.metadata.uid.clone())))
+        });
+        new.take(pods as usize).count().await
+    };
     let began = Instant::now();
-    tokio::join!(cluster.post(posts), new.take(pods as usize).for_each(async |event| drop(event.unwrap())));
+    tokio::join!(cluster.post(posts), join_all(namespaces.iter().map(watch)));
     began.elapsed().as_secs_f64()
 }
 
 /// The time to make the pods, and the operator's memory with them in the cluster.
-async fn round(cluster: &Cluster, objects: &[Value], pods: u32) -> (f64, f64) {
-    let namespace = cluster.namespace().await;
-    let time = until_pods_exist(cluster, &namespace, objects, pods).await;
-    pause(2.0).await;
+async fn round(cluster: &Cluster, namespaces: u32, objects: &[Value], pods: u32) -> (f64, f64) {
+    let namespaces = join_all((0..namespaces).map(|_| cluster.namespace())).await;
+    let time = until_pods_exist(cluster, &namespaces, objects, pods).await;
+    settle();
     let memory = megabytes(cluster.operator().await, "VmRSS");
-    cluster.clear(&namespace).await;
+    join_all(namespaces.iter().map(|namespace| cluster.wipe(namespace))).await;
+    settle();
     (time, memory)
 }
 
 pub async fn create(cluster: &Cluster, pods: u32, rounds: usize) {
-    for (count, replicas) in [(1, pods), (pods / 4, 4)] {
-        let shape = format!("Creating {count} x {replicas} pods");
+    // Kubernetes' endpoint controllers do work that grows with the square of a namespace's Services.
+    for (namespaces, count, replicas) in [(1, 1, pods), (pods / 1000, 250, 4)] {
+        let shape = format!("Creating {} x {replicas} pods", namespaces * count);
         let jobs = jobs(count, replicas);
         let mut systems = vec![("floor", floor(&jobs)), ("muster", jobs)];
         // At the larger size the question is only how muster scales.
@@ -64,7 +72,7 @@ pub async fn create(cluster: &Cluster, pods: u32, rounds: usize) {
         for _ in 0..rounds {
             cluster.restart_operator().await;
             for ((_, objects), result) in systems.iter().zip(&mut results) {
-                result.extend([round(cluster, objects, pods).await]);
+                result.extend([round(cluster, namespaces, objects, count * replicas).await]);
             }
         }
         for ((system, _), (times, _)) in systems.iter().zip(&results) {
@@ -74,14 +82,11 @@ pub async fn create(cluster: &Cluster, pods: u32, rounds: usize) {
         figure("  operator's memory, with these pods", &results[1].1, "MB");
         figure("  operator's memory, with as many unrelated pods", &results[0].1, "MB");
     }
-    if pods > 1000 {
-        small_job_beside(cluster, pods, rounds).await;
-    }
 }
 
-async fn small_job_beside(cluster: &Cluster, pods: u32, rounds: usize) {
-    let (large, small) = (cluster.namespace().await, cluster.namespace().await);
-    cluster.post(vec![Post::new(&large, &jobs(1, pods)[0])]).await;
+pub async fn small_beside_large(cluster: &Cluster, rounds: usize) {
+    let (large, small) = (cluster.namespace().await, [cluster.namespace().await]);
+    cluster.post(vec![Post::new(&large, &jobs(1, 10_000)[0])]).await;
     let mut times = Vec::new();
     for (index, job) in jobs(rounds as u32, 4).into_iter().enumerate() {
         pause(1.0).await;
@@ -89,9 +94,10 @@ async fn small_job_beside(cluster: &Cluster, pods: u32, rounds: usize) {
     }
     let job = cluster.get(&format!("/apis/muster.dev/v1alpha1/namespaces/{large}/trainingjobs/job-0")).await;
     assert_eq!(job["status"]["progress"]["stage"], "Creating", "the large job was done too soon");
-    figure(&format!("Creating 4 pods while a job of {pods} is being created"), &times, "s");
-    cluster.clear(&large).await;
-    cluster.clear(&small).await;
+    figure("Creating 4 pods while a job of 10000 is being created", &times, "s");
+    cluster.wipe(&large).await;
+    cluster.wipe(&small[0]).await;
+    settle();
 }
 
 pub async fn churn(cluster: &Cluster) {
@@ -99,7 +105,7 @@ pub async fn churn(cluster: &Cluster) {
     let operator = cluster.operator().await;
     figure("Operator's memory, idle", &[megabytes(operator, "VmRSS")], "MB");
     for wave in 1..=8 {
-        round(cluster, &jobs(250, 1), 250).await;
+        round(cluster, 1, &jobs(250, 1), 250).await;
         if wave % 2 == 0 {
             figure(
                 &format!("  after {} jobs have come and gone", wave * 250),
