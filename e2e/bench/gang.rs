@@ -118,7 +118,8 @@ async fn rounds<const N: usize>(
     measure: impl AsyncFn(&Gang) -> [f64; N],
 ) -> [Vec<f64>; N] {
     let round = async |delay: usize| {
-        pause(delay as f64 * 12.0).await;
+        // Much depends on where the kubelet is in its one-second cycle.
+        pause(delay as f64 * 8.0 + fastrand::f64()).await;
         let gang = Gang::apply(cluster, system).await;
         let figures = measure(&gang).await;
         cluster.clear(&gang.namespace).await;
@@ -132,31 +133,37 @@ async fn rounds<const N: usize>(
     std::array::from_fn(|measure| all.iter().map(|figures| figures[measure]).collect())
 }
 
-pub async fn start_and_recover(cluster: &Cluster, count: usize) {
+/// A rank that asks DNS too early waits out the cache. That is a race, so this takes many rounds.
+pub async fn start(cluster: &Cluster, count: usize) {
     let start = async |gang: &Gang| [gang.start().await];
-    let [muster] = rounds(cluster, System::Muster, (count, false), start).await;
-    let [job] = rounds(cluster, System::IndexedJob("Never"), (count, true), start).await;
-    figure("Apply until 4 ranks have met, DNS cache 30: muster", &muster, "s");
-    figure("Apply until 4 ranks have met, DNS cache 30: Indexed Job", &job, "s");
-    ratio("Indexed Job over muster", &job, &muster);
+    for cache in ["0", "30"] {
+        control(&["dns-cache", cache]);
+        let [muster] = rounds(cluster, System::Muster, (5 * count, false), start).await;
+        let [job] = rounds(cluster, System::IndexedJob("Never"), (5 * count, cache != "0"), start).await;
+        for (system, times) in [("muster", &muster), ("Indexed Job", &job)] {
+            figure(&format!("Apply until 4 ranks have met, DNS cache {cache}: {system}"), times, "s");
+            figure("  rounds over 10 s", &[times.iter().filter(|time| **time > 10.0).count() as f64], "");
+        }
+        ratio("Indexed Job over muster", &job, &muster);
+    }
+}
 
+pub async fn recover(cluster: &Cluster, count: usize) {
     control(&["dns-cache", "0"]);
     let all = async |gang: &Gang| [gang.start().await, gang.crash().await, gang.delete_a_pod().await];
     let crash = async |gang: &Gang| [gang.start().await, gang.crash().await];
-    // These depend on where the kubelet is in its one-second cycle, and so need more rounds.
     let many = (2 * count + 1, false);
     let [started, recovered, replaced] = rounds(cluster, System::Muster, many, all).await;
-    let [job_started, in_place] = rounds(cluster, System::IndexedJob("OnFailure"), many, crash).await;
+    let [_, in_place] = rounds(cluster, System::IndexedJob("OnFailure"), many, crash).await;
     let [_, new_pods] = rounds(cluster, System::IndexedJob("Never"), (count, true), crash).await;
     control(&["dns-cache", "30"]);
-    figure("Apply until 4 ranks have met, no DNS cache: muster", &started, "s");
-    figure("Apply until 4 ranks have met, no DNS cache: Indexed Job", &job_started, "s");
     figure("A crash until all have met again: muster", &recovered, "s");
     for (policy, job) in [("Never", new_pods), ("OnFailure", in_place)] {
         figure(&format!("A crash until all have met again: Indexed Job, restartPolicy {policy}"), &job, "s");
         ratio("Indexed Job over muster", &job, &recovered);
     }
     figure("A pod's deletion until all have met again: muster", &replaced, "s");
+    figure("  the same gangs' fresh start", &started, "s");
 }
 
 pub async fn dead_node(cluster: &Cluster) {

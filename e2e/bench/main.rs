@@ -27,7 +27,10 @@ async fn main() {
         agent::in_numbers(rounds);
     }
     if wanted("start") {
-        gang::start_and_recover(&cluster, rounds).await;
+        gang::start(&cluster, rounds).await;
+    }
+    if wanted("recover") {
+        gang::recover(&cluster, rounds).await;
     }
     if wanted("writes") {
         gang::writes(&cluster).await;
