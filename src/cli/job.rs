@@ -95,8 +95,7 @@ impl View {
     /// The phase, unless the operator has yet to see the last edit or request to restart.
     pub fn phase(&self) -> Option<Phase> {
         let (job, status) = (&self.job, self.status());
-        let asked = job.restart_request.is_some() && job.restart_request != status.progress.restart_request;
-        status.phase.filter(|_| !asked && status.observed_generation >= job.generation)
+        status.phase.filter(|_| !job.asks_restart(status) && status.observed_generation >= job.generation)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -105,8 +104,7 @@ impl View {
 
     /// Why the run failed, if it did.
     pub fn failed_for(&self) -> Option<&str> {
-        let failed = self.status().conditions.iter().find(|condition| condition.type_ == "Failed");
-        failed.map(|condition| &*condition.reason)
+        lifecycle::failure(self.status())
     }
 
     pub fn own_pods(&self) -> impl Iterator<Item = &Pod> {

@@ -25,6 +25,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
 pub use self::blame::Blame;
+pub use self::conditions::failure;
 pub use self::events::{Event, events, new_failures};
 pub use self::pod::{Exit, Note, Pod, Trainer};
 pub use self::record::counters;

@@ -38,7 +38,8 @@ impl Job {
         status.spec_hash.as_ref() != Some(&self.spec_hash) || mended || rerun
     }
 
-    fn asks_restart(&self, status: &TrainingJobStatus) -> bool {
+    /// Whether the restart annotation has a value that this status has yet to act on.
+    pub fn asks_restart(&self, status: &TrainingJobStatus) -> bool {
         self.restart_request.is_some() && self.restart_request != status.progress.restart_request
     }
 
