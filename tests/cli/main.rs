@@ -5,6 +5,7 @@
 mod cluster;
 mod documents;
 mod generated;
+mod ran;
 mod reference;
 mod render;
 mod run;

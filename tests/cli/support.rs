@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
+pub use crate::ran::Ran;
+
 pub const MUSTER: &str = env!("CARGO_BIN_EXE_muster");
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -18,13 +20,6 @@ pub fn job(spec: &str) -> String {
 }
 
 pub struct Folder(pub TempDir);
-
-#[derive(Debug)]
-pub struct Ran {
-    pub code: Option<i32>,
-    pub out: String,
-    pub err: String,
-}
 
 impl Folder {
     pub fn new() -> Self {
@@ -81,24 +76,6 @@ impl From<std::process::Output> for Ran {
 }
 
 impl Ran {
-    #[track_caller]
-    pub fn exits(self, code: i32) -> Self {
-        assert_eq!(self.code, Some(code), "{}{}", self.out, self.err);
-        self
-    }
-
-    /// On either stream.
-    #[track_caller]
-    pub fn says(self, words: &str) -> Self {
-        assert!(
-            self.out.contains(words) || self.err.contains(words),
-            "no {words:?} in:\n{}{}",
-            self.out,
-            self.err
-        );
-        self
-    }
-
     pub fn sorted_lines(&self) -> Vec<&str> {
         let mut lines: Vec<_> = self.out.lines().collect();
         lines.sort();

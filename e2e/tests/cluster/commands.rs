@@ -6,6 +6,7 @@ use std::process::{Child, Command};
 
 use serde_json::Value;
 
+use crate::ran::Ran;
 use crate::support::cluster::{self, ROOT};
 use crate::support::{Manifest, Test, items, text, wait_for, wait_until};
 
@@ -15,13 +16,6 @@ const MUSTER: &str = env!("CARGO_BIN_EXE_muster");
 struct Running {
     child: Child,
     out: PathBuf,
-}
-
-#[derive(Debug)]
-struct Ran {
-    code: Option<i32>,
-    out: String,
-    err: String,
 }
 
 fn start(test: &Test, words: &[&str]) -> Running {
@@ -50,9 +44,7 @@ impl Running {
     fn exits(mut self, code: i32) -> Ran {
         let status = wait_for("the command to end", || self.child.try_wait().unwrap());
         let err = fs::read_to_string(self.out.with_extension("err")).unwrap();
-        let ran = Ran { code: status.code(), out: self.out(), err };
-        assert_eq!(ran.code, Some(code), "{ran:?}");
-        ran
+        Ran { code: status.code(), out: self.out(), err }.exits(code)
     }
 }
 
@@ -63,17 +55,6 @@ impl Drop for Running {
 }
 
 impl Ran {
-    #[track_caller]
-    fn says(&self, words: &str) -> &Self {
-        assert!(
-            self.out.contains(words) || self.err.contains(words),
-            "no {words:?} in:\n{}{}",
-            self.out,
-            self.err
-        );
-        self
-    }
-
     /// The ranks' lines, sorted.
     fn ranks(&self) -> Vec<&str> {
         let mut lines: Vec<_> = self.out.lines().filter(|line| line.starts_with("[rank ")).collect();
@@ -104,9 +85,12 @@ fn a_failure_is_explained_and_its_rank_found() {
     );
     muster(&test, "wait job", 7).says("Failed");
 
-    let status = muster(&test, "status job", 0);
-    status.says("job  Failed").says("sh /shared/rank.sh --lr 0.1").says("Error: rank 3 (replica 1 on node");
-    status.says("| ValueError: bad batch").says("Next: `muster logs --failed job");
+    let status = muster(&test, "status job", 0)
+        .says("job  Failed")
+        .says("sh /shared/rank.sh --lr 0.1")
+        .says("Error: rank 3 (replica 1 on node")
+        .says("| ValueError: bad batch")
+        .says("Next: `muster logs --failed job");
     assert!(!status.out.contains('\u{1b}'));
     let facts: Value = serde_json::from_str(&muster(&test, "status job -o json", 0).out).unwrap();
     assert_eq!((items(&facts["replicas"]).len(), &facts["status"]["failures"][0]["rank"]), (2, &3.into()));

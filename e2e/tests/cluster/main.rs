@@ -17,6 +17,8 @@ mod harness;
 mod hyperparameters;
 mod operator;
 mod queues;
+#[path = "../../../tests/cli/ran.rs"]
+mod ran;
 mod recovery;
 mod refusals;
 mod release;
