@@ -10,7 +10,7 @@ test test-frameworks: export MUSTER_CLUSTER ?= test
 test:
 	$(CARGO) test
 	e2e/test cluster
-	MUSTER_CLUSTER=$(MUSTER_CLUSTER)6 MUSTER_CLUSTER_IP_FAMILY=ipv6 e2e/test cluster every_address
+	MUSTER_CLUSTER=$(MUSTER_CLUSTER)6 MUSTER_CLUSTER_IP_FAMILY=ipv6 e2e/test cluster every_address meets_without
 
 test-frameworks:
 	e2e/test frameworks

@@ -12,7 +12,7 @@ spec:
     - from:
         - podSelector:
             matchExpressions: [{key: muster.dev/job, operator: Exists}]
-    # Without this rule jobs still run, and status learns of a restart in place only when the pods end.
+    # Without this rule jobs still run, but may meet later, and status learns of a restart in place only when the pods end.
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: muster-system}

@@ -1,6 +1,7 @@
 //! `muster-agent run`: feeds this replica's [`Member`] and carries out what it decides.
 
 use std::cell::{Cell, RefCell};
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
@@ -37,6 +38,8 @@ pub struct Agent {
     pub activity: RefCell<watch::Sender<()>>,
     pub report: RefCell<Report>,
     pub started: Cell<bool>,
+    /// Replica 0's own address, once the operator has told it.
+    pub leader_address: watch::Sender<Option<IpAddr>>,
     pub round: RefCell<Option<Rc<Round>>>,
     inputs: mpsc::UnboundedSender<Input>,
 }
@@ -100,10 +103,18 @@ pub async fn run() -> Result<u8> {
     let (inputs, mut inbox) = mpsc::unbounded_channel();
     let mut environment = machine::environment();
     environment.remove(ORDERS_VARIABLE);
-    let (children, activity, report, started, round) = Default::default();
-    let log = Log::open()?;
-    let agent =
-        Rc::new(Agent { settings, environment, log, children, activity, report, started, round, inputs });
+    let agent = Rc::new(Agent {
+        settings,
+        environment,
+        log: Log::open()?,
+        children: Children::default(),
+        activity: RefCell::default(),
+        report: RefCell::default(),
+        started: Cell::default(),
+        leader_address: watch::Sender::default(),
+        round: RefCell::default(),
+        inputs,
+    });
     agent.publish(member.report());
     let leader = match net::open(&agent) {
         Ok(leader) => leader,

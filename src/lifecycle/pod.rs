@@ -33,7 +33,7 @@ pub struct Pod {
     pub rejection: Option<Box<Note>>,
     /// The agent's termination message, or its latest answer while it runs.
     pub report: Option<Box<Report>>,
-    /// Where it answers, if its agent leads.
+    /// Where its agent answers, if it has one.
     pub address: Option<std::net::IpAddr>,
     /// The failure policy that its agent has been given.
     pub policy: Option<Box<str>>,
@@ -73,6 +73,11 @@ impl Default for Trainer {
 }
 
 impl Pod {
+    /// The id of its gang, in which its name ends.
+    pub fn gang(&self) -> &str {
+        self.name.rsplit('-').next().unwrap_or_default()
+    }
+
     pub fn exit(&self) -> Option<&Exit> {
         match &self.trainer {
             Trainer::Ended(exit) => Some(exit),

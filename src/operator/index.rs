@@ -1,12 +1,13 @@
 //! A summary of each of muster's pods, by job.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Key;
 use super::pod::StoredPod;
 use super::view::is_later;
-use crate::lifecycle::Pod;
+use crate::lifecycle::{Pod, Trainer};
 use crate::protocol::Report;
 
 /// A deleted pod stays, marked as gone, until a pass has seen it: its last state may be all that says why.
@@ -21,6 +22,8 @@ pub struct Index {
 struct Entry {
     pod: Arc<Pod>,
     version: Option<Box<str>>,
+    /// Whether it has come up for an introduction since it last changed.
+    introduced: bool,
 }
 
 /// Pods that a list has yet to show.
@@ -68,7 +71,11 @@ impl Index {
         }
         pod.report = pod.report.or_else(|| old?.pod.report.clone());
         let changed = old.is_none_or(|old| *old.pod != pod);
-        pods.insert(pod.uid.clone(), Entry { pod: Arc::new(pod), version: version.map(Into::into) });
+        let introduced = !changed && old.is_some_and(|old| old.introduced);
+        pods.insert(
+            pod.uid.clone(),
+            Entry { pod: Arc::new(pod), version: version.map(Into::into), introduced },
+        );
         changed.then_some(job)
     }
 
@@ -104,9 +111,26 @@ impl Index {
     pub fn leaders(&self) -> Vec<(Key, Arc<Pod>)> {
         let pods = self.jobs.iter().flat_map(|(job, pods)| pods.values().map(move |entry| (job, &entry.pod)));
         let running = pods.filter(|(_, pod)| {
-            pod.address.is_some() && pod.trainer == crate::lifecycle::Trainer::Running && !pod.gone
+            pod.replica == 0 && pod.address.is_some() && pod.trainer == Trainer::Running && !pod.gone
         });
         running.map(|(job, pod)| (job.clone(), pod.clone())).collect()
+    }
+
+    /// The members that may be waiting for their leader, each with the leader's address.
+    pub fn take_unintroduced(&mut self, job: &Key) -> Vec<(Arc<Pod>, IpAddr)> {
+        let waits = |pod: &Pod| {
+            let starting = matches!(pod.trainer, Trainer::Waiting(_) | Trainer::Meeting);
+            starting && pod.address.is_some() && !pod.finished && !pod.is_deleted()
+        };
+        let waiting = self.jobs.get_mut(job).into_iter().flat_map(HashMap::values_mut);
+        let (leaders, members): (Vec<_>, Vec<_>) =
+            waiting.filter(|entry| waits(&entry.pod)).partition(|entry| entry.pod.replica == 0);
+        let introductions = members.into_iter().filter(|member| !member.introduced).filter_map(|member| {
+            let leader = leaders.iter().find(|leader| leader.pod.gang() == member.pod.gang())?;
+            member.introduced = true;
+            Some((member.pod.clone(), leader.pod.address?))
+        });
+        introductions.collect()
     }
 
     /// Takes in a running agent's report. Returns whether it was news.
@@ -123,7 +147,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::api::{ATTEMPT_LABEL, JOB_LABEL, REPLICA_LABEL, RUN_LABEL};
+    use crate::api::{ATTEMPT_LABEL, JOB_LABEL, MAIN_CONTAINER, REPLICA_LABEL, RUN_LABEL};
+    use crate::render::POLICY_ANNOTATION;
 
     fn pod(uid: &str, version: u32, phase: &str) -> StoredPod {
         let labels = json!({JOB_LABEL: "a", RUN_LABEL: "1", ATTEMPT_LABEL: "1", REPLICA_LABEL: "0"});
@@ -146,6 +171,30 @@ mod tests {
         index.forget_gone(&job(), |_| true);
         index.anticipate(&pod("p", 9, "Pending"));
         assert!(index.jobs.is_empty());
+    }
+
+    #[test]
+    fn a_member_is_introduced_once_in_each_state_to_the_leader_of_its_own_gang() {
+        let mut index = Index::default();
+        let mut see = |name: &str, status| {
+            let labels =
+                json!({JOB_LABEL: "a", RUN_LABEL: "1", ATTEMPT_LABEL: "1", REPLICA_LABEL: name[2..3]});
+            let metadata = json!({"name": name, "namespace": "n", "uid": name, "labels": labels, "annotations": {POLICY_ANNOTATION: "{}"}});
+            index.update(&serde_json::from_value(json!({"metadata": metadata, "status": status})).unwrap());
+            let due = index.take_unintroduced(&job());
+            Vec::from_iter(due.iter().map(|(member, leader)| format!("{} {leader}", member.name)))
+        };
+        let running = |started| {
+            let trainer = json!({"name": MAIN_CONTAINER, "started": started, "state": {"running": {}}});
+            json!({"podIP": "10.0.0.2", "containerStatuses": [trainer]})
+        };
+        assert!(see("a-0-old", json!({"podIP": "10.0.0.9"})).is_empty());
+        assert!(see("a-1-new", json!({"podIP": "10.0.0.2"})).is_empty());
+        assert!(see("a-2-new", json!({})).is_empty());
+        assert_eq!(see("a-0-new", json!({"podIP": "10.0.0.1"})), ["a-1-new 10.0.0.1"]);
+        assert!(see("a-1-new", json!({"podIP": "10.0.0.2"})).is_empty());
+        assert_eq!(see("a-1-new", running(false)), ["a-1-new 10.0.0.1"]);
+        assert!(see("a-1-new", running(true)).is_empty());
     }
 
     #[test]

@@ -2,9 +2,11 @@
 
 mod actions;
 mod api;
+mod call;
 mod creation;
 mod election;
 mod index;
+mod introduce;
 mod job;
 mod metrics;
 mod pod;
@@ -78,6 +80,7 @@ struct Context {
     memos: Mutex<HashMap<Key, reconcile::Memo>>,
     /// Jobs to look at again, for a reason other than a change to the job itself.
     triggers: mpsc::UnboundedSender<Key>,
+    introductions: mpsc::UnboundedSender<introduce::Introduction>,
     /// Woken by the first job that names a queue. Until then Kueue is left alone, since it may be absent.
     queue_in_use: tokio::sync::Notify,
 }
@@ -126,10 +129,12 @@ pub async fn run(options: Options, site: Site, mut config: kube::Config) -> anyh
 
 async fn control(api: Api, site: Site, namespaces: &[String], metrics: Arc<Metrics>, ready: &AtomicBool) {
     let (triggers, triggered) = mpsc::unbounded();
+    let (introductions, to_introduce) = mpsc::unbounded();
     let (jobs, writer) = reflector::store();
     let (index, memos, queue_in_use) = Default::default();
     metrics.report_on(Some(jobs.clone()));
-    let context = Arc::new(Context { api, site, metrics, jobs, index, memos, triggers, queue_in_use });
+    let context =
+        Arc::new(Context { api, site, metrics, jobs, index, memos, triggers, introductions, queue_in_use });
     let scopes = watch::scopes(namespaces);
 
     let (pods_listed, pods) = watch::pods(&context, &scopes);
@@ -149,6 +154,7 @@ async fn control(api: Api, site: Site, namespaces: &[String], metrics: Arc<Metri
         () = pods => {}
         () = watch::workloads(&context, &scopes) => {}
         () = poll::leaders(&context) => {}
+        () = introduce::members(to_introduce) => {}
     }
 }
 

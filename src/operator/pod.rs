@@ -65,7 +65,6 @@ impl StoredPod {
     pub fn summary(&self) -> Option<Pod> {
         let number = |label| self.label(label)?.parse().ok();
         let (metadata, status) = (&self.metadata, &self.status);
-        let replica = number(REPLICA_LABEL)?;
         let owner = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
         let trainer = status.container_statuses.iter().find(|container| container.name == MAIN_CONTAINER);
         let ended = trainer.and_then(Container::end);
@@ -81,7 +80,7 @@ impl StoredPod {
             job_uid: owner.map_or("", |owner| &owner.uid).into(),
             run: number(RUN_LABEL)?,
             attempt: number(ATTEMPT_LABEL)?,
-            replica,
+            replica: number(REPLICA_LABEL)?,
             node: self.spec.node_name.clone(),
             scheduled_time: self
                 .condition("PodScheduled", "True")
@@ -104,7 +103,7 @@ impl StoredPod {
             }),
             rejection: (finished && !status.reason.is_empty()).then(|| note(&status.reason, &status.message)),
             report: report.map(Box::new),
-            address: status.pod_ip.parse().ok().filter(|_| policy.is_some() && replica == 0),
+            address: status.pod_ip.parse().ok().filter(|_| policy.is_some()),
             policy: policy.map(|policy| policy.as_str().into()),
         })
     }

@@ -14,7 +14,7 @@ use super::api::{self, Error, Result};
 use super::job::StoredJob;
 use super::pod::{self, StoredPod};
 use super::view::is_later;
-use super::{Context, Key, actions, jittered, lock, queue};
+use super::{Context, Key, actions, introduce, jittered, lock, queue};
 use crate::api::{JOB_LABEL, TrainingJobStatus};
 use crate::lifecycle::{self, Action, Decision, Observed, Seconds, Urgency};
 use crate::plan::Problem;
@@ -35,10 +35,17 @@ pub struct Memo {
     errors: u32,
 }
 
+impl Memo {
+    fn catch_up(&mut self, watched: &StoredJob) {
+        self.written.take_if(|written| !is_later(version(written), version(watched)));
+    }
+}
+
 pub async fn reconcile(job: Arc<StoredJob>, context: Arc<Context>) -> Result<Next> {
     let (key, began) = (job.to_object_ref(()), Instant::now());
+    introduce::queue(&context, &key);
     let mut memo = lock(&context.memos).remove(&key).unwrap_or_default();
-    memo.written.take_if(|written| !is_later(version(written), version(&job)));
+    memo.catch_up(&job);
     let span = tracing::info_span!(parent: None, "pass", namespace = key.namespace, job = key.name);
     let mut pass =
         Pass { context: &context, key, job: memo.written.clone().unwrap_or(job), memo, current: false };
@@ -50,7 +57,9 @@ pub async fn reconcile(job: Arc<StoredJob>, context: Arc<Context>) -> Result<Nex
     let failure = result.as_ref().err().filter(|error| !matches!(error.code(), Some(404 | 409)));
     failure.inspect(|error| tracing::warn!(parent: &span, %error, "will try again"));
     context.metrics.passed(began.elapsed(), failure.is_some());
-    if context.jobs.get(&key).is_some() {
+    if let Some(watched) = context.jobs.get(&key) {
+        // In a burst the next pass is far off, and every job would be in memory twice until then.
+        memo.catch_up(&watched);
         lock(&context.memos).insert(key, memo);
     }
     result.map(Next::requeue)

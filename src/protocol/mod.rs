@@ -55,5 +55,7 @@ pub const STATUS_PORT: u16 = 29391;
 pub const STARTED_PATH: &str = "/started";
 /// Answers with the current [`Report`], as JSON.
 pub const STATUS_PATH: &str = "/status";
+/// A PUT to this, followed by replica 0's IP address, gives an agent one more route to its leader.
+pub const LEADER_PATH: &str = "/leader/";
 /// The header in which each answer gives its gang's id.
 pub const GANG_HEADER: &str = "muster-gang";

@@ -198,8 +198,12 @@ impl Gang {
     }
 
     pub fn get(&self, replica: u32, path: &str, token: &str) -> (u16, Value) {
+        self.request(replica, &format!("GET {path}"), token)
+    }
+
+    pub fn request(&self, replica: u32, line: &str, token: &str) -> (u16, Value) {
         let (mut stream, mut response) = (self.connect(replica, STATUS_PORT), String::new());
-        write!(stream, "GET {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
+        write!(stream, "{line} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
         stream.read_to_string(&mut response).unwrap();
         let body = response.split_once("\r\n\r\n").unwrap().1;
         (response[9..12].parse().unwrap(), serde_json::from_str(body).unwrap())

@@ -70,6 +70,23 @@ fn nothing_starts_until_a_late_leader_has_come() {
 }
 
 #[test]
+fn the_bearer_of_the_token_can_give_a_member_its_leaders_address_and_correct_it() {
+    let gang = Gang::new(2, 1, "true");
+    let dead_end = json!([gang.address(8)]);
+    let mut gang = gang.with("gang.leader", dead_end).start();
+    let tell = |address: &str, token| gang.request(1, &format!("PUT /leader/{address}"), token).0;
+    assert_eq!(tell(&gang.address(0), "secre"), 403);
+    assert_eq!(tell("localhost", "secret"), 400);
+
+    let wrong = TcpListener::bind((gang.address(9), GANG_PORT)).unwrap();
+    assert_eq!(tell(&gang.address(9), "secret"), 200);
+    let _unanswered = wrong.accept().unwrap();
+    assert_eq!(gang.get(1, "/started", "").0, 503);
+    assert_eq!(tell(&gang.address(0), "secret"), 200);
+    assert_eq!(gang.wait(), [0, 0]);
+}
+
+#[test]
 fn a_route_that_never_answers_does_not_block_the_next() {
     let gang = Gang::new(2, 1, "true");
     let _silent = TcpListener::bind((gang.address(9), GANG_PORT)).unwrap();

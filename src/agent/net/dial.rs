@@ -7,7 +7,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
-use futures::future::select_all;
+use futures::StreamExt;
+use futures::future::OptionFuture;
+use futures::stream::FuturesUnordered;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -24,24 +26,39 @@ const LONG_WAIT: Duration = Duration::from_secs(15);
 
 /// Tries every route until one leads to this gang's leader, and joins by it.
 pub async fn join(agent: &Agent, tls: &Tls) -> Socket {
-    let routes = &agent.settings.orders.gang.leader;
-    if routes.is_empty() {
-        return std::future::pending().await;
-    }
+    let ordered = async |(index, host): (usize, &String)| {
+        if index > 0 {
+            sleep(HEAD_START).await;
+        }
+        reach(agent, tls, host, index == 0).await
+    };
     loop {
-        let tries =
-            routes.iter().enumerate().map(|(index, host)| Box::pin(reach(agent, tls, host, index == 0)));
-        let (mut socket, ..) = select_all(tries).await;
+        let routes = agent.settings.orders.gang.leader.iter().enumerate();
+        let mut tries: FuturesUnordered<_> = routes.map(&ordered).collect();
+        let mut socket = tokio::select! {
+            Some(socket) = tries.next() => socket,
+            socket = reach_as_told(agent, tls) => socket,
+        };
         if send(&mut socket, &Hello::Join { replica: agent.settings.replica }).await.is_ok() {
             return socket;
         }
     }
 }
 
-async fn reach(agent: &Agent, tls: &Tls, host: &str, surest: bool) -> Socket {
-    if !surest {
-        sleep(HEAD_START).await;
+/// Tries the address that the operator gave last. It may never give one.
+async fn reach_as_told(agent: &Agent, tls: &Tls) -> Socket {
+    let mut told = agent.leader_address.subscribe();
+    loop {
+        let host = told.borrow_and_update().map(|address| address.to_string());
+        let reached = OptionFuture::from(host.as_deref().map(|host| reach(agent, tls, host, false)));
+        tokio::select! {
+            Some(socket) = reached => return socket,
+            _ = told.changed() => {}
+        }
     }
+}
+
+async fn reach(agent: &Agent, tls: &Tls, host: &str, surest: bool) -> Socket {
     let (began, mut mentioned) = (Instant::now(), !surest);
     let gang @ Gang { port, .. } = &agent.settings.orders.gang;
     loop {

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::listen;
 use crate::agent::run::Agent;
-use crate::protocol::{GANG_HEADER, STARTED_PATH, STATUS_PATH};
+use crate::protocol::{GANG_HEADER, LEADER_PATH, STARTED_PATH, STATUS_PATH};
 
 const LONGEST_REQUEST: u64 = 8 << 10;
 
@@ -30,18 +30,24 @@ pub async fn serve(listener: TcpListener, agent: Rc<Agent>) {
 }
 
 fn respond(request: &str, agent: &Agent) -> (&'static str, String) {
-    let path = request.strip_prefix("GET ").and_then(|rest| rest.split([' ', '?']).next());
-    match path {
-        Some(STARTED_PATH) if agent.started.get() => ("200 OK", "true".into()),
-        Some(STARTED_PATH) => ("503 Service Unavailable", "false".into()),
-        Some(STATUS_PATH) => {
+    let trusted = || bears(request, &agent.settings.orders.gang.status_token);
+    let mut words = request.split([' ', '?']);
+    match (words.next().unwrap_or_default(), words.next().unwrap_or_default()) {
+        ("GET", STARTED_PATH) if agent.started.get() => ("200 OK", "true".into()),
+        ("GET", STARTED_PATH) => ("503 Service Unavailable", "false".into()),
+        ("GET", STATUS_PATH) => {
             let report = agent.report.borrow().clone();
-            let trusted = bears(request, &agent.settings.orders.gang.status_token);
-            let report = if trusted { report } else { report.redacted() };
+            let report = if trusted() { report } else { report.redacted() };
             ("200 OK", serde_json::to_string(&report).unwrap_or_default())
         }
-        Some(_) => ("404 Not Found", "null".into()),
-        None => ("400 Bad Request", "null".into()),
+        ("GET", _) => ("404 Not Found", "null".into()),
+        ("PUT", _) if !trusted() => ("403 Forbidden", "null".into()),
+        ("PUT", path) if let Some(Ok(address)) = path.strip_prefix(LEADER_PATH).map(str::parse) => {
+            // Hearing the same again must not cut a handshake short.
+            agent.leader_address.send_if_modified(|known| known.replace(address) != Some(address));
+            ("200 OK", "null".into())
+        }
+        _ => ("400 Bad Request", "null".into()),
     }
 }
 
