@@ -15,6 +15,10 @@ use crate::plan::Plan;
 use crate::protocol::Keys;
 use crate::render::{self, Attempt, Pods};
 
+/// How many of a gang's pods are made after its headless Service. Kubernetes' endpoint controllers go through all
+/// of a Service's pods at each new one, which for a large gang is as much work as making them.
+const LAST_PODS: usize = 100;
+
 pub async fn create(
     hands: &Hands<'_>,
     plan: &Plan,
@@ -22,7 +26,12 @@ pub async fn create(
     has_secret: &mut bool,
 ) -> Result<(), Refusal> {
     let (context, number) = (hands.context, hands.status.attempt);
-    let others = render::supporting_objects(plan, number).into_iter().map(|object| ensure(context, object));
+    // Without the agent, ranks look each other's names up as soon as they start.
+    let (early, last) =
+        replicas.split_at(if plan.agent { replicas.len().saturating_sub(LAST_PODS) } else { 0 });
+    let mut headless = render::headless_service(plan, number);
+    let others = headless.take_if(|_| early.is_empty()).into_iter().chain(render::held_objects(plan, number));
+    let others = others.map(|object| ensure(context, object));
     let (secret, others) = tokio::join!(offer_keys(hands, plan), join_all(others));
     *has_secret = secret?;
     let addresses = others.into_iter().collect::<Result<Vec<_>, _>>()?;
@@ -33,21 +42,25 @@ pub async fn create(
         placement: queue::placement(context, plan, hands.workload.as_ref()).await?,
     };
     let pods = Pods::new(plan, &attempt);
+    if let Some(headless) = headless {
+        create_pods(hands, &pods, early).await?;
+        ensure(context, headless).await?;
+    }
+    create_pods(hands, &pods, last).await
+}
 
-    // One pod goes first and each success allows three more, so a refusal costs few requests.
-    let mut waiting = replicas.iter().copied();
+/// One pod goes first and each success allows three more, so a refusal costs few requests.
+async fn create_pods(hands: &Hands<'_>, pods: &Pods<'_>, replicas: &[u32]) -> Result<(), Refusal> {
+    let mut waiting = replicas.iter().copied().take_while(|_| !has_moved_on(hands.context, hands.job));
     let mut sent =
-        stream::FuturesUnordered::from_iter(waiting.next().map(|replica| create_pod(hands, &pods, replica)));
+        stream::FuturesUnordered::from_iter(waiting.next().map(|replica| create_pod(hands, pods, replica)));
     let mut refusal = None;
     while let Some(result) = sent.next().await {
         // Those on their way are awaited, so that the next decision knows of every pod.
         refusal = refusal.or(result.err());
         if refusal.is_none() {
             let room = CONCURRENT_PODS.saturating_sub(sent.len()).min(3);
-            sent.extend(waiting.by_ref().take(room).map(|replica| create_pod(hands, &pods, replica)));
-        }
-        if has_moved_on(context, hands.job) {
-            waiting.by_ref().for_each(drop);
+            sent.extend(waiting.by_ref().take(room).map(|replica| create_pod(hands, pods, replica)));
         }
     }
     refusal.map_or(Ok(()), Err)

@@ -36,8 +36,8 @@ pub async fn enqueue(context: &Context, plan: &Plan) -> Result<(), Refusal> {
         Some(class) => read(context, (class.api_version, class.kind), class.name).await?["value"].as_i64(),
         None => None,
     };
-    let supporting = render::supporting_objects(plan, 1).into_iter();
-    let claims = supporting.filter(|object| object["kind"] == type_of(HeldKind::ClaimTemplate).1);
+    let claims =
+        render::held_objects(plan, 1).filter(|object| object["kind"] == type_of(HeldKind::ClaimTemplate).1);
     for object in claims.chain(kueue::workload(plan, &sample_pod(plan)?, priority)) {
         creation::ensure(context, object).await?;
     }

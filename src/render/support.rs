@@ -15,14 +15,16 @@ pub fn needs_keys(plan: &Plan) -> bool {
 
 /// The Services, and the claim template and PodGroup, if the job has them.
 pub fn supporting_objects(plan: &Plan, attempt: u32) -> Vec<Value> {
-    let gang = plan.identity.gang(attempt);
-    let held = scheduling::held_with_pods(plan).into_iter().map(|held| match held.kind {
-        HeldKind::Service => leader_service(plan, &held, &gang),
+    headless_service(plan, attempt).into_iter().chain(held_objects(plan, attempt)).collect()
+}
+
+/// The supporting objects that a finished job lets go of.
+pub fn held_objects(plan: &Plan, attempt: u32) -> impl Iterator<Item = Value> {
+    scheduling::held_with_pods(plan).into_iter().map(move |held| match held.kind {
+        HeldKind::Service => leader_service(plan, &held, &plan.identity.gang(attempt)),
         HeldKind::ClaimTemplate => claim_template(plan, &held),
         group => gang::pod_group(plan, group),
-    });
-    let headless = (plan.replicas > 1).then(|| headless_service(plan, &gang));
-    headless.into_iter().chain(held).collect()
+    })
 }
 
 pub fn secret(plan: &Plan, keys: &Keys) -> Value {
@@ -33,11 +35,12 @@ pub fn secret(plan: &Plan, keys: &Keys) -> Value {
 }
 
 /// Both Services select one gang, since the pod of a dead node stays an endpoint for as long as it exists.
-fn headless_service(plan: &Plan, gang: &str) -> Value {
+pub fn headless_service(plan: &Plan, attempt: u32) -> Option<Value> {
+    let gang = plan.identity.gang(attempt);
     let mut service = owned(("v1", "Service"), &plan.identity.lasting(), &plan.identity);
     service["spec"] =
         json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {GANG_LABEL: gang}});
-    service
+    (plan.replicas > 1).then_some(service)
 }
 
 /// Its address is known before any pod exists, so the agents meet without asking DNS, which caches "no such name".

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{BASE_IMAGE, Manifest, Test, cluster, items, name, text, wait_for, wait_until};
+use crate::support::{BASE_IMAGE, Job, Manifest, Test, cluster, items, name, text, wait_for, wait_until};
 
 /// A pod template in which every replica first runs this script.
 fn before_the_trainer(script: &str) -> String {
@@ -25,6 +25,50 @@ print("total", int(total))'"#;
     let late = before_the_trainer("case $(hostname) in *-0) sleep 20 ;; esac");
     let job = test.submit(test.scripted("late", script, "replicas: 2").with(&late).environment("torch"));
     assert_eq!(job.succeeds().printed("total "), ["2", "2"]);
+}
+
+/// A job whose pods all exist, and whose agents start when `go` does.
+fn held_back(test: &Test) -> Job<'_> {
+    let wait = before_the_trainer("until [ -e /shared/go ]; do sleep 0.3; done");
+    let job = test.submit(test.scripted("held", "note up", "replicas: 3").with(&wait).across_nodes());
+    job.wait("its pods", |status| status["progress"]["stage"] == "Created");
+    job
+}
+
+#[test]
+fn a_gang_meets_without_its_service() {
+    let test = Test::start();
+    let job = held_back(&test);
+    test.kubectl(&["delete", "services", "--all"]);
+    test.write("go", "");
+    assert_eq!(job.succeeds().notes(), ["up"; 3]);
+}
+
+#[test]
+fn a_gang_meets_without_the_operator() {
+    let test = Test::alone();
+    let job = held_back(&test);
+    cluster::scale_operator(0);
+    test.write("go", "");
+    job.noted(3, "up");
+    cluster::scale_operator(1);
+    job.succeeds();
+}
+
+#[test]
+fn a_large_gangs_names_come_late_unless_its_ranks_start_without_the_agent() {
+    for (agent, pods_before_the_last_service) in [(true, 5), (false, 0)] {
+        let test = Test::start();
+        let spec = "{replicas: 105, command: ['true'], podTemplate: {spec: {schedulerName: none}}}";
+        let job = test.submit(Manifest::new("large", spec).with(&format!("launcher: {{agent: {agent}}}")));
+        job.wait("its pods", |status| status["progress"]["stage"] == "Created");
+        assert!(test.list("services").iter().any(|service| service["spec"]["clusterIP"] == "None"));
+
+        let writes = test.operator_writes();
+        let last_service = writes.iter().rposition(|write| write["resource"] == "services").unwrap();
+        let pods = writes[..last_service].iter().filter(|write| write["resource"] == "pods");
+        assert_eq!(pods.count(), pods_before_the_last_service);
+    }
 }
 
 #[test]
