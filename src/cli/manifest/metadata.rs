@@ -9,13 +9,13 @@ use crate::plan::Findings;
 const MAX_OBJECT: usize = 1536 << 10;
 /// The limit on an object's annotations, where `kubectl apply` keeps a copy of the manifest.
 const MAX_ANNOTATIONS: usize = 256 << 10;
+pub const NOT_A_DNS_LABEL: &str = "must be up to 63 lower-case letters and digits, with `-` between";
 const WORD: &str = "up to 63 letters, digits, `-`, `_` or `.`, with a letter or digit at each end";
 
 pub fn check(job: &Value, findings: &mut Findings) {
     let namespace = job["metadata"]["namespace"].as_str().unwrap_or_default();
     if !namespace.is_empty() && !is_dns_label(namespace) {
-        findings
-            .refuse("metadata.namespace", "must be up to 63 lower-case letters and digits, with `-` between");
+        findings.refuse("metadata.namespace", NOT_A_DNS_LABEL);
     }
     check_maps(&job["metadata"], "metadata", findings);
     check_maps(&job["spec"]["podTemplate"]["metadata"], "spec.podTemplate.metadata", findings);

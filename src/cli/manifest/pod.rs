@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::metadata::is_dns_label;
+use super::metadata::{NOT_A_DNS_LABEL, is_dns_label};
 use crate::plan::{Findings, Plan, amount};
 
 pub fn check(plan: &Plan, findings: &mut Findings) {
@@ -24,8 +24,7 @@ fn check_volumes(plan: &Plan, findings: &mut Findings) {
         plan.spec.volumes.iter().map(|volume| volume.get("name").and_then(Value::as_str)).collect();
     for (index, _) in own.iter().enumerate().filter(|(_, name)| name.is_some_and(|name| !is_dns_label(name)))
     {
-        let message = "must be up to 63 lower-case letters and digits, with `-` between";
-        findings.refuse(format!("spec.volumes[{index}].name"), message);
+        findings.refuse(format!("spec.volumes[{index}].name"), NOT_A_DNS_LABEL);
     }
     let sites = plan.site_template["spec"]["volumes"].as_array().into_iter().flatten();
     let known: Vec<_> =

@@ -4,6 +4,9 @@ use crate::api::Phase;
 use crate::cli::job::View;
 use crate::lifecycle::{Pod, Trainer};
 
+const COMPARE_WITH_NODES: &str =
+    "Compare spec.accelerator, spec.resources and any selector with `kubectl describe nodes`.";
+
 pub fn next(view: &View) -> String {
     let job = format!("{} -n {}", view.name, view.namespace);
     let last_failure = view.status().failures.last().map(|failure| &*failure.reason);
@@ -32,7 +35,7 @@ pub fn next(view: &View) -> String {
 fn unstick(pod: &Pod, namespace: &str) -> Option<String> {
     let Trainer::Waiting(Some(why)) = &pod.trainer else { return None };
     Some(if pod.node.is_none() {
-        "Compare spec.accelerator, spec.resources and any selector with `kubectl describe nodes`.".into()
+        COMPARE_WITH_NODES.into()
     } else if why.contains("Image") {
         "Check the image's name, and spec.podTemplate.spec.imagePullSecrets.".into()
     } else {
@@ -57,9 +60,7 @@ fn after_failure(reason: &str, job: &str) -> String {
         "StartTimeout" => {
             "Mend what held the pods up, or raise startTimeoutSeconds if the image is slow to pull.".into()
         }
-        "Unschedulable" => {
-            "Compare spec.accelerator, spec.resources and any selector with `kubectl describe nodes`.".into()
-        }
+        "Unschedulable" => COMPARE_WITH_NODES.into(),
         "StorageExceeded" => "Write to a volume, or raise the limit on ephemeral-storage.".into(),
         "Evicted" => {
             "If the node was short of memory or disk, request what the job uses in spec.resources.".into()
