@@ -11,7 +11,7 @@ use crate::protocol::{Environment, Facts};
 
 /// The facts that hold for every start in this replica.
 pub fn facts(settings: &Settings, peers: &[Peer]) -> Facts {
-    let hosts = peers.iter().map(|peer| peer.address.clone()).collect();
+    let hosts = peers.iter().map(|peer| &peer.address);
     let sharing = peers.iter().filter(|_| settings.orders.work.share.is_some());
     let mut facts = Facts::new(hosts, &sharing.map(|peer| peer.share.clone()).collect::<Vec<_>>());
     facts.root.clone_from(&settings.root);

@@ -45,7 +45,7 @@ fn assert_found(problems: &[Problem], field: &str, words: &str) {
 
 /// The facts of a gang that has met at 10.0.0.1, 10.0.0.2 and so on.
 pub fn met(plan: &Plan, shared: &[Value]) -> Facts {
-    Facts::new((1..=plan.replicas).map(|host| format!("10.0.0.{host}")).collect(), shared)
+    Facts::new((1..=plan.replicas).map(|host| format!("10.0.0.{host}")), shared)
 }
 
 /// What the agent starts in one slot of one replica.

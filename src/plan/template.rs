@@ -25,6 +25,8 @@ pub struct PodSettings {
     pub host_network: bool,
     pub runs_as_root: bool,
     pub read_only_root: bool,
+    /// Whether the trainer has a seccomp profile of its own, apart from the pod's.
+    pub own_seccomp: bool,
     pub grace_seconds: u32,
     pub priority_class: Option<String>,
     mounts: Vec<String>,
@@ -43,6 +45,7 @@ impl PodSettings {
             host_network: pod["hostNetwork"] == true,
             runs_as_root: pod["securityContext"]["runAsUser"] == 0,
             read_only_root: trainer["securityContext"]["readOnlyRootFilesystem"] == true,
+            own_seccomp: trainer["securityContext"]["seccompProfile"].is_object(),
             grace_seconds: pod["terminationGracePeriodSeconds"]
                 .as_u64()
                 .map_or(30, |grace| grace.try_into().unwrap_or(u32::MAX)),

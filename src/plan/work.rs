@@ -62,7 +62,9 @@ pub fn assemble(request: &Request, recipe: Recipe) -> Assembled {
 
 /// A file with a line for each replica: its address, then `suffix`.
 pub fn hostfile(path: &str, suffix: &str) -> File {
-    let content = format!("{{% for host in hosts %}}{{{{host}}}}{suffix}\n{{% endfor %}}");
+    // Every agent renders it, and for a large gang a loop takes several times as long.
+    let end = serde_json::json!(format!("{suffix}\n"));
+    let content = format!("{{{{hosts|join({end}) ~ {end}}}}}");
     File { path: Text::path(path), content: Text::Template(content) }
 }
 

@@ -76,7 +76,7 @@ static TEMPLATES: LazyLock<minijinja::Environment> = LazyLock::new(|| {
 impl Facts {
     /// The facts of rank 0's first start, given each replica's address or name and what it shared.
     /// Clones are cheap whatever the size of the gang.
-    pub fn new(hosts: Vec<String>, shared: &[serde_json::Value]) -> Self {
+    pub fn new(hosts: impl IntoIterator<Item = impl AsRef<str>>, shared: &[serde_json::Value]) -> Self {
         Self {
             root: String::new(),
             user: "muster".into(),
@@ -87,7 +87,7 @@ impl Facts {
             replica: 0,
             rank: 0,
             local_rank: 0,
-            hosts: hosts.into(),
+            hosts: Vec::from_iter(hosts.into_iter().map(|host| Value::from(host.as_ref()))).into(),
             shared: Serde(shared).into(),
         }
     }
@@ -188,7 +188,7 @@ mod tests {
             ],
         };
         let launch: Launch = serde_json::from_str(&serde_json::to_string(&launch).unwrap()).unwrap();
-        let facts = Facts::new(vec!["fd00::1".into(), "fd00::2".into()], &[]).at(1, 1, 2);
+        let facts = Facts::new(["fd00::1", "fd00::2"], &[]).at(1, 1, 2);
         let command = launch.resolve(&facts, &Environment::from([("P".into(), "80".into())])).unwrap();
         assert_eq!(command.words, ["--to=[fd00::1]:80/3", "$(RANK)", "{{rank}}$"]);
         assert!(!command.env.contains_key("P"));
@@ -197,7 +197,7 @@ mod tests {
     #[test]
     fn an_ipv6_address_is_bracketed_before_a_port() {
         let text = Text::user("tcp://$(A):80 $(A) [$(A)]:80");
-        let resolved = text.resolve(&Facts::new(vec![], &[]), &|_| Some("fd00::1")).unwrap();
+        let resolved = text.resolve(&Facts::new(["a"], &[]), &|_| Some("fd00::1")).unwrap();
         assert_eq!(resolved, "tcp://[fd00::1]:80 fd00::1 [fd00::1]:80");
     }
 
@@ -205,13 +205,13 @@ mod tests {
     fn references_cannot_grow_without_bound() {
         let doubling = Variable::new("A", Text::user("$(A)$(A)"));
         let launch = Launch { command: vec![], env: vec![doubling; 64] };
-        let result = launch.resolve(&Facts::new(vec![], &[]), &Environment::new());
+        let result = launch.resolve(&Facts::new(["a"], &[]), &Environment::new());
         assert!(matches!(result, Err(ResolveError::TooLong)));
     }
 
     #[test]
     fn a_template_can_fail_in_its_own_words() {
-        let error = Text::template("{{ fail('no devices') }}").render(&Facts::new(vec![], &[])).unwrap_err();
+        let error = Text::template("{{ fail('no devices') }}").render(&Facts::new(["a"], &[])).unwrap_err();
         assert_eq!(error.to_string(), "no devices");
     }
 }

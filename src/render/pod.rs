@@ -153,7 +153,7 @@ fn installer(plan: &Plan) -> Value {
     for list in [&mut resources.limits, &mut resources.requests].into_iter().flatten() {
         list.retain(|name, _| ["cpu", "memory", "ephemeral-storage"].contains(&name.as_str()));
     }
-    json!({
+    let mut installer = json!({
         "name": "muster",
         "image": plan.site.agent.image,
         "imagePullPolicy": plan.site.agent.pull_policy,
@@ -166,9 +166,13 @@ fn installer(plan: &Plan) -> Value {
             "capabilities": {"drop": ["ALL"]},
             "readOnlyRootFilesystem": true,
             "runAsNonRoot": !plan.pod.runs_as_root,
-            "seccompProfile": {"type": "RuntimeDefault"},
         },
-    })
+    });
+    // Compiling a filter can double the time that it takes to start, and guards nothing beside a trainer with none.
+    if plan.pod.own_seccomp {
+        installer["securityContext"]["seccompProfile"] = json!({"type": "RuntimeDefault"});
+    }
+    installer
 }
 
 fn devices(plan: &Plan) -> Value {

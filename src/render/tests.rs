@@ -28,7 +28,7 @@ fn as_the_kubelet_starts(pod: &Value) -> Command {
         .map(|set| Variable::new(set["name"].as_str().unwrap(), text(&set["value"])))
         .collect();
     let command = items("command").iter().chain(&items("args")).map(text).collect();
-    Launch { command, env }.resolve(&Facts::new(vec![], &[]), &Environment::new()).unwrap()
+    Launch { command, env }.resolve(&Facts::new(["10.0.0.1"], &[]), &Environment::new()).unwrap()
 }
 
 /// Rank 0, through the kubelet and, if there is one, the agent.
@@ -36,7 +36,7 @@ fn first_rank(pod: &Value) -> Command {
     let mut container = as_the_kubelet_starts(pod);
     let Some(orders) = container.env.get("MUSTER_ORDERS") else { return container };
     let orders: Orders = serde_json::from_str(orders).unwrap();
-    let rank = orders.work.launch.resolve(&Facts::new(vec!["10.0.0.1".into()], &[]), &container.env).unwrap();
+    let rank = orders.work.launch.resolve(&Facts::new(["10.0.0.1"], &[]), &container.env).unwrap();
     container.env.extend(rank.env);
     Command { words: rank.words, env: container.env }
 }
@@ -81,6 +81,19 @@ fn nothing_appears_twice() {
     assert_eq!(pod["spec"]["tolerations"], json!([{"key": "nvidia.com/gpu", "operator": "Exists"}]));
     assert_eq!(trainer(&pod)["command"], json!(["python", "train.py"]));
     assert!(pod["spec"]["initContainers"].is_null());
+}
+
+#[test]
+fn the_installer_has_a_seccomp_profile_of_its_own_only_if_the_trainer_has() {
+    let confined = "securityContext: {seccompProfile: {type: Localhost, localhostProfile: p}}";
+    for (template, profile) in [
+        (String::new(), Value::Null),
+        (confined.into(), Value::Null),
+        (format!("containers: [{{name: trainer, {confined}}}]"), json!({"type": "RuntimeDefault"})),
+    ] {
+        let pod = pod(&format!("podTemplate: {{spec: {{{template}}}}}"), 0);
+        assert_eq!(pod["spec"]["initContainers"][0]["securityContext"]["seccompProfile"], profile);
+    }
 }
 
 #[test]

@@ -33,7 +33,8 @@ impl Tls {
         let roots = Arc::new(roots);
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with no extra tools")]
         let mut provider = rustls::crypto::ring::default_provider();
-        // The default, P-384, would be most of a leader's work in greeting a large gang.
+        // The defaults, P-384 and SHA-384, would be most of a leader's work in greeting a large gang.
+        provider.cipher_suites.retain(|suite| suite.suite() == rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
         provider.kx_groups.retain(|group| group.name() == rustls::NamedGroup::X25519);
         let provider = Arc::new(provider);
         let protocols = vec![digest(&SHA256, gang.as_bytes()).as_ref().to_vec()];

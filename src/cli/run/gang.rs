@@ -44,7 +44,7 @@ impl<'a> Gang<'a> {
         orders.gang.leader = machine.addresses[..1].to_vec();
         (orders.gang.port, orders.gang.status_port) = machine.ports;
         let (orders, keys) = (serde_json::to_string(&orders)?, Keys::generate()?);
-        let mut facts = Facts::new(machine.addresses.clone(), &[]);
+        let mut facts = Facts::new(&machine.addresses, &[]);
         (facts.shared_ports, facts.restarts, facts.interface) = (true, attempt.counters.starts, "lo".into());
 
         let exit_signals = unix::signal(SignalKind::child())?;

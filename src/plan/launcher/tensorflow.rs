@@ -33,7 +33,7 @@ mod tests {
     #[test]
     fn every_worker_has_an_address_that_parses() {
         let plan = planned("replicas: 2, launcher: {type: TensorFlow, port: 2222}");
-        let facts = Facts::new(vec!["fd00::1".into(), "10.0.0.2".into()], &[]).at(1, 0, 1);
+        let facts = Facts::new(["fd00::1", "10.0.0.2"], &[]).at(1, 0, 1);
         let expected =
             r#"{"cluster":{"worker":["[fd00::1]:2222","10.0.0.2:2222"]},"task":{"type":"worker","index":1}}"#;
         assert_eq!(plan.process(&plan.work.launch, &facts).unwrap().env["TF_CONFIG"], expected);

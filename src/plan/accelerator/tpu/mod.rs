@@ -191,7 +191,7 @@ mod tests {
     #[test]
     fn ipv6_workers_go_by_name() {
         let plan = planned(&tpu("model: v6e, topology: 2x4"));
-        let facts = Facts::new(vec!["fd00::1".into(), "fd00::2".into()], &[]);
+        let facts = Facts::new(["fd00::1", "fd00::2"], &[]);
         let process = plan.process(&plan.work.launch, &facts).unwrap();
         assert_eq!(process.env["TPU_WORKER_HOSTNAMES"], plan.identity.hosts(2).join(","));
     }
