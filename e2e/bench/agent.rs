@@ -31,12 +31,18 @@ fn agents(script: &str, replicas: u32, slots: u32, folder: &Path) -> Vec<Command
     (orders["gang"]["replicas"], orders["gang"]["leader"]) = (json!(replicas), json!([address(0)]));
 
     let keys = Keys::generate().unwrap();
+    let from_the_kubelet = [
+        ("muster/given/tls.crt", &*keys.certificate),
+        ("muster/given/tls.key", &keys.key),
+        ("muster/given/policy", &orders["policy"].to_string()),
+        ("dev/termination-log", ""),
+    ];
     let agent = |replica: u32| {
         let root = folder.join(replica.to_string());
-        let given = root.join("muster/given");
-        std::fs::create_dir_all(&given).unwrap();
-        std::fs::write(given.join("tls.crt"), &keys.certificate).unwrap();
-        std::fs::write(given.join("tls.key"), &keys.key).unwrap();
+        for (path, content) in from_the_kubelet {
+            std::fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
+            std::fs::write(root.join(path), content).unwrap();
+        }
         let mut agent = Command::new(binary("muster-agent"));
         agent.arg("run").env("MUSTER_ORDERS", orders.to_string()).env("MUSTER_ROOT", root);
         agent.env("MUSTER_REPLICA", replica.to_string()).env("MUSTER_ADDRESS", address(replica));

@@ -95,6 +95,24 @@ pub fn settle() {
     assert!((0..600).any(is_quiet), "the machine is busy with something else");
 }
 
+fn about(pid: u32, file: &str) -> String {
+    std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()
+}
+
+fn processes(program: &str) -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir("/proc").unwrap();
+    let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    pids.filter(move |pid| {
+        about(*pid, "cmdline").split('\0').next().unwrap().rsplit('/').next() == Some(program)
+    })
+}
+
+/// A process of this cluster's control plane, whose network the benchmark is on.
+pub fn component(program: &str) -> u32 {
+    let network = |pid| std::fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+    processes(program).find(|pid| network(*pid) == network(std::process::id())).unwrap()
+}
+
 impl Cluster {
     pub async fn connect() -> Self {
         control(&["controller-limits", "raised"]);
@@ -175,12 +193,7 @@ impl Cluster {
     pub async fn process(&self, pod: &str) -> u32 {
         let pod = self.get(&format!("/api/v1/namespaces/muster-system/pods/{pod}")).await;
         let uid = pod["metadata"]["uid"].as_str().unwrap();
-        let read =
-            |pid: &u32, file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-        let mut pids = std::fs::read_dir("/proc")
-            .unwrap()
-            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        pids.find(|pid| read(pid, "comm") == "muster\n" && read(pid, "cgroup").contains(uid)).unwrap()
+        processes("muster").find(|pid| about(*pid, "cgroup").contains(uid)).unwrap()
     }
 
     pub async fn restart_operator(&self) {

@@ -1,7 +1,8 @@
 //! Real pods on real nodes: the time to start and to recover, and the writes that a job costs.
 
 use std::path::PathBuf;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::process::Command;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures::future::join_all;
 use serde_json::{Value, json};
@@ -28,11 +29,32 @@ fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }
 
+fn python_folder() -> String {
+    format!("{}/torch", run("e2e/environments", &["folder"], "").trim())
+}
+
+/// The floor: seconds for four ranks to meet on loopback, with nothing around them.
+fn bare_meeting() -> f64 {
+    let (python, notes) = (python_folder() + "/bin/python", tempfile::NamedTempFile::new().unwrap());
+    settle();
+    let began = now();
+    let ranks = [0, 1, 2, 3].map(|rank| {
+        let mut command = Command::new(&python);
+        command.args(["-S", &format!("{ROOT}/e2e/bench/meet.py")]).arg(notes.path());
+        command.envs([("RANK", &*rank.to_string()), ("WORLD_SIZE", "4"), ("MASTER_ADDR", "127.0.0.1")]);
+        command.spawn().unwrap()
+    });
+    std::thread::sleep(Duration::from_secs(2));
+    ranks.into_iter().for_each(|mut rank| drop(rank.kill().and_then(|()| rank.wait())));
+    let notes = std::fs::read_to_string(notes).unwrap();
+    notes.strip_prefix("met").unwrap().trim().parse::<f64>().unwrap() - began
+}
+
 impl<'a> Gang<'a> {
     async fn apply(cluster: &'a Cluster, system: System) -> Self {
         let namespace = cluster.namespace().await;
         let shared = control(&["folder"]).trim().to_owned();
-        let python = format!("{}/torch", run("e2e/environments", &["folder"], "").trim());
+        let python = python_folder();
         let folders = [
             ("shared", &shared, "/shared"),
             ("python", &python, &python),
@@ -41,7 +63,7 @@ impl<'a> Gang<'a> {
         let volumes = folders.map(|(name, folder, _)| json!({"name": name, "hostPath": {"path": folder}}));
         let mut main = json!({
             "image": "e2e/base:1",
-            "command": ["python", "-S", "/bench/meet.py", namespace],
+            "command": ["python", "-S", "/bench/meet.py", format!("/shared/{namespace}")],
             "volumeMounts": folders.map(|(name, _, path)| json!({"name": name, "mountPath": path})),
         });
         let objects = match system {
@@ -133,13 +155,14 @@ async fn rounds<const N: usize>(
     std::array::from_fn(|measure| all.iter().map(|figures| figures[measure]).collect())
 }
 
-/// A rank that asks DNS too early waits out the cache. That is a race, so this takes many rounds.
+/// A rank that asks DNS too early waits out the cache, and a pod may just miss the kubelet's look at it. Both are
+/// races, so this takes many rounds.
 pub async fn start(cluster: &Cluster, count: usize) {
     let start = async |gang: &Gang| [gang.start().await];
-    for cache in ["0", "30"] {
+    for (cache, count) in [("0", 10 * count), ("30", 5 * count)] {
         control(&["dns-cache", cache]);
-        let [muster] = rounds(cluster, System::Muster, (5 * count, false), start).await;
-        let [job] = rounds(cluster, System::IndexedJob("Never"), (5 * count, cache != "0"), start).await;
+        let [muster] = rounds(cluster, System::Muster, (count, false), start).await;
+        let [job] = rounds(cluster, System::IndexedJob("Never"), (count, cache != "0"), start).await;
         for (system, times) in [("muster", &muster), ("Indexed Job", &job)] {
             figure(&format!("Apply until 4 ranks have met, DNS cache {cache}: {system}"), times, "s");
             figure("  rounds over 10 s", &[times.iter().filter(|time| **time > 10.0).count() as f64], "");
@@ -158,6 +181,11 @@ pub async fn recover(cluster: &Cluster, count: usize) {
     let [_, new_pods] = rounds(cluster, System::IndexedJob("Never"), (count, true), crash).await;
     control(&["dns-cache", "30"]);
     figure("A crash until all have met again: muster", &recovered, "s");
+    figure(
+        "  the same ranks' start on loopback, alone",
+        &Vec::from_iter((0..many.0).map(|_| bare_meeting())),
+        "s",
+    );
     for (policy, job) in [("Never", new_pods), ("OnFailure", in_place)] {
         figure(&format!("A crash until all have met again: Indexed Job, restartPolicy {policy}"), &job, "s");
         ratio("Indexed Job over muster", &job, &recovered);

@@ -36,7 +36,7 @@ async fn main() {
         gang::writes(&cluster).await;
     }
     if wanted("create") {
-        scale::create(&cluster, 1000, rounds).await;
+        scale::create(&cluster, 1000, 2 * rounds - 1).await;
         scale::small_beside_large(&cluster, rounds).await;
     }
     if wanted("churn") {

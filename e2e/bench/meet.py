@@ -9,7 +9,7 @@ import time
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 PORT = 29500
-NOTES = f"/shared/{sys.argv[1]}"
+NOTES = sys.argv[1]
 
 
 def note(event: str) -> None:

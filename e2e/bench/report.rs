@@ -20,6 +20,13 @@ pub fn ratio(name: &str, over: &[f64], under: &[f64]) {
     figure(&format!("  {name}"), &[median(over) / median(under)], "x");
 }
 
+/// The CPU time that a process has used.
+pub fn cpu_seconds(pid: u32) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    let ticks = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
+    ticks.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+}
+
 /// A field of `/proc/PID/status` that is in kB, as MB.
 pub fn megabytes(pid: u32, field: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();

@@ -9,18 +9,24 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::{self, Event, watcher};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Post, indexed_job, pause, rendered, settle, training_job};
-use crate::report::{figure, megabytes, ratio};
+use crate::cluster::{Cluster, Post, component, indexed_job, pause, rendered, settle, training_job};
+use crate::report::{cpu_seconds, figure, megabytes, ratio};
 
 fn jobs(count: u32, replicas: u32) -> Vec<Value> {
     let spec = json!({"image": "e2e/base:1", "command": ["true"], "replicas": replicas, "podTemplate": {"spec": {"schedulerName": "none"}}});
     (0..count).map(|index| training_job(&format!("job-{index}"), spec.clone())).collect()
 }
 
-/// The objects that muster would make, under labels that keep the operator from seeing them.
+/// The objects that muster would make, in its order, under labels that keep the operator from seeing them.
 fn floor(jobs: &[Value]) -> Vec<Value> {
+    let mut objects = rendered(jobs);
+    if jobs.len() == 1 {
+        let headless =
+            objects.remove(objects.iter().position(|object| object["spec"]["clusterIP"] == "None").unwrap());
+        objects.insert(objects.len() - 100, headless);
+    }
     let disguised =
-        rendered(jobs).into_iter().map(|object| object.to_string().replace("muster.dev/", "direct.dev/"));
+        objects.into_iter().map(|object| object.to_string().replace("muster.dev/", "direct.dev/"));
     disguised.map(|object| serde_json::from_str(&object).unwrap()).collect()
 }
 
@@ -49,15 +55,27 @@ async fn until_pods_exist(cluster: &Cluster, namespaces: &[String], objects: &[V
     began.elapsed().as_secs_f64()
 }
 
-/// The time to make the pods, and the operator's memory with them in the cluster.
-async fn round(cluster: &Cluster, namespaces: u32, objects: &[Value], pods: u32) -> (f64, f64) {
+#[derive(Clone)]
+struct Round {
+    seconds: f64,
+    /// Seconds that the API server, the controller manager and the operator used meanwhile.
+    cpu: [f64; 3],
+    /// The operator's, with the pods in the cluster.
+    memory: f64,
+}
+
+async fn round(cluster: &Cluster, namespaces: u32, objects: &[Value], pods: u32) -> Round {
     let namespaces = join_all((0..namespaces).map(|_| cluster.namespace())).await;
-    let time = until_pods_exist(cluster, &namespaces, objects, pods).await;
+    let operator = cluster.operator().await;
+    let processes = [component("kube-apiserver"), component("kube-controller-manager"), operator];
+    let before = processes.map(cpu_seconds);
+    let seconds = until_pods_exist(cluster, &namespaces, objects, pods).await;
+    let cpu = std::array::from_fn(|index| cpu_seconds(processes[index]) - before[index]);
     settle();
-    let memory = megabytes(cluster.operator().await, "VmRSS");
+    let memory = megabytes(operator, "VmRSS");
     join_all(namespaces.iter().map(|namespace| cluster.wipe(namespace))).await;
     settle();
-    (time, memory)
+    Round { seconds, cpu, memory }
 }
 
 pub async fn create(cluster: &Cluster, pods: u32, rounds: usize) {
@@ -68,19 +86,25 @@ pub async fn create(cluster: &Cluster, pods: u32, rounds: usize) {
         let mut systems = vec![("floor", floor(&jobs)), ("muster", jobs)];
         // At the larger size the question is only how muster scales.
         systems.extend((pods <= 1000).then(|| ("Indexed Job", indexed_jobs(count, replicas))));
-        let mut results = vec![(Vec::new(), Vec::new()); systems.len()];
+        let mut results = vec![Vec::new(); systems.len()];
         for _ in 0..rounds {
             cluster.restart_operator().await;
             for ((_, objects), result) in systems.iter().zip(&mut results) {
-                result.extend([round(cluster, namespaces, objects, count * replicas).await]);
+                result.push(round(cluster, namespaces, objects, count * replicas).await);
             }
         }
-        for ((system, _), (times, _)) in systems.iter().zip(&results) {
-            figure(&format!("{shape}: {system}"), times, "s");
+        let of =
+            |system: usize, pick: &dyn Fn(&Round) -> f64| Vec::from_iter(results[system].iter().map(pick));
+        let seconds = |system| of(system, &|round| round.seconds);
+        for (system, (name, _)) in systems.iter().enumerate() {
+            figure(&format!("{shape}: {name}"), &seconds(system), "s");
+            for (index, process) in ["API server", "controller manager", "operator"].iter().enumerate() {
+                figure(&format!("  CPU time of the {process}"), &of(system, &|round| round.cpu[index]), "s");
+            }
         }
-        ratio("muster over the floor", &results[1].0, &results[0].0);
-        figure("  operator's memory, with these pods", &results[1].1, "MB");
-        figure("  operator's memory, with as many unrelated pods", &results[0].1, "MB");
+        ratio("muster over the floor", &seconds(1), &seconds(0));
+        figure("  operator's memory, with these pods", &of(1, &|round| round.memory), "MB");
+        figure("  operator's memory, with as many unrelated pods", &of(0, &|round| round.memory), "MB");
     }
 }
 
