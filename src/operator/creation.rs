@@ -10,14 +10,11 @@ use super::api::{self, Error};
 use super::job::StoredJob;
 use super::pod::{self, StoredPod};
 use super::{Context, lock, queue};
+use crate::api::TrainingJobStatus;
 use crate::lifecycle::{Refusal, counters};
 use crate::plan::Plan;
 use crate::protocol::Keys;
 use crate::render::{self, Attempt, Pods};
-
-/// How many of a gang's pods are made after its headless Service. Kubernetes' endpoint controllers go through all
-/// of a Service's pods at each new one, which for a large gang is as much work as making them.
-const LAST_PODS: usize = 100;
 
 pub async fn create(
     hands: &Hands<'_>,
@@ -26,9 +23,7 @@ pub async fn create(
     has_secret: &mut bool,
 ) -> Result<(), Refusal> {
     let (context, number) = (hands.context, hands.status.attempt);
-    // Without the agent, ranks look each other's names up as soon as they start.
-    let (early, last) =
-        replicas.split_at(if plan.agent { replicas.len().saturating_sub(LAST_PODS) } else { 0 });
+    let (early, last) = replicas.split_at(pods_before_names(plan, hands.status, replicas.len()));
     let mut headless = render::headless_service(plan, number);
     let others = headless.take_if(|_| early.is_empty()).into_iter().chain(render::held_objects(plan, number));
     let others = others.map(|object| ensure(context, object));
@@ -47,6 +42,15 @@ pub async fn create(
         ensure(context, headless).await?;
     }
     create_pods(hands, &pods, last).await
+}
+
+/// How many of the missing pods to make before the headless Service. Kubernetes' endpoint controllers go through
+/// all of a Service's pods at each new one, which for a large gang is as much work as making them.
+fn pods_before_names(plan: &Plan, status: &TrainingJobStatus, missing: usize) -> usize {
+    // What ended the last attempt may have been a refusal of this very Service.
+    let never_ran = status.attempt > 1 && status.start_time.is_none();
+    // Without the agent, ranks look each other's names up as soon as they start.
+    if plan.agent && !never_ran { missing.saturating_sub(100) } else { 0 }
 }
 
 /// One pod goes first and each success allows three more, so a refusal costs few requests.

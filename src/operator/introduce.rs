@@ -33,20 +33,25 @@ pub struct Introduction {
 pub fn queue(context: &Context, job: &Key) {
     let deadline = Instant::now() + PATIENCE;
     for (member, leader) in lock(&context.index).take_unintroduced(job) {
-        // It fails only while the operator shuts down.
-        let _ = context.introductions.unbounded_send(Introduction { member, leader, deadline });
+        enqueue(context, Introduction { member, leader, deadline });
     }
 }
 
-pub async fn members(queued: mpsc::UnboundedReceiver<Introduction>) {
-    let introduce = async |Introduction { member, leader, deadline }| {
-        let path = format!("{LEADER_PATH}{leader}");
-        let tell = async {
-            while Instant::now() < deadline && call(&member, Method::PUT, &path).await.is_none() {
-                sleep(PAUSE).await;
-            }
-        };
-        timeout_at(deadline, tell).await.ok();
+pub async fn members(context: &Context, queued: mpsc::UnboundedReceiver<Introduction>) {
+    let introduce = async |introduction: Introduction| {
+        let path = format!("{LEADER_PATH}{}", introduction.leader);
+        let answer = timeout_at(introduction.deadline, call(&introduction.member, Method::PUT, &path)).await;
+        // To the back of the queue, so that agents which do not listen yet hold up none that do.
+        if answer == Ok(None) {
+            sleep(PAUSE).await;
+            enqueue(context, introduction);
+        }
     };
-    queued.for_each_concurrent(CONCURRENT_CALLS, introduce).await;
+    let timely = queued.filter(|introduction| std::future::ready(Instant::now() < introduction.deadline));
+    timely.for_each_concurrent(CONCURRENT_CALLS, introduce).await;
+}
+
+fn enqueue(context: &Context, introduction: Introduction) {
+    // It fails only while the operator shuts down.
+    let _ = context.introductions.unbounded_send(introduction);
 }

@@ -154,7 +154,7 @@ async fn control(api: Api, site: Site, namespaces: &[String], metrics: Arc<Metri
         () = pods => {}
         () = watch::workloads(&context, &scopes) => {}
         () = poll::leaders(&context) => {}
-        () = introduce::members(to_introduce) => {}
+        () = introduce::members(&context, to_introduce) => {}
     }
 }
 

@@ -1,4 +1,4 @@
-//! What must exist before a gang's pods.
+//! What a gang's pods need beside them.
 
 use serde_json::{Value, json};
 

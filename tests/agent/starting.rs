@@ -80,7 +80,9 @@ fn the_bearer_of_the_token_can_give_a_member_its_leaders_address_and_correct_it(
 
     let wrong = TcpListener::bind((gang.address(9), GANG_PORT)).unwrap();
     assert_eq!(tell(&gang.address(9), "secret"), 200);
-    let _unanswered = wrong.accept().unwrap();
+    wrong.set_nonblocking(true).unwrap();
+    let mut unanswered = None;
+    eventually("its call", || wrong.accept().map(|call| unanswered = Some(call)).is_ok());
     assert_eq!(gang.get(1, "/started", "").0, 503);
     assert_eq!(tell(&gang.address(0), "secret"), 200);
     assert_eq!(gang.wait(), [0, 0]);

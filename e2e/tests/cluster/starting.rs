@@ -4,6 +4,8 @@ use serde_json::json;
 
 use crate::support::{BASE_IMAGE, Job, Manifest, Test, cluster, items, name, text, wait_for, wait_until};
 
+const LARGE_GANG: &str = "{replicas: 105, command: ['true'], podTemplate: {spec: {schedulerName: none}}}";
+
 /// A pod template in which every replica first runs this script.
 fn before_the_trainer(script: &str) -> String {
     let mounts = json!([{"name": "shared", "mountPath": "/shared"}]);
@@ -27,40 +29,67 @@ print("total", int(total))'"#;
     assert_eq!(job.succeeds().printed("total "), ["2", "2"]);
 }
 
-/// A job whose pods all exist, and whose agents start when `go` does.
-fn held_back(test: &Test) -> Job<'_> {
-    let wait = before_the_trainer("until [ -e /shared/go ]; do sleep 0.3; done");
-    let job = test.submit(test.scripted("held", "note up", "replicas: 3").with(&wait).across_nodes());
+/// A job whose pods are let on to the nodes only after `meanwhile`.
+fn starts_after(test: &Test, meanwhile: impl FnOnce()) -> Job<'_> {
+    let spec = "{replicas: 3, podTemplate: {spec: {schedulingGates: [{name: held}]}}}";
+    let job = test.submit(test.scripted("held", "note up", spec).across_nodes());
     job.wait("its pods", |status| status["progress"]["stage"] == "Created");
+    meanwhile();
+    for pod in job.pods() {
+        test.kubectl(&["patch", "pod", name(&pod), "--type=merge", "-p", "spec: {schedulingGates: null}"]);
+    }
     job
 }
 
 #[test]
 fn a_gang_meets_without_its_service() {
     let test = Test::start();
-    let job = held_back(&test);
-    test.kubectl(&["delete", "services", "--all"]);
-    test.write("go", "");
+    let job = starts_after(&test, || drop(test.kubectl(&["delete", "services", "--all"])));
     assert_eq!(job.succeeds().notes(), ["up"; 3]);
 }
 
 #[test]
 fn a_gang_meets_without_the_operator() {
-    let test = Test::alone();
-    let job = held_back(&test);
-    cluster::scale_operator(0);
-    test.write("go", "");
+    let mut test = Test::alone();
+    test.afterwards(&[
+        "kubectl",
+        "scale",
+        "deployment/muster",
+        "--replicas=1",
+        "-n",
+        cluster::OPERATOR_NAMESPACE,
+    ]);
+    let job = starts_after(&test, || cluster::scale_operator(0));
     job.noted(3, "up");
     cluster::scale_operator(1);
     job.succeeds();
 }
 
 #[test]
+fn a_large_gang_that_is_refused_its_names_makes_pods_only_once() {
+    let test = Test::start();
+    test.kubectl(&["create", "quota", "one", "--hard=services=1"]);
+    wait_until("the quota", || test.list("resourcequotas")[0]["status"]["used"].is_object());
+    let job = test.submit(Manifest::new("large", LARGE_GANG));
+    let created = |resource: &str, code: u32| {
+        let writes = test.operator_writes().into_iter();
+        writes
+            .filter(|write| {
+                write["verb"] == "create" && write["resource"] == resource && write["code"] == code
+            })
+            .count()
+    };
+    job.says("exceeded quota");
+    wait_until("another try", || created("services", 403) >= 3);
+    assert_eq!(created("pods", 201), 5);
+}
+
+#[test]
 fn a_large_gangs_names_come_late_unless_its_ranks_start_without_the_agent() {
     for (agent, pods_before_the_last_service) in [(true, 5), (false, 0)] {
         let test = Test::start();
-        let spec = "{replicas: 105, command: ['true'], podTemplate: {spec: {schedulerName: none}}}";
-        let job = test.submit(Manifest::new("large", spec).with(&format!("launcher: {{agent: {agent}}}")));
+        let job =
+            test.submit(Manifest::new("large", LARGE_GANG).with(&format!("launcher: {{agent: {agent}}}")));
         job.wait("its pods", |status| status["progress"]["stage"] == "Created");
         assert!(test.list("services").iter().any(|service| service["spec"]["clusterIP"] == "None"));
 

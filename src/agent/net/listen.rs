@@ -18,6 +18,8 @@ use crate::agent::settings::Settings;
 const GREETING: Duration = Duration::from_secs(30);
 /// How many callers beyond the expected ones may be doing so at once.
 const STRANGERS: usize = 128;
+/// An expected caller may come by the Service's address, by its name and by this pod's address, all at once.
+const ROUTES: usize = 3;
 
 pub fn bind(settings: &Settings, port: u16) -> Result<TcpListener> {
     let listener = if settings.in_pod() {
@@ -56,7 +58,7 @@ pub async fn serve<T>(listener: TcpListener, expected: usize, greet: impl AsyncF
                 let (greeting, handle) = abortable(timeout(GREETING, greet(stream)));
                 greetings.push(greeting);
                 oldest_first.push_back(handle);
-                if oldest_first.len() > 2 * expected + STRANGERS {
+                if oldest_first.len() > ROUTES * expected + STRANGERS {
                     oldest_first.pop_front().inspect(|oldest| oldest.abort());
                 }
             }
