@@ -84,8 +84,9 @@ pub fn alone(rounds: usize) {
     figure("Output through the agent, in lines of 80 bytes", &Vec::from_iter((0..rounds).map(speed)), "MB/s");
 }
 
-/// Seconds from the first agent's launch until every rank is up, and from their all failing until they are again.
-fn meet_and_restart(replicas: u32) -> (f64, f64) {
+/// Seconds from the first agent's launch until one rank is up, which shows that all agents have met; until every
+/// rank is; and from their all failing until they are again.
+fn meet_and_restart(replicas: u32) -> [f64; 3] {
     let folder = tempfile::tempdir().unwrap();
     // The ranks of each start read a pipe, so that all fail at the moment when it is closed.
     let cue = |start: &str| format!("{}/cue{start}", folder.path().display());
@@ -105,8 +106,10 @@ fn meet_and_restart(replicas: u32) -> (f64, f64) {
         .map(|mut agent| agent.stdout(input.try_clone().unwrap()).spawn().unwrap())
         .collect();
     drop(input);
-    ranks_up.nth(replicas as usize - 1).unwrap().unwrap();
-    let met = began.elapsed().as_secs_f64();
+    let [met, started] = [1, replicas as usize - 1].map(|more| {
+        ranks_up.nth(more - 1).unwrap().unwrap();
+        began.elapsed().as_secs_f64()
+    });
 
     settle();
     let failed = Instant::now();
@@ -120,7 +123,7 @@ fn meet_and_restart(replicas: u32) -> (f64, f64) {
     )
     .unwrap();
     agents.iter_mut().for_each(|agent| drop(agent.wait()));
-    (met, restarted)
+    [met, started, restarted]
 }
 
 /// The floor: seconds to start as many ranks, with no agent.
@@ -134,9 +137,11 @@ fn bare_ranks(count: u32) -> f64 {
 
 pub fn in_numbers(rounds: usize) {
     for replicas in [100, 1000] {
-        let (met, restarted): (Vec<_>, Vec<_>) = (0..rounds).map(|_| meet_and_restart(replicas)).unzip();
-        figure(&format!("Launching {replicas} agents until all their ranks are up"), &met, "s");
-        figure("  a restart in place of them all", &restarted, "s");
+        let times = Vec::from_iter((0..rounds).map(|_| meet_and_restart(replicas)));
+        let of = |measure: usize| Vec::from_iter(times.iter().map(|round| round[measure]));
+        figure(&format!("Launching {replicas} agents until they have met"), &of(0), "s");
+        figure("  until all their ranks are up", &of(1), "s");
+        figure("  a restart in place of them all", &of(2), "s");
         figure(
             "  as many ranks with no agent",
             &Vec::from_iter((0..rounds).map(|_| bare_ranks(replicas))),

@@ -24,7 +24,7 @@ async fn main() {
 
     if wanted("agent") {
         agent::alone(rounds);
-        agent::in_numbers(rounds);
+        agent::in_numbers(2 * rounds + 1);
     }
     if wanted("start") {
         gang::start(&cluster, rounds).await;

@@ -68,6 +68,7 @@ async fn round(cluster: &Cluster, namespaces: u32, objects: &[Value], pods: u32)
     let namespaces = join_all((0..namespaces).map(|_| cluster.namespace())).await;
     let operator = cluster.operator().await;
     let processes = [component("kube-apiserver"), component("kube-controller-manager"), operator];
+    settle();
     let before = processes.map(cpu_seconds);
     let seconds = until_pods_exist(cluster, &namespaces, objects, pods).await;
     let cpu = std::array::from_fn(|index| cpu_seconds(processes[index]) - before[index]);
@@ -88,8 +89,8 @@ pub async fn create(cluster: &Cluster, pods: u32, rounds: usize) {
         systems.extend((pods <= 1000).then(|| ("Indexed Job", indexed_jobs(count, replicas))));
         let mut results = vec![Vec::new(); systems.len()];
         for _ in 0..rounds {
-            cluster.restart_operator().await;
             for ((_, objects), result) in systems.iter().zip(&mut results) {
+                cluster.restart_operator().await;
                 result.push(round(cluster, namespaces, objects, count * replicas).await);
             }
         }
