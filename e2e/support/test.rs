@@ -52,6 +52,12 @@ impl Test {
         self.undo.push(arguments.iter().map(|&word| word.to_owned()).collect());
     }
 
+    /// For a test that scales the operator down.
+    pub fn restore_operator_afterwards(&mut self) {
+        let namespace = cluster::OPERATOR_NAMESPACE;
+        self.afterwards(&["kubectl", "scale", "deployment/muster", "--replicas=1", "-n", namespace]);
+    }
+
     /// Runs kubectl in the namespace, and gives its output or its complaint.
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
         cluster::script("cluster", &[&["kubectl", "-n", &self.namespace], arguments].concat(), input)

@@ -99,7 +99,7 @@ impl Drop for Outside {
 #[test]
 fn what_happened_while_a_watch_had_expired_is_caught_up_on() {
     let mut test = Test::alone();
-    test.afterwards(&["kubectl", "scale", "deployment/muster", "--replicas=1", "-n", OPERATOR_NAMESPACE]);
+    test.restore_operator_afterwards();
     cluster::scale_operator(0);
     let log = test.folder.join("operator.log");
     let mut command = Command::new(format!("{ROOT}/e2e/cluster"));

@@ -51,14 +51,7 @@ fn a_gang_meets_without_its_service() {
 #[test]
 fn a_gang_meets_without_the_operator() {
     let mut test = Test::alone();
-    test.afterwards(&[
-        "kubectl",
-        "scale",
-        "deployment/muster",
-        "--replicas=1",
-        "-n",
-        cluster::OPERATOR_NAMESPACE,
-    ]);
+    test.restore_operator_afterwards();
     let job = starts_after(&test, || cluster::scale_operator(0));
     job.noted(3, "up");
     cluster::scale_operator(1);
