@@ -28,3 +28,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # Gloo's threads can abort a Python that is exiting. Ending them before the model is freed can hang.
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -23,7 +23,8 @@ import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.ones(1)
 dist.all_reduce(total)
-print("total", int(total))'"#;
+print("total", int(total))
+dist.destroy_process_group()'"#;
     let late = before_the_trainer("case $(hostname) in *-0) sleep 20 ;; esac");
     let job = test.submit(test.scripted("late", script, "replicas: 2").with(&late).environment("torch"));
     assert_eq!(job.succeeds().printed("total "), ["2", "2"]);

@@ -15,7 +15,8 @@ pub fn assert_one_gang(job: &Job, ranks: u32) {
 }
 
 fn example(name: &str) -> Manifest {
-    Manifest::example(name).environment("libraries").across_nodes()
+    let environment = if name == "deepspeed" { name } else { "libraries" };
+    Manifest::example(name).environment(environment).across_nodes()
 }
 
 /// The words in the last pair of backticks of the operator's refusal.
@@ -77,6 +78,24 @@ fn transformers_trainer() {
     // Each rank saw other samples, so only shared gradients leave them with the same weights.
     let sums = job.printed("weight sum ");
     assert_eq!(sums, vec![sums[0].clone(); 4]);
+}
+
+/// The group's sockets close when its threads end.
+const COUNT_SOCKETS_AT_EXIT: &str = "
+import atexit, pathlib
+atexit.register(lambda: print('sockets', sum(fd.is_socket() for fd in pathlib.Path('/proc/self/fd').iterdir())))
+";
+
+/// A thread of gloo's that outlives the script aborts the rank now and then, too seldom for other tests to show.
+#[test]
+fn transformers_and_lightning_end_their_group_before_python_exits() {
+    let test = Test::start();
+    test.write("sitecustomize.py", COUNT_SOCKETS_AT_EXIT);
+    let spec = "{launcher: {processesPerReplica: 1}, env: [{name: PYTHONPATH, value: /shared}]}";
+    for name in ["transformers", "lightning"] {
+        let job = test.submit(test.share(example(name).with(spec), "/shared"));
+        assert_eq!(job.succeeds().printed("sockets "), ["0"; 2], "{name}");
+    }
 }
 
 #[test]
