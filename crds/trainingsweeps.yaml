@@ -282,6 +282,42 @@ spec:
                           type: object
                         maxItems: 100
                         type: array
+                      elastic:
+                        description: "Lets the number of pods change within a run. Default: it stays `replicas`. Editable at any time."
+                        properties:
+                          growAfterSeconds:
+                            description: "How long the ranks run before more pods may interrupt them. Default: 300."
+                            maximum: 2000000000
+                            minimum: 0
+                            type: integer
+                          maxReplicas:
+                            description: "The size wanted. Default: `replicas`."
+                            maximum: 10000
+                            minimum: 1
+                            type: integer
+                          minReplicas:
+                            description: "The least size that may run. Default: `maxReplicas`."
+                            maximum: 10000
+                            minimum: 1
+                            type: integer
+                          shrinkAfterSeconds:
+                            description: "How long pods may stay unscheduled before the gang starts or goes on without them. Default: 30."
+                            maximum: 2000000000
+                            minimum: 0
+                            type: integer
+                          sizes:
+                            description: "The allowed sizes, such as [2, 4, 8]. Default: all from `minReplicas` to `maxReplicas`."
+                            items:
+                              maximum: 10000
+                              minimum: 1
+                              type: integer
+                            maxItems: 1000
+                            type: array
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .minReplicas
+                          message: "is more than maxReplicas: lower it"
+                          rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
                       env:
                         description: >-
                           Variables, as in a container. They win over muster's own, and `$(NAME)` expands
@@ -492,6 +528,11 @@ spec:
                             - inplace
                             - recreate
                             type: string
+                          spares:
+                            description: "Extra pods that hold a node and its devices, ready to take a lost replica's place. Default: 0."
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
                           startTimeoutSeconds:
                             description: "The time allowed from an attempt's first scheduled pod until its last, and from then until all ranks have started. Only the second is charged. Default: 1800."
                             maximum: 2000000000

@@ -285,6 +285,42 @@ spec:
                   type: object
                 maxItems: 100
                 type: array
+              elastic:
+                description: "Lets the number of pods change within a run. Default: it stays `replicas`. Editable at any time."
+                properties:
+                  growAfterSeconds:
+                    description: "How long the ranks run before more pods may interrupt them. Default: 300."
+                    maximum: 2000000000
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: "The size wanted. Default: `replicas`."
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                  minReplicas:
+                    description: "The least size that may run. Default: `maxReplicas`."
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                  shrinkAfterSeconds:
+                    description: "How long pods may stay unscheduled before the gang starts or goes on without them. Default: 30."
+                    maximum: 2000000000
+                    minimum: 0
+                    type: integer
+                  sizes:
+                    description: "The allowed sizes, such as [2, 4, 8]. Default: all from `minReplicas` to `maxReplicas`."
+                    items:
+                      maximum: 10000
+                      minimum: 1
+                      type: integer
+                    maxItems: 1000
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .minReplicas
+                  message: "is more than maxReplicas: lower it"
+                  rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
               env:
                 description: >-
                   Variables, as in a container. They win over muster's own, and `$(NAME)` expands
@@ -495,6 +531,11 @@ spec:
                     - inplace
                     - recreate
                     type: string
+                  spares:
+                    description: "Extra pods that hold a node and its devices, ready to take a lost replica's place. Default: 0."
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
                   startTimeoutSeconds:
                     description: "The time allowed from an attempt's first scheduled pod until its last, and from then until all ranks have started. Only the second is charged. Default: 1800."
                     maximum: 2000000000
@@ -1091,7 +1132,7 @@ spec:
                       description: The kind of failure, such as Error, OutOfMemory, Preempted or NodeLost.
                       type: string
                     remedy:
-                      description: "What was done about it: InPlace, ReplacePod, NewPods or None."
+                      description: "What was done about it: InPlace, ReplacePod, Spare, Shrink, NewPods or None."
                       type: string
                     replica:
                       description: The replica, if one is to blame.
@@ -1283,7 +1324,7 @@ spec:
                     minimum: 0
                     type: integer
                   replacingTime:
-                    description: Since when the gang has been waiting for replacements.
+                    description: Since when the gang has been waiting for replacements, or for a resize.
                     format: date-time
                     type: string
                   replicas:
@@ -1307,6 +1348,11 @@ spec:
                     - disruptions
                     - restarts
                     type: object
+                  requeue:
+                    description: >-
+                      Whether the job must queue again, since it was restarted with another quota
+                      than it wants.
+                    type: boolean
                   restartRequest:
                     description: The last value of the restart annotation that was acted on.
                     type: string
@@ -1318,6 +1364,30 @@ spec:
                     description: When its ranks last started.
                     format: date-time
                     type: string
+                  seatedTime:
+                    description: >-
+                      When pods that exist were last given a new place, until the ranks have started
+                      there.
+                    format: date-time
+                    type: string
+                  seating:
+                    description: The current attempt's last resize. `seats` count from there.
+                    properties:
+                      number:
+                        description: How many times the attempt has been resized.
+                        minimum: 0
+                        type: integer
+                      pods:
+                        description: Each replica's first pod at this size, by the end of its name.
+                        items:
+                          type: string
+                        type: array
+                      started:
+                        description: >-
+                          Whether an agent has reported a start at this size, which shows that no earlier
+                          rank still runs.
+                        type: boolean
+                    type: object
                   seats:
                     description: The replicas of the current attempt that have had more than one pod.
                     items:
@@ -1341,6 +1411,10 @@ spec:
                           description: The replica.
                           minimum: 0
                           type: integer
+                        spare:
+                          description: The number of the spare that is its present pod, if one is.
+                          minimum: 0
+                          type: integer
                         started:
                           description: Whether its ranks have started.
                           type: boolean
@@ -1352,6 +1426,33 @@ spec:
                       with it.
                     minimum: 0
                     type: integer
+                  spares:
+                    description: The current attempt's spares.
+                    properties:
+                      joining:
+                        description: Those that have a place, and whose ranks have yet to start.
+                        items:
+                          minimum: 0
+                          type: integer
+                        type: array
+                      next:
+                        description: The number of the next.
+                        minimum: 0
+                        type: integer
+                      problem:
+                        description: Why the last one failed, or could not be made.
+                        type: string
+                      retryTime:
+                        description: No more are made before this time.
+                        format: date-time
+                        type: string
+                      waiting:
+                        description: Those that wait for a place in the gang.
+                        items:
+                          minimum: 0
+                          type: integer
+                        type: array
+                    type: object
                   stage:
                     description: How far the current attempt has come.
                     enum:
@@ -1415,6 +1516,10 @@ spec:
               ready:
                 description: Replicas whose ranks are running, such as `3/4`.
                 type: string
+              replicas:
+                description: The present size, in replicas.
+                minimum: 0
+                type: integer
               restarts:
                 description: Restarts of this run that were charged to `maxRestarts`.
                 minimum: 0
@@ -1425,6 +1530,9 @@ spec:
                   the next.
                 minimum: 0
                 type: integer
+              spares:
+                description: The spares that are ready and that are wanted, such as `1/2`.
+                type: string
               specHash:
                 description: A hash of the fields that say what runs.
                 type: string
@@ -1884,6 +1992,42 @@ spec:
                           type: object
                         maxItems: 100
                         type: array
+                      elastic:
+                        description: "Lets the number of pods change within a run. Default: it stays `replicas`. Editable at any time."
+                        properties:
+                          growAfterSeconds:
+                            description: "How long the ranks run before more pods may interrupt them. Default: 300."
+                            maximum: 2000000000
+                            minimum: 0
+                            type: integer
+                          maxReplicas:
+                            description: "The size wanted. Default: `replicas`."
+                            maximum: 10000
+                            minimum: 1
+                            type: integer
+                          minReplicas:
+                            description: "The least size that may run. Default: `maxReplicas`."
+                            maximum: 10000
+                            minimum: 1
+                            type: integer
+                          shrinkAfterSeconds:
+                            description: "How long pods may stay unscheduled before the gang starts or goes on without them. Default: 30."
+                            maximum: 2000000000
+                            minimum: 0
+                            type: integer
+                          sizes:
+                            description: "The allowed sizes, such as [2, 4, 8]. Default: all from `minReplicas` to `maxReplicas`."
+                            items:
+                              maximum: 10000
+                              minimum: 1
+                              type: integer
+                            maxItems: 1000
+                            type: array
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .minReplicas
+                          message: "is more than maxReplicas: lower it"
+                          rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
                       env:
                         description: >-
                           Variables, as in a container. They win over muster's own, and `$(NAME)` expands
@@ -2094,6 +2238,11 @@ spec:
                             - inplace
                             - recreate
                             type: string
+                          spares:
+                            description: "Extra pods that hold a node and its devices, ready to take a lost replica's place. Default: 0."
+                            maximum: 1000
+                            minimum: 0
+                            type: integer
                           startTimeoutSeconds:
                             description: "The time allowed from an attempt's first scheduled pod until its last, and from then until all ranks have started. Only the second is charged. Default: 1800."
                             maximum: 2000000000
@@ -2976,7 +3125,7 @@ rules:
     verbs: [get, create, delete]
   - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai]
     resources: [podgroups]
-    verbs: [get, create, delete]
+    verbs: [get, create, patch, delete]
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues]
     verbs: [get]

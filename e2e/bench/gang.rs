@@ -14,6 +14,7 @@ use crate::report::{figure, ratio};
 enum System {
     /// With this `lostTimeoutSeconds`.
     Muster(Option<u32>),
+    MusterWithSpare,
     /// With this `restartPolicy`.
     IndexedJob(&'static str),
 }
@@ -70,6 +71,12 @@ impl<'a> Gang<'a> {
         let objects = match system {
             System::Muster(lost_seconds) => {
                 main["failurePolicy"] = json!({"lostTimeoutSeconds": lost_seconds});
+                (main["replicas"], main["volumes"]) = (json!(4), json!(volumes));
+                vec![training_job("gang", main)]
+            }
+            System::MusterWithSpare => {
+                main["failurePolicy"] = json!({"spares": 1});
+                main["elastic"] = json!({"growAfterSeconds": 2});
                 (main["replicas"], main["volumes"]) = (json!(4), json!(volumes));
                 vec![training_job("gang", main)]
             }
@@ -131,6 +138,15 @@ impl<'a> Gang<'a> {
             .await
             .unwrap();
         self.noted("met", deleted).await - deleted
+    }
+
+    /// For how long the ranks are interrupted.
+    async fn resize(&self, replicas: u32) -> f64 {
+        pause(4.0).await;
+        let asked = now();
+        run("dist/bin/muster", &["resize", "-n", &self.namespace, "gang", &replicas.to_string()], "");
+        let stopped = self.noted("stopped", asked).await;
+        self.noted("met", stopped).await - stopped
     }
 }
 
@@ -194,6 +210,24 @@ pub async fn recover(cluster: &Cluster, count: usize) {
     }
     figure("A pod's deletion until all have met again: muster", &replaced, "s");
     figure("  the same gangs' fresh start", &started, "s");
+}
+
+pub async fn elastic(cluster: &Cluster, count: usize) {
+    let lose = async |gang: &Gang| {
+        gang.start().await;
+        // By then a spare is ready.
+        pause(3.0).await;
+        gang.delete_a_pod().await
+    };
+    let alone = async |gang: &Gang| [lose(gang).await];
+    let all = async |gang: &Gang| [lose(gang).await, gang.resize(2).await, gang.resize(4).await];
+    let [replaced] = rounds(cluster, System::Muster(None), (count, false), alone).await;
+    let [spared, shrunk, grown] = rounds(cluster, System::MusterWithSpare, (count, false), all).await;
+    figure("A pod's deletion until all have met again: with no spare", &replaced, "s");
+    figure("A pod's deletion until all have met again: with a spare", &spared, "s");
+    ratio("no spare over a spare", &replaced, &spared);
+    figure("SIGTERM until all have met again: a resize from 4 to 2", &shrunk, "s");
+    figure("SIGTERM until all have met again: a resize from 2 to 4", &grown, "s");
 }
 
 pub async fn dead_node(cluster: &Cluster, count: usize) {

@@ -47,6 +47,9 @@ async fn main() {
     if wanted("recover") {
         gang::recover(&cluster, rounds).await;
     }
+    if wanted("elastic") {
+        gang::elastic(&cluster, 2 * rounds + 1).await;
+    }
     if wanted("writes") {
         gang::writes(&cluster).await;
         gang::progress_writes(&cluster).await;

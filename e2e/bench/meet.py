@@ -37,7 +37,12 @@ def follow() -> list[socket.socket]:
             time.sleep(0.02)
 
 
-signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+def stop(*_: object) -> None:
+    note("stopped")
+    os._exit(143)
+
+
+signal.signal(signal.SIGTERM, stop)
 links = follow() if RANK else lead()
 while not select.select(links, [], [], 0.1)[0]:
     if RANK == WORLD - 1 and os.path.exists(f"{NOTES}.crash"):

@@ -27,7 +27,7 @@ pub fn exec(rank: &str, words: &[&str]) -> Result<u8> {
     }
     let (mut env, folder) = match closest {
         Some((_, env, folder)) => (env, Some(folder)),
-        None => (Environment::new(), code_folder(&settings)),
+        None => (settings.environment.clone(), code_folder(&settings)),
     };
     // With the PMI variables, any MPI program would join the running job in the rank's place.
     env.retain(|name, _| name != "TERM" && !name.starts_with("PMI"));

@@ -44,6 +44,9 @@ pub async fn lead(
     };
     let mut leader = Leader::new(orders);
     let mut board = Board::default();
+    // What it knew before a resize may not have reached the operator.
+    let earlier = sample.borrow().clone();
+    let whole = |latest: Sample| if earlier.is_empty() { latest } else { latest.after(&earlier) };
     let mut callers = Callers::listen(&settings);
     let mut links = BTreeMap::<MemberId, Link>::new();
     let (events, mut inbox) = unbounded_channel();
@@ -81,14 +84,14 @@ pub async fn lead(
         };
         if let Event::Said(member, Up::Trained(update)) = event {
             board.post(member.replica, *update);
-            let latest = board.sample();
+            let latest = whole(board.sample());
             sample.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);
             continue;
         }
         for (members, message) in leader.step(event, now(), &|| settings.policy()) {
             // Any one pod's exit can be the verdict, so each must have the final values.
             if matches!(message, Down::End(_)) {
-                let frame = encode(&Down::Sample(board.sample().into()));
+                let frame = encode(&Down::Sample(whole(board.sample()).into()));
                 for link in members.iter().filter_map(|member| links.get(member)) {
                     link.outbox.send(frame.clone()).ok();
                 }

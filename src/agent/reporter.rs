@@ -99,6 +99,7 @@ fn describe(failure: &Failure) -> String {
         Cause::OutOfMemory => format!("{who} ran out of memory"),
         Cause::Hang => failure.message.clone(),
         Cause::Lost => format!("{who} was lost"),
+        Cause::Reseat => "its pods are taking new places".into(),
         Cause::Stopped => format!("{who} was told to stop"),
         Cause::Setup if failure.exit_code.is_some() => format!("{who} failed its setup with code {code}"),
         Cause::Setup | Cause::Unrunnable | Cause::Unknown => format!("{who}: {}", failure.message),

@@ -13,7 +13,7 @@ use tokio::task::spawn_local;
 
 use super::archive::Archive;
 use super::clock::{now, until};
-use super::coordination::{Action, Down, Input, Member, Peer, Remains, Up};
+use super::coordination::{Action, Down, Input, Member, Past, Peer, Remains, Up};
 use super::follow::{Route, follow};
 use super::lead::lead;
 use super::log::Log;
@@ -23,8 +23,8 @@ use super::reporter::Reporter;
 use super::settings::Settings;
 use super::start::{Context, Start};
 use super::training::Monitor;
-use super::{driver, machine, memory, setup};
-use crate::protocol::{Failure, Outcome, Report, Stacks};
+use super::{driver, machine, memory, seat, setup, spare};
+use crate::protocol::{Assignment, Failure, Outcome, Report, Stacks};
 
 pub async fn run() -> Result<u8> {
     // Process 1 ignores a signal that has no handler, so these come first.
@@ -47,7 +47,10 @@ pub async fn run() -> Result<u8> {
     let callers = if settings.replica == 0 { settings.orders.rendezvous.replicas } else { 0 };
     machine::allow_open_files(1024 + 8 * u64::from(callers) + 4 * u64::from(settings.slots()));
 
-    let mut member = Member::new(settings.replica, &settings.orders);
+    let mut member = match &settings.seat {
+        Some(seat) => Member::reseated(settings.replica, &settings.orders, seat.past.clone(), now()),
+        None => Member::new(settings.replica, &settings.orders),
+    };
     let (inputs, mut inbox) = mpsc::unbounded_channel();
     let log = Log::open()?;
     let archive = settings.orders.logs.folder.as_ref().map(|folder| Archive::open(folder, log.clone()));
@@ -60,9 +63,28 @@ pub async fn run() -> Result<u8> {
         sidecar_ports: Rc::default(),
         inputs,
     };
-    let (report, sample) = Default::default();
+    let sample =
+        watch::Sender::new(settings.seat.as_ref().map(|seat| seat.sample.clone()).unwrap_or_default());
+    let report = watch::Sender::new(member.report().clone());
     let reporter = Reporter { settings: settings.clone(), log: log.clone(), report, sample };
     reporter.publish(member.report());
+    if settings.is_waiting_spare() {
+        let reap = async {
+            while exits.recv().await.is_some() {
+                context.children.reap();
+            }
+        };
+        let code = tokio::select! {
+            code = spare::stand_by(&context, &reporter) => code?,
+            _ = select_all(stops.iter_mut().map(|stop| Box::pin(stop.recv()))) => 128 + 15,
+            () = reap => 1,
+        };
+        context.flush().await;
+        return Ok(code);
+    }
+    if settings.seat.is_some() {
+        log.say(format_args!("now replica {} of {}", settings.replica, settings.orders.rendezvous.replicas));
+    }
     let (waits, mut asked_to_wait) = watch::channel(());
     let mut executor = match Executor::open(context.clone(), &reporter, waits) {
         Ok(executor) => executor,
@@ -103,29 +125,47 @@ pub async fn run() -> Result<u8> {
         if *reporter.report.borrow() != *member.report() {
             reporter.publish(member.report());
         }
-        if let Some(code) = actions.into_iter().find_map(|action| executor.perform(action)) {
-            getting_ready.abort();
-            reporter.save().ok();
-            log.flush().await;
-            if let Some(archive) = &context.archive {
-                archive.flush().await;
+        if let Some(end) = actions.into_iter().find_map(|action| executor.perform(action)) {
+            if matches!(end, End::Exit(_)) {
+                getting_ready.abort();
             }
-            return Ok(code);
+            reporter.save().ok();
+            context.flush().await;
+            return match end {
+                End::Exit(code) => Ok(code),
+                End::Reseat(past) => {
+                    let sample = reporter.sample.borrow().clone();
+                    seat::take(&settings, getting_ready.await?, *past, sample)
+                }
+            };
         }
         executor.advance_stop();
         executor.stay_with_leader(member.is_saving());
     }
 }
 
-async fn get_ready(context: Context) {
+/// Sets the pod up and describes it to its member. Returns the pod's next place, if it ever gets one.
+async fn get_ready(context: Context) -> Assignment {
+    context.input(Input::Described(describe(&context).await));
+    let assignment = seat::await_assignment(&context.settings).await;
+    context.input(Input::Reassigned);
+    assignment
+}
+
+async fn describe(context: &Context) -> Result<Peer, Failure> {
     let settings = &context.settings;
-    if let Err(failure) = setup::set_up(&context).await {
-        return context.input(Input::Described(Err(failure)));
+    if settings.seat.is_none() {
+        setup::set_up(context).await?;
     }
     let hostname = settings.has_driver().then(machine::hostname);
-    let peer =
-        settings.share().await.map(|share| Peer { address: settings.address.clone(), hostname, share });
-    context.input(Input::Described(peer.map_err(|error| context.setup_failure(&error))));
+    let share = settings.share().await.map_err(|error| context.setup_failure(&error))?;
+    Ok(Peer { address: settings.address.clone(), hostname, share })
+}
+
+/// How a member's time in its gang ends.
+enum End {
+    Exit(u8),
+    Reseat(Box<Past>),
 }
 
 /// Carries out a member's actions.
@@ -154,11 +194,14 @@ impl Executor {
         let settings = &context.settings;
         let rendezvous = settings.orders.rendezvous.clone();
         let has_peers = rendezvous.replicas > 1 || settings.has_driver();
-        let tls = has_peers.then(|| net::Tls::new(&settings.keys()?, &rendezvous.attempt_id)).transpose()?;
-        let address = (!settings.in_pod()).then(|| settings.address.clone());
-        let config = net::Config { rendezvous, address, tls };
+        let tls =
+            has_peers.then(|| net::Tls::new(&settings.keys()?, &settings.orders.gang_id())).transpose()?;
+        let config = net::Config { rendezvous, address: settings.own_address(), tls };
 
-        let (started, leader_address) = (watch::Sender::default(), watch::Sender::default());
+        // A spare's startup probe asks only whether it is set up.
+        let started = watch::Sender::new(settings.spare.is_some());
+        let leader_address =
+            watch::Sender::new(settings.seat.as_ref().and_then(|seat| seat.assignment.leader));
         let (joins, join_requests) = mpsc::unbounded_channel();
         let is_leader = settings.replica == 0;
         let (shells, shell_requests) = mpsc::unbounded_channel();
@@ -213,8 +256,7 @@ impl Executor {
         })
     }
 
-    /// Returns the agent's exit code, if the action is to exit.
-    fn perform(&mut self, action: Action) -> Option<u8> {
+    fn perform(&mut self, action: Action) -> Option<End> {
         let settings = &self.context.settings;
         match action {
             Action::Tell(news) => {
@@ -261,7 +303,8 @@ impl Executor {
             }
             // Where the rank wrapper is used, the launchers have nothing to save and no output to pass on.
             Action::StopLaunchers | Action::Kill => self.stop.as_mut()?.kill(),
-            Action::Exit(code) => return Some(code),
+            Action::Exit(code) => return Some(End::Exit(code)),
+            Action::Reseat(past) => return Some(End::Reseat(past)),
         }
         None
     }
@@ -271,7 +314,9 @@ impl Executor {
         facts.progress_url = self.context.monitor.url().into();
         self.context.monitor.begin(restarts);
         let start = Start::new(self.context.clone(), self.peers.clone(), facts);
-        let is_restart = self.start.send_replace(Some(start.clone())).is_some();
+        let ran_elsewhere =
+            self.context.settings.seat.as_ref().is_some_and(|seat| seat.past.prepared.is_some());
+        let is_restart = self.start.send_replace(Some(start.clone())).is_some() || ran_elsewhere;
         self.stop = None;
         spawn_local(start.prepare(is_restart));
     }

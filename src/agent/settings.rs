@@ -5,17 +5,36 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::clock::now;
+use super::coordination::Past;
 use crate::protocol::{
-    ADDRESS_VARIABLE, CERTIFICATE_FILE, Environment, GIVEN, KEY_FILE, Keys, Layout, ORDERS_VARIABLE, Orders,
-    POLICY_FILE, Policy, REPLICA_VARIABLE, ROOT_VARIABLE, SHARE_FILE, Share, StartMode,
+    ADDRESS_VARIABLE, Assignment, CERTIFICATE_FILE, Environment, GIVEN, KEY_FILE, Keys, Layout,
+    ORDERS_VARIABLE, Orders, POLICY_FILE, Policy, REPLICA_VARIABLE, ROOT_VARIABLE, SHARE_FILE,
+    SPARE_VARIABLE, Sample, Share, StartMode,
 };
+
+/// Where the agent keeps its [`Seat`], for itself and for the commands that users run in the pod.
+pub const SEAT_FILE: &str = "/muster/seat.json";
+
+/// The place that the pod has taken since it was made.
+#[derive(Serialize, Deserialize)]
+pub struct Seat {
+    pub assignment: Assignment,
+    pub past: Past,
+    /// The training so far, if it led the gang before.
+    pub sample: Sample,
+}
 
 pub struct Settings {
     pub orders: Orders,
+    /// 0 in a spare that has no place yet.
     pub replica: u32,
+    /// Its number, if the pod was made as a spare.
+    pub spare: Option<u32>,
+    pub seat: Option<Seat>,
     pub address: String,
     /// Empty in a pod.
     pub root: String,
@@ -26,20 +45,35 @@ pub struct Settings {
 impl Settings {
     pub fn from_env() -> Result<Self> {
         let variable = |name| env::var(name).with_context(|| format!("cannot read {name}"));
-        let orders: Orders = serde_json::from_str(&variable(ORDERS_VARIABLE)?)
-            .with_context(|| format!("{ORDERS_VARIABLE} is not valid"))?;
-        let replicas = orders.rendezvous.replicas;
-        let replica = variable(REPLICA_VARIABLE)?.parse().ok().filter(|replica| *replica < replicas);
+        let root = env::var(ROOT_VARIABLE).unwrap_or_default();
+        let spare = variable(SPARE_VARIABLE).ok().and_then(|number| number.parse().ok());
+        let seat =
+            fs::read(format!("{root}{SEAT_FILE}")).ok().map(|json| serde_json::from_slice::<Seat>(&json));
+        let seat = seat.transpose().with_context(|| format!("{SEAT_FILE} is not valid"))?;
         let mut environment = environment();
         environment.remove(ORDERS_VARIABLE);
-        Ok(Self {
-            environment,
-            orders,
-            replica: replica
-                .with_context(|| format!("{REPLICA_VARIABLE} must be a number below {replicas}"))?,
-            address: variable(ADDRESS_VARIABLE)?,
-            root: env::var(ROOT_VARIABLE).unwrap_or_default(),
-        })
+        let (orders, replica) = if let Some(Seat { assignment, .. }) = &seat {
+            environment.extend(assignment.env.clone());
+            (assignment.orders.clone(), Some(assignment.replica))
+        } else {
+            let orders = serde_json::from_str::<Orders>(&variable(ORDERS_VARIABLE)?)
+                .with_context(|| format!("{ORDERS_VARIABLE} is not valid"))?;
+            (orders, if spare.is_some() { Some(0) } else { variable(REPLICA_VARIABLE)?.parse().ok() })
+        };
+        let replicas = orders.rendezvous.replicas;
+        let replica = replica
+            .filter(|replica| *replica < replicas)
+            .with_context(|| format!("{REPLICA_VARIABLE} must be a number below {replicas}"))?;
+        Ok(Self { environment, orders, replica, spare, seat, address: variable(ADDRESS_VARIABLE)?, root })
+    }
+
+    pub fn is_waiting_spare(&self) -> bool {
+        self.spare.is_some() && self.seat.is_none()
+    }
+
+    /// The one address to listen on, where replicas share a machine.
+    pub fn own_address(&self) -> Option<String> {
+        (!self.in_pod()).then(|| self.address.clone())
     }
 
     pub fn in_pod(&self) -> bool {
@@ -63,8 +97,12 @@ impl Settings {
         format!("{}{absolute}", self.root).into()
     }
 
+    pub fn given_path(&self, name: &str) -> PathBuf {
+        self.path(GIVEN).join(name)
+    }
+
     fn given(&self, name: &str) -> Result<String> {
-        let path = self.path(GIVEN).join(name);
+        let path = self.given_path(name);
         fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
     }
 

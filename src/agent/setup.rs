@@ -76,8 +76,9 @@ async fn run(context: &Context, setup: &Setup) -> Result<(), Failure> {
     let (child, exit) = children.spawn(command.stdin(Stdio::null())).map_err(cannot_start)?;
     let group = ProcessGroup(Pid::from_child(&child));
     drop(command);
-    let file =
-        archive.as_ref().map(|archive| archive.file(&format!("setup/replica-{}.log", settings.replica)));
+    let name =
+        settings.spare.map_or(format!("replica-{}", settings.replica), |number| format!("spare-{number}"));
+    let file = archive.as_ref().map(|archive| archive.file(&format!("setup/{name}.log")));
     let unfinished =
         if settings.orders.logs.bars_as_lines { Unfinished::BarAsLine } else { Unfinished::AsWritten };
     let sink = Sink { log: log.clone(), author: Author::Only, file, unfinished };

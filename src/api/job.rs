@@ -10,8 +10,8 @@ use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Accelerator, DerivedHyperparameter, FailurePolicy, HyperparameterFormat, Launcher, Logs, Metrics,
-    Scheduling, TrainingJobStatus, UpdatePolicy,
+    Accelerator, DerivedHyperparameter, Elastic, FailurePolicy, HyperparameterFormat, Launcher, Logs,
+    Metrics, Scheduling, TrainingJobStatus, UpdatePolicy,
 };
 
 // Clippy takes two printer columns of one type for a repeated attribute.
@@ -85,6 +85,8 @@ pub struct TrainingJobSpec {
     /// The number of pods. Default: 1, or on a TPU the hosts of all slices.
     #[schemars(range(min = 1, max = 10_000))]
     pub replicas: Option<u32>,
+    /// Lets the number of pods change within a run. Default: it stays `replicas`. Editable at any time.
+    pub elastic: Option<Elastic>,
     /// The devices of each replica. Default: none, the CPU.
     pub accelerator: Option<Accelerator>,
     /// How the command is started. Default: inferred from its first word.

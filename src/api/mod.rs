@@ -3,6 +3,7 @@
 mod accelerator;
 mod choice;
 mod crd;
+mod elastic;
 mod hyperparameters;
 mod job;
 mod launcher;
@@ -16,6 +17,7 @@ mod training;
 
 pub use accelerator::{Accelerator, AcceleratorType, Vendor, Vipu};
 pub use crd::{crd, sweep_crd};
+pub use elastic::{Elastic, Seating, Spares};
 pub use hyperparameters::{DerivedHyperparameter, HyperparameterFormat, ListForm, Style};
 pub use job::{
     Code, PodTemplate, PodTemplateMetadata, TrainingJob, TrainingJobSpec, VolumeClaimMetadata,
@@ -45,11 +47,17 @@ pub const RUN_LABEL: &str = "muster.dev/run";
 pub const ATTEMPT_LABEL: &str = "muster.dev/attempt";
 /// The label that holds how many pods a replica had before this one in its attempt. Its first pod has none.
 pub const INCARNATION_LABEL: &str = "muster.dev/incarnation";
+/// The label that holds a spare's number, for as long as it has no replica.
+pub const SPARE_LABEL: &str = "muster.dev/spare";
 /// The label that holds the sweep's name, on each of its trials.
 pub const SWEEP_LABEL: &str = "muster.dev/sweep";
 /// This annotation of a trial says that its sweep has suspended it, and will resume it.
 pub const HOLD_ANNOTATION: &str = "muster.dev/held";
 /// A new value in this annotation of a job asks for a new attempt, or a new run if the job has finished.
 pub const RESTART_ANNOTATION: &str = "muster.dev/restart";
+/// The annotation that says what a pod's labels must be, where its name does not.
+pub(crate) const PLACE_ANNOTATION: &str = "muster.dev/place";
+/// The annotation that carries the orders of a new place into a running pod.
+pub(crate) const ASSIGNMENT_ANNOTATION: &str = "muster.dev/assignment";
 /// The name of the container that runs the job's command.
 pub const MAIN_CONTAINER: &str = "trainer";

@@ -44,6 +44,9 @@ pub struct FailurePolicy {
     /// Running this long with no charged failure gives back all of `maxRestarts`. Default: never.
     #[schemars(range(min = 1, max = 2_000_000_000))]
     pub reset_after_seconds: Option<u32>,
+    /// Extra pods that hold a node and its devices, ready to take a lost replica's place. Default: 0.
+    #[schemars(range(min = 0, max = 1000))]
+    pub spares: Option<u32>,
 }
 
 /// Gang scheduling.

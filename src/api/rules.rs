@@ -10,7 +10,8 @@ use super::AcceleratorType::{self, GPU, IPU, NPU, TPU};
 use super::LauncherType::{self, MPI, Poprun, SageMaker};
 
 /// The fields of the spec that do not say what runs.
-pub(crate) const EDITABLE_FIELDS: [&str; 8] = [
+pub(crate) const EDITABLE_FIELDS: [&str; 9] = [
+    "elastic",
     "metrics",
     "logs",
     "failurePolicy",
@@ -60,7 +61,7 @@ pub(super) fn root_rules(spec_schema: &Value) -> Vec<Value> {
 }
 
 /// The rules of each object in a job's spec, by its dotted path from there.
-pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 5] {
+pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 6] {
     let variable = rule(
         ".name",
         &format!("!(self.name in {RESERVED_VARIABLES:?})"),
@@ -76,8 +77,14 @@ pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 5] {
         "!has(self.queue) || !has(self.gang) || self.gang in ['Volcano', 'volcano', 'KAI', 'kai']",
         "only Volcano and KAI have queues; for Kueue, set the label kueue.x-k8s.io/queue-name",
     );
+    let least = rule(
+        ".minReplicas",
+        "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas",
+        "is more than maxReplicas: lower it",
+    );
     [
         ("env.[]", vec![variable]),
+        ("elastic", vec![least]),
         ("accelerator", accelerator()),
         ("launcher", launcher()),
         ("failurePolicy", vec![exit_codes]),

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::Training;
+use super::{Seating, Spares, Training};
 
 /// The state of the job's current run.
 #[skip_serializing_none]
@@ -27,6 +27,10 @@ pub struct TrainingJobStatus {
     pub accelerator: Option<String>,
     /// Replicas whose ranks are running, such as `3/4`.
     pub ready: Option<String>,
+    /// The present size, in replicas.
+    pub replicas: Option<u32>,
+    /// The spares that are ready and that are wanted, such as `1/2`.
+    pub spares: Option<String>,
     /// The run, from 1. An edit to what runs, or a restart of a finished job, starts the next.
     pub run: u32,
     /// The gang of pods within the run, from 1.
@@ -81,7 +85,7 @@ pub enum Phase {
     Starting,
     /// All ranks have started.
     Running,
-    /// Between two gangs, or while a pod is being replaced.
+    /// Between two gangs, or while a pod is being replaced or the size is changing.
     Restarting,
     /// Stopped by `spec.suspend`.
     Suspended,
@@ -146,7 +150,7 @@ pub struct FailureRecord {
     /// The rank's last lines, or an explanation.
     #[serde(default)]
     pub message: String,
-    /// What was done about it: InPlace, ReplacePod, NewPods or None.
+    /// What was done about it: InPlace, ReplacePod, Spare, Shrink, NewPods or None.
     pub remedy: Option<String>,
     /// The time from the break until the ranks had started again.
     pub down_seconds: Option<u32>,
@@ -217,7 +221,16 @@ pub struct Progress {
     /// The replicas of the current attempt that have had more than one pod.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub seats: Vec<Seat>,
-    /// Since when the gang has been waiting for replacements.
+    /// The current attempt's last resize. `seats` count from there.
+    pub seating: Option<Seating>,
+    /// The current attempt's spares.
+    pub spares: Option<Spares>,
+    /// When pods that exist were last given a new place, until the ranks have started there.
+    pub seated_time: Option<Time>,
+    /// Whether the job must queue again, since it was restarted with another quota than it wants.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub requeue: bool,
+    /// Since when the gang has been waiting for replacements, or for a resize.
     pub replacing_time: Option<Time>,
     /// Since when the ranks have been down because of a failure.
     pub down_time: Option<Time>,
@@ -253,6 +266,7 @@ pub struct Progress {
 }
 
 /// A replica whose pod has been replaced within an attempt.
+#[skip_serializing_none]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
@@ -269,6 +283,8 @@ pub struct Seat {
     pub started: bool,
     /// Whether an earlier pod's node is lost, which the scheduler may not know yet.
     pub lost: bool,
+    /// The number of the spare that is its present pod, if one is.
+    pub spare: Option<u32>,
 }
 
 /// An attempt that has ended, and whose trainers may still be running.

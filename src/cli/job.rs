@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::cluster::{Connection, Outage, by_us, is_unknown_resource};
 use crate::api::{JOB_LABEL, Phase, TrainingJobStatus};
-use crate::lifecycle::{self, Pod, Reason, Trainer};
+use crate::lifecycle::{self, Pod, Reason, Role, Trainer};
 use crate::plan::{Plan, Site};
 use crate::stored::{StoredJob, StoredPod, StoredSweep};
 use crate::suggest::nearest;
@@ -44,7 +44,7 @@ impl View {
         Ok(Self {
             name: stored.name_any(),
             namespace: stored.metadata.namespace.clone().unwrap_or_default(),
-            plan: stored.plan(job.status.run.max(1), &Site::unknown()).ok(),
+            plan: stored.plan(job.status.run.max(1), job.size(), &Site::unknown()).ok(),
             job,
             pods: BTreeMap::new(),
         })
@@ -88,10 +88,12 @@ impl View {
         self.pods.values().filter(|pod| *pod.job_uid == self.job.uid)
     }
 
-    /// The newest pod of each replica in the newest attempt.
+    /// The newest pod of each replica in the newest attempt, at its latest size.
     pub fn gang(&self) -> Vec<&Pod> {
-        let newest = self.own_pods().map(|pod| (pod.run, pod.attempt)).max();
-        let mut gang: Vec<_> = self.own_pods().filter(|pod| Some((pod.run, pod.attempt)) == newest).collect();
+        let replicas = || self.own_pods().filter(|pod| pod.role == Role::Replica);
+        let newest = replicas().map(|pod| (pod.run, pod.attempt, pod.seating)).max();
+        let mut gang: Vec<_> =
+            replicas().filter(|pod| Some((pod.run, pod.attempt, pod.seating)) == newest).collect();
         gang.sort_by_key(|pod| (pod.replica, Reverse(pod.incarnation)));
         gang.dedup_by_key(|pod| pod.replica);
         gang
@@ -111,7 +113,11 @@ impl Handle {
 
     /// The job, without its pods.
     pub async fn get(&self) -> Result<View> {
-        View::new(&self.send(self.cluster.api::<StoredJob>().get(&self.name)).await?)
+        View::new(&self.get_stored().await?)
+    }
+
+    pub async fn get_stored(&self) -> Result<StoredJob> {
+        self.send(self.cluster.api::<StoredJob>().get(&self.name)).await
     }
 
     pub async fn get_with_pods(&self) -> Result<View> {

@@ -13,6 +13,7 @@ mod parameters;
 mod plot;
 mod port_forward;
 mod render;
+mod resize;
 mod restart;
 mod run;
 mod setting;
@@ -69,6 +70,8 @@ enum Command {
     PortForward(port_forward::Options),
     /// Wait for jobs or sweeps to end, and exit as they did
     Wait(wait::Options),
+    /// Change how many replicas a job has, within its run
+    Resize(resize::Options),
     /// Replace a job's pods at no charge, or run a finished job again
     Restart(Name),
     /// Stop the pods of a job or a sweep, and keep it
@@ -140,6 +143,7 @@ async fn dispatch(Cli { command, cluster }: Cli) -> Result<u8> {
         Command::Logs(options) => logs::run(&options, &cluster).await?,
         Command::Stacks(options) => stacks::run(&options, &cluster).await?,
         Command::Wait(options) => return wait::run(&options, &cluster).await,
+        Command::Resize(options) => resize::run(&options, &cluster).await?,
         Command::Restart(name) => restart::run(&name.find(&cluster).await?).await?,
         Command::Suspend(name) => suspend::run(&name.find(&cluster).await?, true).await?,
         Command::Resume(name) => suspend::run(&name.find(&cluster).await?, false).await?,

@@ -166,12 +166,15 @@ fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
     let failure = endings.min_by_key(|failure| (failure.cause == Cause::Lost, failure.message.is_empty()))?;
     let mut blame = Blame::reported(failure, policy);
     let named = gang.iter().find(|pod| Some(pod.replica) == failure.replica);
-    let is_verdict = gang.iter().any(|pod| pod.verdict().is_some());
-    // A replacement that has yet to start may never have met those who gave the verdict.
-    let has_joined = |pod: &Pod| pod.incarnation == 0 || pod.trainer == Trainer::Running;
-    let silent = gang.iter().find(|pod| {
-        is_verdict && has_joined(pod) && !pod.has_ended() && Some(pod.replica) != failure.replica
-    });
+    let verdict = gang.iter().find(|pod| pod.verdict().is_some()).and_then(|pod| pod.report.as_ref());
+    // A pod that has yet to start in its place may never have met those who gave the verdict.
+    let has_joined = |pod: &Pod| {
+        let is_first = pod.incarnation == 0 && pod.spare.is_none();
+        verdict.is_some_and(|report| report.seating == pod.seating)
+            && (is_first || pod.trainer == Trainer::Running)
+    };
+    let silent =
+        gang.iter().find(|pod| has_joined(pod) && !pod.has_ended() && Some(pod.replica) != failure.replica);
     match (failure.cause, named) {
         // Agents that hear the verdict exit together. One that stays was cut off, and the rank failed for want of it.
         (Cause::Exit | Cause::Signal, _) if let Some(pod) = silent => blame = Blame::of_silent(pod),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::roster::Roster;
-use super::{Action, Inputs, Pod, Seconds, Todo, job, seconds};
+use super::{Action, Inputs, Pod, Role, Seconds, Todo, job, seating, seconds};
 use crate::api::{Held, Phase, Stage, TrainingJobStatus};
 use crate::scheduling;
 
@@ -12,7 +12,10 @@ const LINGER_SECONDS: Seconds = 30;
 
 pub fn clean_up(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     let roster = Roster::new(inputs, status);
-    let todo = act_on(roster.leaving.iter().copied(), Action::Delete).and(unlabel(&roster));
+    let unseated_time = seating::deletion_time(&roster, status);
+    let is_due = |pod: &&Arc<Pod>| pod.role != Role::Unseated || inputs.now >= unseated_time;
+    let todo = act_on(roster.leaving.iter().copied().filter(is_due), Action::Delete).and(unlabel(&roster));
+    let todo = todo.and(Todo::wait_until([unseated_time]));
     let release = hold_and_release(inputs, &roster, status);
     let Some(end) = seconds(&status.completion_time) else { return todo.and(release) };
 
@@ -35,7 +38,8 @@ pub fn clean_up(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
 /// A replaced pod that may never end would stay behind the gang's Services, beside its replacement.
 fn unlabel(roster: &Roster) -> Todo {
     let lingers = |pod: &&Arc<Pod>| {
-        let is_given_up = roster.seat(pod.replica).is_some_and(|seat| seat.lost || seat.started);
+        let is_given_up = roster.seat(pod.replica).is_some_and(|seat| seat.lost || seat.started)
+            || (pod.role == Role::Unseated && pod.is_deleted() && pod.node.is_some());
         is_given_up && !pod.has_ended() && !pod.attempt_id.is_empty()
     };
     let pods: Vec<_> = roster.replaced.iter().copied().filter(lingers).cloned().collect();

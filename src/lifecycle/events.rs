@@ -1,7 +1,7 @@
 //! The Events that a change of status is worth. They are sent only once it is saved.
 
 use super::reason::Remedy;
-use super::{Reason, conditions, wording};
+use super::{Reason, conditions, seating, wording};
 use crate::api::{FailureRecord, Phase, TrainingJobStatus};
 use crate::plan::Problem;
 
@@ -46,8 +46,16 @@ pub fn events(old: &TrainingJobStatus, new: &TrainingJobStatus, warnings: &[Prob
         warnings.iter().take(5).for_each(|warning| add(true, "SuspectSpec", &warning.to_string()));
     }
     new_failures(old, new).for_each(|failure| add(true, &failure.reason, &wording::in_full(failure)));
-    for failure in new_remedies(old, new).filter(|failure| failure.remedy == Remedy::ReplacePod.name()) {
-        add(false, "ReplacingPod", &wording::restarting(failure, new));
+    for failure in new_remedies(old, new) {
+        if failure.remedy == Remedy::ReplacePod.name() {
+            add(false, "ReplacingPod", &wording::restarting(failure, new));
+        } else if failure.remedy == Remedy::Spare.name() {
+            add(false, "UsingSpare", &wording::restarting(failure, new));
+        }
+    }
+    if (old.run, old.attempt) == (new.run, new.attempt) && seating::number(old) < seating::number(new) {
+        let (from, to) = (old.progress.replicas, wording::replicas(new.progress.replicas));
+        add(false, "Resizing", &format!("Resizing from {from} to {to}"));
     }
     let avoided =
         new.avoided_nodes.iter().filter(|node| old.phase.is_some() && !old.avoided_nodes.contains(node));

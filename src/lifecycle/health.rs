@@ -45,11 +45,13 @@ pub fn assess(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> He
     }
     let is_replacing = progress.replacing_time.is_some();
     let agent_image = inputs.plan.ok().and_then(|plan| plan.agent_image());
-    if is_replacing && let Some(why) = replacement::obstacle(inputs, roster) {
+    if is_replacing && let Some(why) = replacement::obstacle(inputs, roster, status) {
         Health::Mismatched(why)
     } else if let Some((blame, lost)) = breakage(inputs, roster, status) {
         Health::Broken(blame, lost)
-    } else if progress.running_time.is_some() || roster.ready() == roster.replicas {
+    } else if progress.running_time.is_some()
+        || (roster.ready() == roster.replicas && progress.seated_time.is_none())
+    {
         Health::Running
     } else if inputs.observed.secret == Some(SecretState::Replaced) {
         Health::Mismatched("Making new pods, since the job's Secret was deleted")

@@ -34,6 +34,13 @@ impl Job {
         self.status.run.saturating_add(self.begins_run().into())
     }
 
+    /// The size of that run's gang, if it has one.
+    pub fn size(&self) -> Option<u32> {
+        let progress = &self.status.progress;
+        (progress.stage != Stage::Waiting && progress.replicas > 0 && !self.begins_run())
+            .then_some(progress.replicas)
+    }
+
     /// Whether its run has finished and no other is due.
     pub fn is_over(&self) -> bool {
         self.status.is_finished() && !self.begins_run()

@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
+use super::room::Room;
 use super::roster::Roster;
 use super::status::{abandon_attempt, end_attempt, show};
-use super::{Action, DefaultQueue, Inputs, NEVER, Pod, Refusal, Todo, remedy, seconds, time, wording};
+use super::{
+    Action, DefaultQueue, Inputs, NEVER, Pod, Refusal, Todo, remedy, resize, seating, seconds, spares, time,
+    wording,
+};
 use crate::api::{HeldKind, Phase, Stage, TrainingJobStatus};
 use crate::plan::Plan;
 use crate::scheduling::kueue::{self, Admission, WorkloadState};
@@ -18,7 +22,12 @@ pub fn launch(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
         return Todo::default();
     }
     let roster = Roster::new(inputs, status);
+    status.progress.requeue &=
+        matches!(inputs.observed.admission, Some(Admission::Admitted | Admission::Unknown(_)));
     match &inputs.observed.admission {
+        Some(Admission::Admitted | Admission::Waiting(_)) if must_requeue(inputs, status) => {
+            requeue(inputs, &roster, status)
+        }
         None => match &inputs.observed.default_queue {
             Some(queue) if status.progress.stage == Stage::Waiting => {
                 join_default_queue(inputs, status, queue)
@@ -50,6 +59,25 @@ fn join_default_queue(inputs: Inputs, status: &mut TrainingJobStatus, queue: &De
             Todo::wait_until([remedy::retry_time(inputs, status)])
         }
     }
+}
+
+/// Whether the job, which has no gang, needs a Workload for other numbers of pods than its present one.
+fn must_requeue(inputs: Inputs, status: &TrainingJobStatus) -> bool {
+    let (Some(quota), Ok(plan), Stage::Waiting) = (inputs.observed.quota, inputs.plan, status.progress.stage)
+    else {
+        return false;
+    };
+    let can_start = quota.admitted.is_some_and(|pods| pods >= plan.elastic.least());
+    status.progress.requeue || !(quota.suits(plan) || can_start)
+}
+
+fn requeue(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> Todo {
+    show(status, Phase::Queued, "Queued: again, for the size that it wants now");
+    if !roster.is_vacant(inputs.now) || status.progress.stopping.is_some() {
+        return Todo::wait_until([roster.vacant_time()]);
+    }
+    let workload = inputs.job.workload(inputs.plan.ok());
+    Todo { needs_live_view: true, ..Todo::act(Action::Release(Vec::from_iter(workload))) }
 }
 
 fn wait_in_queue(
@@ -101,8 +129,16 @@ fn await_workload(inputs: Inputs, status: &mut TrainingJobStatus, why: &str) -> 
 fn make_pods(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> Todo {
     match (status.progress.stage, inputs.plan) {
         (Stage::Waiting, Ok(plan)) => begin_attempt(inputs, plan, roster, status),
+        // The size has just changed, and the next decision has the plan for it.
+        (_, Ok(plan)) if plan.replicas != roster.replicas => Todo::default(),
         (Stage::Creating, _) if status.progress.broken_time.is_none() => create(inputs, status),
-        (Stage::Created, Ok(_)) if status.progress.broken_time.is_none() => replace(inputs, roster, status),
+        (Stage::Created, Ok(plan)) if status.progress.broken_time.is_none() => {
+            let todo = seating::assign(inputs, roster, status).and(replace(inputs, roster, status));
+            match status.progress.stage == Stage::Created && plan.is_replaceable() {
+                true => todo.and(spares::replenish(inputs, roster, &Room::new(inputs, plan), status)),
+                false => todo,
+            }
+        }
         _ => Todo::default(),
     }
 }
@@ -119,7 +155,9 @@ fn replace(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> T
             let may_make_room = |pod: &&Arc<Pod>| {
                 !pod.gone && inputs.now < pod.vacant_time().max(pod.deletion_time.unwrap_or(NEVER))
             };
-            if matches!(refusal, Refusal::Denied(_)) && !roster.replaced.iter().any(may_make_room) {
+            let can_wait =
+                roster.replaced.iter().any(may_make_room) || resize::can_shrink(inputs, roster, status);
+            if matches!(refusal, Refusal::Denied(_)) && !can_wait {
                 abandon_attempt(inputs, status, why);
             }
             status.message = wording::line(why);
@@ -149,13 +187,18 @@ fn begin_attempt(inputs: Inputs, plan: &Plan, roster: &Roster, status: &mut Trai
         return Todo::wait_until([retry]);
     }
     progress.stage = Stage::Creating;
-    progress.replicas = plan.replicas;
+    progress.replicas = Room::new(inputs, plan).largest().unwrap_or(plan.replicas);
     progress.agent = plan.agent;
     progress.retry_time = None;
     progress.straggler_time = None;
     progress.fence_time = None;
     progress.reported = None;
     progress.seats.clear();
+    progress.seating = None;
+    progress.spares = None;
+    if progress.replicas != plan.replicas {
+        return Todo { needs_live_view: true, ..Todo::default() };
+    }
     // An operator that has since lost its Lease may have made pods that the cache has yet to show.
     Todo { needs_live_view: (status.run, status.attempt) != (1, 1), ..create(inputs, status) }
 }

@@ -2,8 +2,8 @@
 //!
 //! A decision is a row of values. The pods make a [`roster`], the roster has a [`health`], a broken gang gets a
 //! [`blame`], and the blame gets a [`remedy`]. [`supervise`] turns those into a status and actions. [`stopping`]
-//! then sees to the last attempt's pods, [`launch`] to the next's or to a [`replacement`], and [`cleanup`] to what
-//! is no longer needed.
+//! then sees to the last attempt's pods, [`resize`] to the gang's size and its [`spares`], [`launch`] to the next
+//! attempt's pods or to a [`replacement`], and [`cleanup`] to what is no longer needed.
 //!
 //! The caller saves the new status before it takes any action. Since every action follows from a saved status,
 //! a crash between any two writes needs no recovery: the next pass decides the same again.
@@ -22,8 +22,12 @@ mod pod;
 mod reason;
 mod remedy;
 mod replacement;
+mod resize;
+mod room;
 mod roster;
+mod seating;
 mod silence;
+mod spares;
 mod status;
 mod stopping;
 mod supervise;
@@ -37,6 +41,7 @@ mod simulation;
 #[cfg(test)]
 mod tests;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -48,7 +53,7 @@ pub use self::events::{Event, events, new_failures, new_remedies};
 pub use self::health::has_succeeded;
 pub use self::job::{Job, Restore};
 pub use self::ledger::{agents_counters, freshest_report};
-pub use self::pod::{Exit, Note, Pod, SidecarExit, Trainer};
+pub use self::pod::{Exit, NO_REPLICA, Note, Pod, Role, SidecarExit, Trainer};
 pub use self::reason::Reason;
 pub use self::remedy::{History, Restart, remedy};
 pub use self::replacement::replacements;
@@ -58,7 +63,7 @@ pub use self::urgency::{Urgency, urgency};
 pub use self::wording::{headline, line, problems, suspicion, telling_line};
 use crate::api::{Held, Stage, TrainingJobStatus};
 use crate::plan::{Plan, Problem};
-use crate::scheduling::kueue::{Admission, WorkloadState};
+use crate::scheduling::kueue::{Admission, Quota, WorkloadState};
 
 /// Seconds since the Unix epoch, which is as fine as Kubernetes keeps time.
 pub type Seconds = i64;
@@ -78,6 +83,9 @@ pub struct Observed {
     pub live: bool,
     /// Where the job stands with Kueue, if it names a queue.
     pub admission: Option<Admission>,
+    pub quota: Option<Quota>,
+    /// Allowed sizes at which the job does not plan. A size is tried only when a decision chooses it.
+    pub invalid_sizes: Vec<u32>,
     /// The namespace's default LocalQueue. It is looked for only when a job with no queue is about to get pods.
     pub default_queue: Option<DefaultQueue>,
     /// A Secret of the job's code that does not exist. It is looked for only when a pod [awaits it](Pod::code_deadline).
@@ -87,6 +95,15 @@ pub struct Observed {
     pub secret: Option<SecretState>,
     /// Whether a replacement was not made, because it would differ from the gang's other pods.
     pub is_outdated: bool,
+    pub spare_refusal: Option<SpareRefusal>,
+}
+
+/// Why a spare was not made. The gang goes on without it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SpareRefusal {
+    /// It would differ from the gang's pods.
+    Outdated,
+    Refused(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -137,6 +154,12 @@ impl Step {
         self.status.progress.stage == Stage::Creating && place(&self.status) != place(before)
     }
 
+    /// The gang's size, if the plan that it was decided on is for another.
+    pub fn new_size(&self, plan: &Plan) -> Option<u32> {
+        let progress = &self.status.progress;
+        (progress.stage != Stage::Waiting && progress.replicas != plan.replicas).then_some(progress.replicas)
+    }
+
     /// Whether the next decision must be shown the deleted pods again, to count those of a stopping attempt.
     pub fn needs_deleted_pods(&self) -> bool {
         self.status.progress.stopping.is_some()
@@ -159,6 +182,13 @@ pub enum Action {
     Create(Vec<u32>),
     /// Makes the next pods of these replicas, if they would be like the gang's others.
     Replace(Vec<u32>),
+    /// Makes the spares with these numbers, if they would be like the gang's pods.
+    CreateSpares(Vec<u32>),
+    /// Tells running pods the places that they have here, if their orders would be like those that they were made with.
+    Assign {
+        pods: Vec<Arc<Pod>>,
+        leader: Option<IpAddr>,
+    },
     /// Takes pods that have been replaced out of the gang's Services.
     Unlabel(Vec<Arc<Pod>>),
     DeleteJob,
@@ -200,7 +230,7 @@ impl Todo {
     }
 }
 
-/// `plan` is that of [`Job::run`]. A job that [`Job::is_over`] needs none.
+/// `plan` is that of [`Job::run`] at [`Job::size`]. A job that [`Job::is_over`] needs none.
 pub fn decide(job: &Job, plan: Result<&Plan, &[Problem]>, observed: &Observed, now: Seconds) -> Decision {
     let inputs = Inputs { job, plan, observed, now };
     if let Some(step) = status::restore(inputs) {
@@ -210,11 +240,19 @@ pub fn decide(job: &Job, plan: Result<&Plan, &[Problem]>, observed: &Observed, n
     status.progress.held.retain(|held| !observed.released.contains(held));
     status.progress.has_secret |= observed.secret.is_some();
 
-    let supervision = supervise::supervise(inputs, &mut status);
-    let stopping = stopping::account(inputs, &mut status);
+    let start = seating::notice_start(inputs, &mut status);
+    let before = seating::view(inputs, &status);
+    let seen = Inputs { observed: &before, ..inputs };
+    let supervision = supervise::supervise(seen, &mut status);
+    let stopping = stopping::account(seen, &mut status);
+    let resize = resize::adjust(seen, &mut status);
+    let after = seating::view(inputs, &status);
+    let inputs = Inputs { observed: &after, ..inputs };
     let launch = launch::launch(inputs, &mut status);
     // Clean-up goes first, since what it frees may be what the rest needs.
-    let todo = cleanup::clean_up(inputs, &mut status).and(supervision).and(stopping).and(launch);
+    let todo = [start, supervision, stopping, resize, launch]
+        .into_iter()
+        .fold(cleanup::clean_up(inputs, &mut status), Todo::and);
     let roster = Roster::new(inputs, &status);
     training::absorb_samples(&roster, &mut status);
     ledger::count_time_run(&job.status, &mut status, now);

@@ -15,6 +15,21 @@ const NODE_MONITOR_SECONDS: Seconds = 40;
 /// How long a pod may stay unready before its node counts as lost. A kubelet that only restarts is back sooner.
 const UNREACHABLE_SECONDS: Seconds = 45;
 
+/// The `replica` of a pod that is none.
+pub const NO_REPLICA: u32 = u32::MAX;
+
+/// What a pod is to its gang. Its own metadata shows the first two, and only its job's status the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Replica,
+    Spare,
+    /// It is a replica, and has yet to be told that it is this one.
+    Unassigned,
+    /// A resize has left it out, or it is a spare that is not wanted. It never gets a place again.
+    Unseated,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     pub name: Box<str>,
@@ -24,9 +39,15 @@ pub struct Pod {
     pub run: u32,
     pub attempt: u32,
     pub attempt_id: Box<str>,
+    pub role: Role,
+    /// How many resizes came before its present place.
+    pub seating: u32,
     pub replica: u32,
-    /// How many pods its replica had before it in this attempt.
+    /// How many pods its replica had before it at this size.
     pub incarnation: u32,
+    /// Its number, if it was made as a spare. Its trainer then shows as running once it is set up.
+    pub spare: Option<u32>,
+    pub creation_time: Seconds,
     pub node: Option<Box<str>>,
     /// Whether its node selector names one node.
     pub is_pinned: bool,
@@ -55,6 +76,8 @@ pub struct Pod {
     pub rejection: Option<Box<Note>>,
     /// The agent's termination message, or its latest answer while it runs.
     pub report: Option<Box<Report>>,
+    /// Whether its agent answered when it was last asked. Only a leader's is noted.
+    pub answers: bool,
     /// The gang's training, from the same two places.
     pub sample: Option<Box<Sample>>,
     /// Where its agent answers, if it has one.
@@ -116,6 +139,11 @@ impl Default for Trainer {
 impl Pod {
     pub fn member(&self) -> MemberId {
         MemberId { replica: self.replica, incarnation: self.incarnation }
+    }
+
+    /// The end of its name, which tells it from its job's other pods.
+    pub fn short_name(&self) -> &str {
+        self.name.rmatch_indices('-').nth(1).map_or(&self.name, |(dash, _)| &self.name[dash + 1..])
     }
 
     pub fn exit(&self) -> Option<&Exit> {

@@ -55,7 +55,7 @@ impl From<Cause> for Reason {
             Cause::OutOfMemory => Self::OutOfMemory,
             Cause::Hang => Self::Hang,
             Cause::Lost => Self::ReplicaLost,
-            Cause::Stopped => Self::Stopped,
+            Cause::Stopped | Cause::Reseat => Self::Stopped,
             Cause::Setup => Self::Setup,
             Cause::Unrunnable => Self::Unrunnable,
         }
@@ -67,6 +67,8 @@ impl From<Cause> for Reason {
 pub enum Remedy {
     InPlace,
     ReplacePod,
+    Spare,
+    Shrink,
     NewPods,
     /// The run fails.
     None,

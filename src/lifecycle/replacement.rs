@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 
 use super::blame::Blame;
 use super::roster::Roster;
-use super::{Inputs, Pod, Reason, Seconds, Trainer, ledger, seconds, time};
+use super::{Inputs, Pod, Reason, Role, Seconds, Trainer, ledger, seating, seconds, time};
 use crate::api::{Seat, Stage, TrainingJobStatus};
-use crate::protocol::Replacements;
+use crate::protocol::{Cause, Replacements, Report};
 
 /// The status and each replacement's orders list the seats. Past this many, a new attempt begins with none.
 const MAX_SEATS: usize = 48;
@@ -52,6 +52,7 @@ pub fn begin(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, lo
             made: false,
             started: false,
             lost: is_lost,
+            spare: None,
             ..old
         };
         progress.seats.retain(|seat| seat.replica != replica);
@@ -93,35 +94,47 @@ pub fn notice_starts(roster: &Roster, status: &mut TrainingJobStatus, now: Secon
     let progress = &mut status.progress;
     for seat in &mut progress.seats {
         if roster.pod(seat.replica).is_some_and(|pod| pod.trainer == Trainer::Running || pod.exited_zero()) {
-            *seat = Seat { started: true, ended: seat.incarnation, lost: false, ..*seat };
+            // A spare's start may only have been presumed.
+            let ended = if seat.spare.is_some() { seat.ended } else { seat.incarnation };
+            *seat = Seat { started: true, ended, lost: false, ..*seat };
         }
     }
-    if progress.replacing_time.is_none() || !progress.seats.iter().all(|seat| seat.started) {
+    if progress.replacing_time.is_none()
+        || progress.seated_time.is_some()
+        || !progress.seats.iter().all(|seat| seat.started)
+    {
         return;
     }
     progress.replacing_time = None;
     let reported = ledger::freshest_report(roster.gang.iter().copied());
     let started =
-        reported.filter(|report| report.replacements == count(status)).and_then(|report| report.started_at);
+        reported.filter(|report| tells_of_last_start(report, status)).and_then(|report| report.started_at);
     if started.is_none() {
         status.progress.starts = status.progress.starts.saturating_add(1);
     }
     ledger::record_start(status, started.unwrap_or(now).min(now));
 }
 
+/// Whether the report is of a start that had the present pods in their present places.
+pub fn tells_of_last_start(report: &Report, status: &TrainingJobStatus) -> bool {
+    report.started_at.is_some()
+        && (report.seating, report.replacements) == (seating::number(status), count(status))
+}
+
 /// For an attempt that is ending. A replaced pod that is cut off only from its kubelet's news stays in the gang
 /// until its replacement has started, so the time since its deletion says nothing.
 pub fn note_unfenced(roster: &Roster, status: &mut TrainingJobStatus, now: Seconds) {
     let progress = &mut status.progress;
-    let is_unfenced = |pod: &Pod| {
-        progress.seats.iter().any(|seat| seat.replica == pod.replica && seat.ended <= pod.incarnation)
+    let is_unfenced = |pod: &Pod| match pod.role {
+        Role::Unseated => progress.seating.as_ref().is_some_and(|seating| !seating.started),
+        _ => progress.seats.iter().any(|seat| seat.replica == pod.replica && seat.ended <= pod.incarnation),
     };
     let unfenced = roster.replaced.iter().filter(|pod| pod.is_unconfirmed() && is_unfenced(pod));
     let fence_time = unfenced.map(|pod| now + pod.fence_seconds()).max().and_then(time);
     progress.fence_time = fence_time.or(progress.fence_time.take());
 }
 
-/// How many pods of the attempt have been replaced.
+/// How many pods of the attempt have been replaced at its present size.
 pub fn count(status: &TrainingJobStatus) -> u32 {
     status.progress.seats.iter().fold(0, |sum, seat| seat.incarnation.saturating_add(sum))
 }
@@ -130,6 +143,7 @@ pub fn count(status: &TrainingJobStatus) -> u32 {
 pub fn replacements(status: &TrainingJobStatus) -> Replacements {
     let seats = status.progress.seats.iter();
     Replacements {
+        seating: seating::number(status),
         incarnations: seats.clone().map(|seat| (seat.replica, seat.incarnation)).collect(),
         unconfirmed: seats.filter(|seat| seat.ended < seat.incarnation).map(|seat| seat.replica).collect(),
         paid: status.restarts.saturating_sub(ledger::agents_counters(status).restarts),
@@ -137,7 +151,7 @@ pub fn replacements(status: &TrainingJobStatus) -> Replacements {
 }
 
 /// Why the replacements that are under way cannot join the other pods, if they cannot.
-pub fn obstacle(inputs: Inputs, roster: &Roster) -> Option<&'static str> {
+pub fn obstacle(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> Option<&'static str> {
     let images = |is_new: bool| {
         let pods = roster.gang.iter().filter(|pod| roster.is_awaited(pod.replica) == is_new);
         BTreeSet::from_iter(pods.filter_map(|pod| pod.image_id.as_deref()))
@@ -145,9 +159,18 @@ pub fn obstacle(inputs: Inputs, roster: &Roster) -> Option<&'static str> {
     let (new_images, old_images) = (images(true), images(false));
     // The agents have given up on the very pod that is being replaced, so there is nothing new to pay for.
     let mut verdicts = roster.gang.iter().filter_map(|pod| pod.verdict()?.member());
+    let misses_unseated = |pod: &Pod| {
+        pod.report.as_ref().is_some_and(|report| report.seating < seating::number(status))
+            && pod
+                .verdict()
+                .is_some_and(|verdict| matches!(verdict.cause, Cause::Lost | Cause::Stopped | Cause::Reseat))
+    };
+    let needs_plan = roster.unmade().next().is_some() || roster.unassigned().next().is_some();
     if verdicts.any(|blamed| blamed.incarnation < roster.incarnation(blamed.replica)) {
         Some("Making all new pods, since the agents have stopped waiting for a replacement")
-    } else if inputs.observed.is_outdated || (inputs.plan.is_err() && roster.unmade().next().is_some()) {
+    } else if roster.gang.iter().any(|pod| misses_unseated(pod)) {
+        Some("Making all new pods, since the agents had given up before they heard of the new size")
+    } else if inputs.observed.is_outdated || (inputs.plan.is_err() && needs_plan) {
         Some("Making all new pods, since a new one would differ from the others")
     } else if !old_images.is_empty() && !new_images.is_subset(&old_images) {
         Some("Making all new pods, since the image's tag has moved")

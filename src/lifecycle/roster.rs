@@ -1,8 +1,9 @@
 //! Which pod stands for which replica of the current attempt, and which pods are leaving.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
-use super::{Inputs, Pod, Seconds, seconds};
+use super::{Inputs, Pod, Role, Seconds, seating, seconds};
 use crate::api::{Seat, Stage, TrainingJobStatus};
 
 #[derive(Default)]
@@ -11,7 +12,9 @@ pub struct Roster<'a> {
     pub gang: Vec<&'a Arc<Pod>>,
     /// How many pods the gang has when it is whole.
     pub replicas: u32,
-    /// The job's pods of other attempts, and those that have been replaced.
+    /// The current attempt's pods that wait for a place.
+    pub spares: Vec<&'a Arc<Pod>>,
+    /// The job's pods of other attempts, and those that have been replaced or unseated.
     pub leaving: Vec<&'a Arc<Pod>>,
     /// Those of them that are of the current attempt.
     pub replaced: Vec<&'a Arc<Pod>>,
@@ -37,18 +40,23 @@ impl<'a> Roster<'a> {
             roster.seats.clone_from(&status.progress.seats);
         }
         for pod in &inputs.observed.pods {
-            let own = (pod.run, pod.attempt, pod.incarnation);
-            let current = (status.run, status.attempt, roster.incarnation(pod.replica));
             if *pod.job_uid != inputs.job.uid {
                 roster.foreign.push(pod);
-            } else if own == current {
-                roster.gang.push(pod);
-            } else {
-                roster.has_later_pods |= own > current;
-                roster.leaving.push(pod);
-                roster
-                    .replaced
-                    .extend(((pod.run, pod.attempt) == (status.run, status.attempt)).then_some(pod));
+                continue;
+            }
+            let attempt = (pod.run, pod.attempt).cmp(&(status.run, status.attempt));
+            let order = attempt.then_with(|| match seating::is_later(pod, status) {
+                true => Ordering::Greater,
+                false => pod.incarnation.cmp(&roster.incarnation(pod.replica)),
+            });
+            match (order, pod.role) {
+                (Ordering::Equal, Role::Replica | Role::Unassigned) => roster.gang.push(pod),
+                (Ordering::Equal, Role::Spare) if !status.is_finished() => roster.spares.push(pod),
+                _ => {
+                    roster.has_later_pods |= order.is_gt();
+                    roster.leaving.push(pod);
+                    roster.replaced.extend((attempt.is_eq() && pod.role != Role::Spare).then_some(pod));
+                }
             }
         }
         roster.gang.sort_by_key(|pod| pod.replica);
@@ -76,6 +84,11 @@ impl<'a> Roster<'a> {
             .iter()
             .filter(|seat| !seat.made && self.pod(seat.replica).is_none())
             .map(|seat| seat.replica)
+    }
+
+    /// The pods that have yet to be told their places.
+    pub fn unassigned(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
+        self.gang.iter().copied().filter(|pod| pod.role == Role::Unassigned)
     }
 
     /// `None` for a replica that still has its first pod.

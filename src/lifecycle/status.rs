@@ -3,8 +3,8 @@
 use super::reason::Remedy;
 use super::roster::Roster;
 use super::{
-    Inputs, MAX_COUNT, Reason, Restore, Seconds, Step, conditions, ledger, replacement, seconds, time,
-    training, wording,
+    Inputs, MAX_COUNT, Reason, Restore, Seconds, Step, conditions, ledger, replacement, seconds, spares,
+    time, training, wording,
 };
 use crate::api::{Phase, Progress, Stage, Stopping, TrainingJobStatus};
 
@@ -21,6 +21,8 @@ pub fn restore(Inputs { job, now, .. }: Inputs) -> Option<Step> {
             status.progress.replicas = 0;
             status.progress.held.clear();
             status.progress.seats.clear();
+            status.progress.seating = None;
+            status.progress.spares = None;
             conditions::update(&mut status, None, job.generation, now);
             Some(Step { status, ..Step::default() })
         }
@@ -66,6 +68,7 @@ pub fn finish(inputs: Inputs, status: &mut TrainingJobStatus, reason: Option<Rea
     count_unreported_start(&roster, status, inputs.now);
     replacement::note_unfenced(&roster, status, inputs.now);
     status.progress.replacing_time = None;
+    status.progress.seated_time = None;
     show(status, if reason.is_some() { Phase::Failed } else { Phase::Succeeded }, message);
     status.completion_time = time(inputs.now);
     status.progress.broken_time = None;
@@ -121,6 +124,7 @@ pub fn end_attempt(inputs: Inputs, status: &mut TrainingJobStatus) {
     let was_creating = stored.stage == Stage::Creating || stored.seats.iter().any(|seat| !seat.made);
     progress.retry_time = if was_creating { time(inputs.now + IN_FLIGHT_SECONDS) } else { None };
     progress.stage = Stage::Waiting;
+    progress.seated_time = None;
     progress.running_time = None;
     progress.broken_time = None;
     status.attempt = status.attempt.saturating_add(1);
@@ -128,14 +132,23 @@ pub fn end_attempt(inputs: Inputs, status: &mut TrainingJobStatus) {
 
 /// Ends an attempt that cannot go on for no new failure. One that was to get a replacement gets all new pods.
 pub fn abandon_attempt(inputs: Inputs, status: &mut TrainingJobStatus, why: &str) {
-    let since = status.progress.replacing_time.clone();
-    for failure in status.failures.iter_mut().filter(|failure| since.is_some() && failure.time >= since) {
-        if failure.remedy == Remedy::ReplacePod.name() {
-            failure.remedy = Remedy::NewPods.name();
-        }
-    }
+    change_remedy(status, Remedy::NewPods);
     end_attempt(inputs, status);
     status.message = wording::line(why);
+}
+
+/// Notes what is being done instead about the failures that the gang has yet to recover from.
+pub fn change_remedy(status: &mut TrainingJobStatus, remedy: Remedy) {
+    let since = status.progress.replacing_time.clone();
+    let pending = [Remedy::ReplacePod, Remedy::Spare, Remedy::Shrink];
+    // They are tried in that order, so a spare does not undo an earlier shrink.
+    let earlier =
+        Vec::from_iter(pending.into_iter().take_while(|earlier| *earlier != remedy).map(Remedy::name));
+    for failure in status.failures.iter_mut().filter(|failure| since.is_some() && failure.time >= since) {
+        if earlier.contains(&failure.remedy) {
+            failure.remedy = remedy.name();
+        }
+    }
 }
 
 /// Ends the attempt for a user who wants the ranks to run again, even if they have just succeeded.
@@ -160,7 +173,12 @@ pub fn summarise(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus
         status.processes = Some(plan.processes);
         status.accelerator = Some(plan.devices.summary());
     }
-    let replicas = plan.map_or(status.progress.replicas, |plan| plan.replicas);
+    let planned = plan.ok().filter(|_| status.progress.stage == Stage::Waiting);
+    let replicas = planned.map_or(status.progress.replicas, |plan| plan.replicas);
+    let wanted = plan.map_or(0, |plan| plan.elastic.spares as usize);
+    let ready =
+        spares::usable(roster, status).into_iter().filter(|pod| spares::is_ready(pod)).count().min(wanted);
+    status.spares = (wanted > 0 && !status.is_finished()).then(|| format!("{ready}/{wanted}"));
     if replicas > 0 {
         let ready = if status.is_finished() { 0 } else { roster.ready() };
         status.ready = Some(format!("{ready}/{replicas}"));
@@ -179,5 +197,9 @@ pub fn summarise(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus
             progress.active_time = None;
         }
         _ => {}
+    }
+    // A status that a release stored is not written just to add this.
+    if replicas > 0 && *status != job.status {
+        status.replicas = Some(replicas);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::pod::CONFIRMATION_SECONDS;
 use super::roster::Roster;
 use super::status::IN_FLIGHT_SECONDS;
-use super::{Inputs, Pod, Seconds, Todo, Trainer, ledger, seconds, time};
+use super::{Inputs, Pod, Role, Seconds, Todo, Trainer, ledger, seconds, time};
 use crate::api::{Phase, Progress, Stage, Stopping, TrainingJobStatus};
 
 /// A pod's status lags its ranks by a second or so. If an attempt was ended in that gap, and its ranks turn
@@ -83,7 +83,8 @@ fn note_straggler(progress: &mut Progress, grace_end: Seconds, now: Seconds) {
 }
 
 fn pods<'a>(inputs: Inputs<'a>, stopping: &Stopping) -> Vec<&'a Arc<Pod>> {
-    let own = inputs.observed.pods.iter().filter(|pod| *pod.job_uid == inputs.job.uid);
+    let own =
+        inputs.observed.pods.iter().filter(|pod| *pod.job_uid == inputs.job.uid && pod.role != Role::Spare);
     own.filter(|pod| (pod.run, pod.attempt) == (stopping.run, stopping.attempt)).collect()
 }
 
@@ -92,7 +93,8 @@ fn may_have_started(pods: &[&Arc<Pod>], some_vanished: bool, progress: &Progress
         return some_vanished || pods.iter().any(|pod| pod.has_run() || pod.is_unconfirmed());
     }
     // A leader that was seen to end has reported its starts. Any other may have made one, if every agent was up.
-    let (leaders, members): (Vec<&Arc<Pod>>, Vec<_>) = pods.iter().partition(|pod| pod.replica == 0);
+    let (leaders, members): (Vec<&Arc<Pod>>, Vec<_>) =
+        pods.iter().filter(|pod| pod.role != Role::Unseated).partition(|pod| pod.replica == 0);
     let leader_unseen =
         pods.len() >= progress.replicas as usize && leaders.iter().any(|pod| pod.is_unconfirmed());
     (some_vanished || leader_unseen) && members.iter().all(|pod| pod.is_unconfirmed() || pod.report.is_some())

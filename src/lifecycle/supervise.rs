@@ -10,9 +10,10 @@ use super::roster::Roster;
 use super::status::{
     abandon_attempt, cancel_back_off, count_unreported_start, end_attempt, finish, show, supersede_attempt,
 };
+use super::wording::Holdup;
 use super::{
-    Action, Inputs, Pod, Reason, Refusal, Seconds, Todo, ledger, nodes, replacement, seconds, stopping, time,
-    training, wording,
+    Action, Inputs, Pod, Reason, Refusal, Seconds, Todo, ledger, nodes, replacement, seconds, spares,
+    stopping, time, training, wording,
 };
 use crate::api::{FailureRecord, Phase, Stage, TrainingJobStatus};
 use crate::plan::Plan;
@@ -62,6 +63,9 @@ pub fn supervise(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
                 ledger::pay(status, Counters { disruptions: counters.disruptions + 1, ..counters });
                 show(status, Phase::Restarting, "Restarting on request");
             }
+            let admitted = inputs.observed.quota.and_then(|quota| quota.admitted);
+            status.progress.requeue =
+                admitted.zip(inputs.plan.ok()).is_some_and(|(pods, plan)| pods != plan.elastic.pods());
             supersede_attempt(inputs, status);
         }
         (health, Some(Interruption::Suspension)) => {
@@ -118,11 +122,16 @@ fn succeed(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) {
     // A pod's status lags its ranks, so one may have been deleted, and be due for replacement, after their success.
     let proofs = roster.gang.iter().chain(&roster.replaced).filter(|pod| pod.exited_zero());
     let came_first = ledger::freshest_report(proofs.copied())
-        .is_some_and(|report| report.replacements < replacement::count(status));
-    if came_first && status.progress.replacing_time.is_some() {
+        .is_some_and(|report| !replacement::tells_of_last_start(report, status));
+    if came_first && is_recovering(status) {
         ledger::refund(status);
     }
     finish(inputs, status, None, "Every rank exited 0");
+}
+
+/// Whether the ranks are stopped for a replacement, and not just for a resize that nothing forced.
+fn is_recovering(status: &TrainingJobStatus) -> bool {
+    status.progress.replacing_time.is_some() && status.progress.down_time.is_some()
 }
 
 /// The counters with what the ranks have earned since their last start.
@@ -150,7 +159,7 @@ fn recover(
 
     // A drain takes a node's pods one after another, which is one disruption.
     let were_all_running = !lost.is_empty() && !lost.iter().any(|replica| roster.is_awaited(*replica));
-    if status.progress.replacing_time.is_some() && blame.charge == Charge::Free && were_all_running {
+    if is_recovering(status) && blame.charge == Charge::Free && were_all_running {
         // With every pod made, the retry time is only that of the next check on a slow start.
         if roster.unmade().next().is_none() {
             status.progress.retry_time = None;
@@ -210,7 +219,12 @@ fn await_start(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, 
     if status.progress.stage == Stage::Creating || roster.unmade().next().is_some() {
         return Todo::wait_until(deadlines);
     }
+    let is_resizing = status.progress.seated_time.is_some() && status.progress.seats.is_empty();
     status.message = wording::line(&match (holdup, status.failures.last()) {
+        (Some(Holdup { replica: Some(_), why }), _) if is_resizing => {
+            format!("{}: {why}", wording::resizing(roster.replicas))
+        }
+        _ if is_resizing => wording::resizing(roster.replicas),
         (Some(holdup), Some(failure)) if status.progress.replacing_time.is_some() => {
             wording::held_up(failure, &holdup)
         }
@@ -237,10 +251,11 @@ fn await_start(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, 
 fn keep_running(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> Option<Action> {
     count_unreported_start(roster, status, inputs.now);
     let concern = wording::sidecar_down(&roster.gang).or_else(|| training::concern(roster));
+    let concern = concern.or_else(|| spares::shortfall(inputs, roster, status));
     let message = inputs.plan.map_or_else(wording::running_despite, |_| wording::running(status, concern));
     show(status, Phase::Running, &message);
     let policy = &inputs.plan.ok()?.policy;
-    let outdated = roster.gang.iter().filter(|pod| pod.edited_policy(policy).is_some());
+    let outdated = roster.gang.iter().chain(&roster.spares).filter(|pod| pod.edited_policy(policy).is_some());
     let outdated: Vec<_> = outdated.copied().cloned().collect();
     (!outdated.is_empty()).then_some(Action::PatchPolicy(outdated))
 }

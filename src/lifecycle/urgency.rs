@@ -4,7 +4,7 @@ use crate::api::{Stage, TrainingJobStatus};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
-    /// Only `ready` or the message has changed, as they do with every pod of a starting gang.
+    /// Only `ready`, `spares` or the message has changed, as they do with every pod of a starting gang.
     Low,
     /// The stage has become `Created`, which a later decision can work out again from the pods.
     Medium,
@@ -15,6 +15,7 @@ pub enum Urgency {
 pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Urgency {
     let mut rest = TrainingJobStatus {
         ready: old.ready.clone(),
+        spares: old.spares.clone(),
         message: old.message.clone(),
         conditions: old.conditions.clone(),
         ..new.clone()

@@ -11,6 +11,7 @@ use crate::scheduling::kueue::Admission;
 
 pub const STARTING: &str = "Waiting for the pods to start";
 pub const EARLIER_PODS: &str = "Waiting for earlier pods of this name to stop";
+pub const OUTDATED_PODS: &str = "a new pod would differ from the others, since muster or its settings have changed: `muster restart` makes all anew";
 /// An Event's note may have 1 kB.
 const MAX_NOTE: usize = 1000;
 
@@ -44,12 +45,33 @@ pub fn restarting(failure: &FailureRecord, status: &TrainingJobStatus) -> String
     format!("{}{} after {}", action(failure), avoiding(status), summary(failure))
 }
 
+pub fn replicas(count: u32) -> String {
+    format!("{count} replica{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn resizing(size: u32) -> String {
+    format!("Resizing to {}", replicas(size))
+}
+
+pub fn spare_failed(spare: &Pod) -> String {
+    let ending =
+        spare.report.as_ref().and_then(|report| report.ending.as_ref()).map(|ending| &ending.message);
+    let texts =
+        [ending, spare.rejection.as_ref().map(|note| &note.message), spare.exit().map(|exit| &exit.message)];
+    match texts.into_iter().flatten().find_map(|text| telling_line(text)) {
+        Some(why) => format!("pod {} failed: {why}", spare.name),
+        None => format!("pod {} was lost", spare.name),
+    }
+}
+
 pub fn held_up(failure: &FailureRecord, holdup: &Holdup) -> String {
     format!("{} after {}: {}", action(failure), headline(failure), holdup.why)
 }
 
 fn action(failure: &FailureRecord) -> String {
     match failure.culprit().0 {
+        _ if failure.remedy == Remedy::Spare.name() => "Using a spare".into(),
+        _ if failure.remedy == Remedy::Shrink.name() => "Shrinking".into(),
         _ if failure.remedy != Remedy::ReplacePod.name() => "Restarting".into(),
         Some(pod) => format!("Replacing pod {pod}"),
         None => "Replacing a pod".into(),

@@ -70,7 +70,7 @@ pub async fn run(options: Options, site: Site, mut config: kube::Config) -> anyh
     tokio::spawn(server::serve(listener, Arc::new(registry), ready.clone()));
 
     let scopes = watch::scopes(&options.namespaces);
-    let plan: job::PlanFn = Arc::new(move |job, run| job.plan(run, &site));
+    let plan: job::PlanFn = Arc::new(move |job, run, size| job.plan(run, size, &site));
     let set_ready = || ready.store(true, Ordering::Relaxed);
     let thread = ControllerThread::default();
     let controllers = async || {

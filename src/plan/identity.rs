@@ -58,6 +58,20 @@ impl Identity {
         format!("{}-{replica}-{suffix}", self.name)
     }
 
+    /// The same for a pod that is made after this many resizes.
+    pub fn pod_after(&self, seating: u32, member: MemberId, attempt: u32) -> String {
+        if seating == 0 {
+            return self.pod(member, attempt);
+        }
+        let suffix = digest(&format!("{}/{seating}/{}", self.attempt_id(attempt), member.incarnation), 8);
+        format!("{}-{}-{suffix}", self.name, member.replica)
+    }
+
+    /// A spare keeps this name when it becomes a replica.
+    pub fn spare(&self, number: u32, attempt: u32) -> String {
+        format!("{}-spare{number}-{}", self.name, self.attempt_id(attempt))
+    }
+
     /// The name of the Secret and of the headless Service, which last as long as the job.
     pub fn job_object_name(&self) -> String {
         format!("{}-{}", self.stem(), digest(&format!("{}/{}", self.name, self.uid), 6))
@@ -77,8 +91,8 @@ impl Identity {
         format!("{volume}-{}-{replica}", self.name)
     }
 
-    pub fn hostname(&self, replica: u32) -> String {
-        format!("{}-{replica}", self.stem())
+    pub fn hostname(&self, place: impl std::fmt::Display) -> String {
+        format!("{}-{place}", self.stem())
     }
 
     /// Each replica's DNS name, relative to the namespace so that the cluster's domain does not matter.

@@ -5,6 +5,7 @@ mod agent;
 mod bulk;
 mod code;
 mod container;
+mod elastic;
 mod environment;
 mod findings;
 mod former_controllers;
@@ -29,6 +30,7 @@ pub mod fixtures;
 
 pub use self::accelerator::{DeviceRequest, Devices, family_of, tpu_model};
 pub use self::bulk::check_bulk;
+pub use self::elastic::{Elastic, PLACE_VARIABLES};
 pub use self::findings::{Findings, Problem};
 use self::hyperparameters::Unlisted;
 pub use self::identity::{Identity, spec_hash};
@@ -49,6 +51,7 @@ use crate::protocol::{Logs, Metrics, Policy, StartMode, Work};
 pub struct Plan {
     pub identity: Identity,
     pub replicas: u32,
+    pub elastic: Elastic,
     /// Ranks in total.
     pub processes: u32,
     pub launcher: LauncherType,
@@ -69,14 +72,19 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Whether the job's agents talk to each other or to a driver.
-    pub fn needs_keys(&self) -> bool {
-        self.agent && (self.replicas > 1 || self.work.start == StartMode::Leader)
+    /// Whether a pod has peers, or may get some by a resize.
+    pub fn may_have_peers(&self) -> bool {
+        self.replicas > 1 || self.elastic.wanted() > 1 || self.elastic.is_given
     }
 
-    /// Whether a pod can be replaced alone. The hosts of a TPU slice come and go together.
+    /// Whether the job's agents talk to each other or to a driver.
+    pub fn needs_keys(&self) -> bool {
+        self.agent && (self.may_have_peers() || self.work.start == StartMode::Leader)
+    }
+
+    /// Whether a pod can be replaced alone, or change its place. The hosts of a TPU slice come and go together.
     pub fn is_replaceable(&self) -> bool {
-        self.agent && self.replicas > 1 && self.devices.slice_size.is_none()
+        self.agent && self.may_have_peers() && self.devices.slice_size.is_none()
     }
 
     pub fn agent_image(&self) -> Option<&str> {
@@ -84,13 +92,47 @@ impl Plan {
     }
 }
 
-/// Plans one run of a job, or lists all that is wrong with it.
+/// Plans one run of a job at the size that it wants, or lists all that is wrong with it at any size that it allows.
 pub fn plan(job: &TrainingJob, run: u32, site: &Site) -> Result<Plan, Vec<Problem>> {
-    plan_at_size(job, run, job.spec.replicas, site)
+    let wanted = plan_size(job, run, elastic::wanted(&job.spec), None, site)?;
+    for &size in wanted.elastic.sizes.iter().rev().skip(1) {
+        resized(job, &wanted, size, site)?;
+    }
+    Ok(wanted)
 }
 
-/// Nothing below reads `spec.replicas`: all that depends on the size follows from `size`.
-fn plan_at_size(job: &TrainingJob, run: u32, size: Option<u32>, site: &Site) -> Result<Plan, Vec<Problem>> {
+/// Plans a run at this size, or else at the wanted one. Of the others it checks only the least, to bound its work.
+pub fn plan_at(job: &TrainingJob, run: u32, size: Option<u32>, site: &Site) -> Result<Plan, Vec<Problem>> {
+    let wanted = plan_size(job, run, elastic::wanted(&job.spec), None, site)?;
+    let (least, size) = (wanted.elastic.least(), size.unwrap_or(wanted.replicas));
+    if ![size, wanted.replicas].contains(&least) {
+        resized(job, &wanted, least, site)?;
+    }
+    if size == wanted.replicas { Ok(wanted) } else { resized(job, &wanted, size, site) }
+}
+
+/// The plan at another size. Pods outlast a resize, so they are as the wanted size needs them.
+fn resized(job: &TrainingJob, wanted: &Plan, size: u32, site: &Site) -> Result<Plan, Vec<Problem>> {
+    let name_size = |problem: Problem| {
+        let noun = if size == 1 { "replica" } else { "replicas" };
+        Problem { message: format!("with {size} {noun}: {}", problem.message), ..problem }
+    };
+    let planned = plan_size(job, wanted.identity.run, Some(size), Some(&wanted.elastic), site);
+    let mut plan = planned.map_err(|problems| Vec::from_iter(problems.into_iter().map(name_size)))?;
+    plan.devices.template.clone_from(&wanted.devices.template);
+    plan.container.scratch.clone_from(&wanted.container.scratch);
+    plan.warnings.clone_from(&wanted.warnings);
+    Ok(plan)
+}
+
+/// All that depends on the size follows from `size`. Without `elastic`, that is the wanted size.
+fn plan_size(
+    job: &TrainingJob,
+    run: u32,
+    size: Option<u32>,
+    elastic: Option<&Elastic>,
+    site: &Site,
+) -> Result<Plan, Vec<Problem>> {
     let spec = &job.spec;
     let mut findings = Findings::default();
     let identity = Identity::new(&job.metadata, run);
@@ -139,6 +181,7 @@ fn plan_at_size(job: &TrainingJob, run: u32, size: Option<u32>, site: &Site) -> 
         volume_claims: volume_claims::plan(spec, replicas, &mut findings),
         code_secrets: spec.code.iter().flat_map(|code| code.secrets.clone()).collect(),
         scheduling: scheduling::plan(job, site, &pod, &mut findings),
+        elastic: elastic.cloned().unwrap_or_else(|| elastic::plan(spec, replicas, &mut findings)),
         identity,
         replicas,
         processes,
@@ -150,6 +193,9 @@ fn plan_at_size(job: &TrainingJob, run: u32, size: Option<u32>, site: &Site) -> 
         work,
         warnings: Vec::new(),
     };
+    if elastic.is_none() {
+        elastic::check(spec, &plan, &mut findings);
+    }
     if findings.errors.is_empty() {
         process::check_sizes(&plan, spec, &mut findings);
     }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Findings, Problem, agent};
-use crate::api::{AcceleratorType, MAIN_CONTAINER, TrainingJobSpec};
+use crate::api::{ASSIGNMENT_ANNOTATION, AcceleratorType, MAIN_CONTAINER, PLACE_ANNOTATION, TrainingJobSpec};
 use crate::json::items;
 
 /// The most node selector terms that pairing a job's with others may give.
@@ -17,6 +17,12 @@ pub(super) fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
             findings.refuse(field, "muster finds its pods by these labels: remove it");
         } else if key == "kueue.x-k8s.io/queue-name" {
             findings.refuse(field, "would queue each pod alone: move it to the job's metadata.labels");
+        }
+    }
+    for key in template.metadata.iter().flat_map(|metadata| metadata.annotations.keys()) {
+        if [PLACE_ANNOTATION, ASSIGNMENT_ANNOTATION].contains(&key.as_str()) {
+            let field = format!("spec.podTemplate.metadata.annotations.{key}");
+            findings.refuse(field, "muster gives a pod its place in the gang by this: remove it");
         }
     }
     for (field, value) in template.spec.iter().filter(|(_, value)| !value.is_null()) {

@@ -19,7 +19,8 @@ pub use keys::Keys;
 pub use layout::Layout;
 pub use metrics::{Metrics, Pattern, Track};
 pub use orders::{
-    Code, File, Launch, Logs, Orders, Ranks, Rendezvous, Setup, Share, StartMode, Text, Variable, Work,
+    Assignment, Code, File, Launch, Logs, Orders, Ranks, Rendezvous, Setup, Share, StartMode, Text, Variable,
+    Work,
 };
 pub use policy::{Cause, Charge, Counters, Policy};
 pub use replacement::{MemberId, Replacements};
@@ -34,6 +35,8 @@ pub use training::{
 pub const ORDERS_VARIABLE: &str = "MUSTER_ORDERS";
 /// The variable that holds the pod's replica index.
 pub const REPLICA_VARIABLE: &str = "MUSTER_REPLICA";
+/// The variable that a spare has instead. It holds the spare's number.
+pub const SPARE_VARIABLE: &str = "MUSTER_SPARE";
 /// The variable that holds the address at which peers reach this replica.
 pub const ADDRESS_VARIABLE: &str = "MUSTER_ADDRESS";
 /// The variable that moves every path below under a folder. It is set only outside a pod,
@@ -64,6 +67,8 @@ pub const CERTIFICATE_FILE: &str = "tls.crt";
 pub const KEY_FILE: &str = "tls.key";
 /// A [`Policy`] as JSON, in [`GIVEN`]. It follows edits to the job, and replaces the one in the orders.
 pub const POLICY_FILE: &str = "policy";
+/// The pod's latest [`Assignment`] as JSON, in [`GIVEN`]. It is empty until there is one.
+pub const ASSIGNMENT_FILE: &str = "assignment";
 /// What a replica tells its peers, in [`GIVEN`]. See [`Share`].
 pub const SHARE_FILE: &str = "share";
 /// The file to which ranks may append their metrics, as JSON objects.
@@ -75,7 +80,7 @@ pub const REPORT_FILE: &str = "/dev/termination-log";
 pub const COORDINATION_PORT: u16 = 29390;
 /// Where agents in pods answer HTTP.
 pub const STATUS_PORT: u16 = 29391;
-/// Answers 200 once this attempt's ranks have started.
+/// Answers 200 once this attempt's ranks have started, or in a spare once it is set up.
 pub const STARTED_PATH: &str = "/started";
 /// Answers with an [`Answer`], as JSON.
 pub const STATUS_PATH: &str = "/status";

@@ -1,9 +1,11 @@
 //! Everything an agent needs to know, as data whose size does not depend on the gang's.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Counters, Metrics, Policy, Replacements, is_default};
+use super::{Counters, Environment, Metrics, Policy, Replacements, is_default};
 
 /// One attempt's instructions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +25,28 @@ pub struct Orders {
     pub metrics: Metrics,
     #[serde(default, skip_serializing_if = "is_default")]
     pub logs: Logs,
+}
+
+impl Orders {
+    /// Agents meet only those that have the same, so that gangs of two attempts or of two sizes never mix.
+    pub fn gang_id(&self) -> String {
+        match self.replacements.seating {
+            0 => self.rendezvous.attempt_id.clone(),
+            seating => format!("{}/{seating}", self.rendezvous.attempt_id),
+        }
+    }
+}
+
+/// A new place in the gang for a pod that exists. It comes in an annotation, so only who may edit the pod can give one.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub replica: u32,
+    pub orders: Orders,
+    /// What a pod made for that place would have in its spec.
+    pub env: Environment,
+    /// Replica 0's own address, since its Service takes a while to follow.
+    pub leader: Option<IpAddr>,
 }
 
 /// What becomes of the ranks' output.

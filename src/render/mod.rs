@@ -2,21 +2,28 @@
 
 mod avoidance;
 mod installer;
+mod place;
 mod pod;
 mod support;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
+pub use self::place::Place;
 pub use self::pod::{Pods, template_hash};
 pub use self::support::{
     VOLUME_CLAIM, headless_service, held_objects, secret, supporting_objects, volume_claims,
 };
+use crate::api::ASSIGNMENT_ANNOTATION;
 use crate::plan::Plan;
-use crate::protocol::{COORDINATION_PORT, Counters, Orders, Rendezvous, Replacements, STATUS_PORT};
+use crate::protocol::{
+    Assignment, COORDINATION_PORT, Counters, Facts, Orders, Rendezvous, Replacements, ResolveError,
+    STATUS_PORT,
+};
 
 /// The label that holds a pod's attempt id.
 pub const ATTEMPT_ID_LABEL: &str = "muster.dev/gang";
@@ -48,10 +55,16 @@ impl Attempt {
     pub fn first() -> Self {
         Self { number: 1, ..Self::default() }
     }
+
+    /// The place of this replica's latest pod.
+    pub fn place(&self, plan: &Plan, replica: u32) -> Place {
+        let (seating, member) = (self.replacements.seating, Some(self.replacements.member(replica)));
+        Place { run: plan.identity.run, attempt: self.number, seating, member, spare: None }
+    }
 }
 
 pub fn orders(plan: &Plan, attempt: &Attempt) -> Orders {
-    let name = (plan.replicas > 1).then(|| plan.identity.leader_service());
+    let name = plan.may_have_peers().then(|| plan.identity.leader_service());
     let rendezvous = Rendezvous {
         attempt_id: plan.identity.attempt_id(attempt.number),
         replicas: plan.replicas,
@@ -66,9 +79,26 @@ pub fn orders(plan: &Plan, attempt: &Attempt) -> Orders {
         policy: plan.policy.clone(),
         counters: attempt.counters,
         work: plan.work.clone(),
-        replaceable: plan.is_replaceable(),
+        replaceable: plan.is_replaceable() && plan.replicas > 1,
         replacements: attempt.replacements.clone(),
         metrics: plan.metrics.clone(),
         logs: plan.logs.clone(),
     }
+}
+
+/// The merge patch that makes a running pod this replica. `spare` is its number, if it was made as one.
+pub fn assignment(
+    plan: &Plan,
+    attempt: &Attempt,
+    replica: u32,
+    spare: Option<u32>,
+    leader: Option<IpAddr>,
+) -> Result<Value, ResolveError> {
+    let facts = Facts::new(plan.identity.hosts(plan.replicas), &[]).at(replica, 0, plan.work.slots);
+    let env = plan.container.wiring.iter().map(|set| Ok((set.name.clone(), set.value.render(&facts)?)));
+    let env = env.collect::<Result<_, ResolveError>>()?;
+    let assignment = Assignment { replica, orders: orders(plan, attempt), env, leader };
+    let mut metadata = Place { spare, ..attempt.place(plan, replica) }.metadata(&plan.identity);
+    metadata["annotations"][ASSIGNMENT_ANNOTATION] = json!(json!(assignment).to_string());
+    Ok(json!({"metadata": metadata}))
 }

@@ -4,17 +4,17 @@ use serde_json::{Value, json};
 
 use super::installer::installer;
 use super::{
-    AGENT_IMAGE_ANNOTATION, ATTEMPT_ID_LABEL, Attempt, POLICY_ANNOTATION, TEMPLATE_HASH_ANNOTATION,
+    AGENT_IMAGE_ANNOTATION, ATTEMPT_ID_LABEL, Attempt, POLICY_ANNOTATION, Place, TEMPLATE_HASH_ANNOTATION,
     avoidance, orders,
 };
-use crate::api::{ATTEMPT_LABEL, INCARNATION_LABEL, MAIN_CONTAINER, REPLICA_LABEL, RUN_LABEL};
+use crate::api::{ASSIGNMENT_ANNOTATION, ATTEMPT_LABEL, MAIN_CONTAINER, RUN_LABEL};
 use crate::code;
 use crate::digest::digest;
 use crate::json::{merge, merged};
 use crate::object::owned;
-use crate::plan::{CONTAINER_LISTS, DeviceRequest, MAX_SIDECARS, Plan, is_sidecar};
+use crate::plan::{CONTAINER_LISTS, DeviceRequest, MAX_SIDECARS, PLACE_VARIABLES, Plan, is_sidecar};
 use crate::protocol::{
-    self, AGENT, COORDINATION_PORT, Facts, Orders, ResolveError, STATUS_PORT, Text, Variable, escape,
+    self, AGENT, COORDINATION_PORT, Facts, Orders, ResolveError, STATUS_PORT, Text, Variable, Work, escape,
 };
 use crate::scheduling::pod_group;
 
@@ -31,12 +31,15 @@ pub struct Pods<'a> {
 /// attempt only if its hash is theirs, which an upgrade or a change of the site's settings may have altered.
 pub fn template_hash(plan: &Plan) -> String {
     let attempt = Attempt::first();
-    let (policy, metrics, logs) = Default::default();
-    let orders = Orders { policy, metrics, logs, ..orders(plan, &attempt) };
+    let (policy, metrics, logs, replaceable) = Default::default();
+    let mut orders = Orders { policy, metrics, logs, replaceable, ..orders(plan, &attempt) };
+    // The work differs from size to size. It follows from the spec and from muster's version, which stands for it.
+    orders.work = Work::default();
+    orders.rendezvous.replicas = 0;
     let mut template = template(plan, &attempt, &orders);
     // Pods take the job's labels, which tools such as Helm change at any time.
     template["metadata"]["labels"] = Value::Null;
-    digest(&template.to_string(), 16)
+    digest(&format!("{}{template}", env!("CARGO_PKG_VERSION")), 16)
 }
 
 fn template(plan: &Plan, attempt: &Attempt, orders: &Orders) -> Value {
@@ -66,36 +69,66 @@ impl<'a> Pods<'a> {
     }
 
     pub fn pod(&self, replica: u32) -> Result<Value, ResolveError> {
-        let (plan, identity) = (self.plan, &self.plan.identity);
-        let facts = self.facts.at(replica, 0, plan.work.slots);
-        let member = self.attempt.replacements.member(replica);
-        let incarnation = (member.incarnation > 0).then(|| member.incarnation.to_string());
-        let own = json!({
-            "metadata": {
-                "name": identity.pod(member, self.attempt.number),
-                "labels": {REPLICA_LABEL: replica.to_string(), INCARNATION_LABEL: incarnation},
-            },
-            "spec": {"hostname": identity.hostname(replica), "subdomain": (plan.replicas > 1).then(|| identity.job_object_name())},
-        });
-        let mut pod = merged(&[
+        let (plan, identity, attempt) = (self.plan, &self.plan.identity, &self.attempt);
+        let (seating, member) = (attempt.replacements.seating, attempt.replacements.member(replica));
+        // A pod that a resize has moved keeps its host name, and NCCL takes two of one name for one machine.
+        let host = if seating == 0 { replica.to_string() } else { format!("{replica}-{seating}") };
+        let name = identity.pod_after(seating, member, attempt.number);
+        let pod = merged(&[
             &self.shared,
-            &own,
+            &self.own(attempt.place(plan, replica), &name, &host),
             &claimed_volumes(plan, replica),
-            &plan.devices.template_for(replica, &identity.attempt_id(self.attempt.number)),
-            &avoidance::lost_node(identity, &self.attempt, replica),
+            &plan.devices.template_for(replica, &identity.attempt_id(attempt.number)),
+            &avoidance::lost_node(identity, attempt, replica),
         ]);
-
-        // The wiring goes first, so that the user's variables can refer to it.
+        let facts = self.facts.at(replica, 0, plan.work.slots);
         let mut env = rendered(plan.container.wiring.iter().cloned(), &facts)?;
         env.extend(plan.agent.then(|| variable(protocol::REPLICA_VARIABLE, &replica.to_string())));
         let command = if plan.agent { Value::Null } else { plain_command(plan, &facts)? };
-        if let Some(trainer) = pod.pointer_mut("/spec/containers/0") {
-            *trainer = merged(&[&json!({"env": env}), &command, trainer]);
-        }
-        let env = rendered(plan.sidecar_variables(), &facts)?;
-        wire_sidecars(&mut pod, &json!({"env": env, "terminationMessagePolicy": "FallbackToLogsOnError"}));
-        Ok(pod)
+        Ok(wired(
+            pod,
+            &merged(&[&json!({"env": env}), &command]),
+            rendered(plan.sidecar_variables(), &facts)?,
+        ))
     }
+
+    /// A pod with no place yet, and so with no variable of rank or size.
+    pub fn spare(&self, number: u32) -> Result<Value, ResolveError> {
+        let (plan, identity, attempt) = (self.plan, &self.plan.identity, self.attempt.number);
+        let place = Place { run: identity.run, attempt, spare: Some(number), ..Place::default() };
+        let own = self.own(place, &identity.spare(number, attempt), &format!("spare{number}"));
+        let is_of_job = |given: &Variable| ["MUSTER_JOB", "MUSTER_RUN"].contains(&&*given.name);
+        let mut env = rendered(plan.container.wiring.iter().cloned().filter(is_of_job), &self.facts)?;
+        env.push(variable(protocol::SPARE_VARIABLE, &number.to_string()));
+        let others = plan.sidecar_variables().filter(|given| !PLACE_VARIABLES.contains(&&*given.name));
+        Ok(wired(merged(&[&self.shared, &own]), &json!({"env": env}), rendered(others, &self.facts)?))
+    }
+
+    /// What names one pod, as a pod template.
+    fn own(&self, place: Place, name: &str, host: &str) -> Value {
+        let identity = &self.plan.identity;
+        let mut metadata = place.metadata(identity);
+        metadata["name"] = json!(name);
+        let subdomain = self.plan.may_have_peers().then(|| identity.job_object_name());
+        json!({"metadata": metadata, "spec": {"hostname": identity.hostname(host), "subdomain": subdomain}})
+    }
+}
+
+/// Lays the pod's containers over muster's variables, so that the user's own win and can refer to those.
+fn wired(mut pod: Value, trainer_wiring: &Value, sidecar_env: Vec<Value>) -> Value {
+    if let Some(trainer) = pod.pointer_mut("/spec/containers/0") {
+        *trainer = merged(&[trainer_wiring, trainer]);
+    }
+    let wiring = json!({"env": sidecar_env, "terminationMessagePolicy": "FallbackToLogsOnError"});
+    let mut left = MAX_SIDECARS;
+    for list in CONTAINER_LISTS {
+        let containers = pod["spec"].get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+        for container in containers.filter(|container| is_sidecar(container)).take(left) {
+            *container = merged(&[&wiring, container]);
+            left -= 1;
+        }
+    }
+    pod
 }
 
 /// The volumes of a replica's own claims, as a pod template.
@@ -113,18 +146,6 @@ fn claimed_volumes(plan: &Plan, replica: u32) -> Value {
 
 fn rendered(variables: impl Iterator<Item = Variable>, facts: &Facts) -> Result<Vec<Value>, ResolveError> {
     variables.map(|set| Ok(variable(&set.name, &set.value.render(facts)?))).collect()
-}
-
-/// Lays each init container and sidecar over `wiring`, so that its own variables win and can refer to muster's.
-fn wire_sidecars(pod: &mut Value, wiring: &Value) {
-    let mut left = MAX_SIDECARS;
-    for list in CONTAINER_LISTS {
-        let containers = pod["spec"].get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
-        for container in containers.filter(|container| is_sidecar(container)).take(left) {
-            *container = merged(&[wiring, container]);
-            left -= 1;
-        }
-    }
 }
 
 fn base(plan: &Plan, attempt: &Attempt) -> Value {
@@ -173,7 +194,8 @@ fn base(plan: &Plan, attempt: &Attempt) -> Value {
 fn agent(plan: &Plan, orders: &Orders) -> Value {
     let annotation = |path: &str, key: &str| json!({"path": path, "fieldRef": {"fieldPath": format!("metadata.annotations['{key}']")}});
     let share = plan.work.share.iter().map(|share| annotation(protocol::SHARE_FILE, &share.annotation));
-    let files: Vec<_> = share.chain([annotation(protocol::POLICY_FILE, POLICY_ANNOTATION)]).collect();
+    let mut files: Vec<_> = share.chain([annotation(protocol::POLICY_FILE, POLICY_ANNOTATION)]).collect();
+    files.extend(plan.is_replaceable().then(|| annotation(protocol::ASSIGNMENT_FILE, ASSIGNMENT_ANNOTATION)));
     let mut sources = vec![json!({"downwardAPI": {"items": files}})];
     sources.extend(plan.needs_keys().then(|| json!({"secret": {"name": plan.identity.job_object_name()}})));
 

@@ -49,7 +49,7 @@ pub fn headless_service(plan: &Plan, attempt: u32) -> Option<Value> {
     let attempt_id = plan.identity.attempt_id(attempt);
     let mut service = owned(("v1", "Service"), &plan.identity.job_object_name(), &plan.identity);
     service["spec"] = json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {ATTEMPT_ID_LABEL: attempt_id}});
-    (plan.replicas > 1).then_some(service)
+    plan.may_have_peers().then_some(service)
 }
 
 /// Its address is known before any pod exists, so the agents meet without asking DNS, which caches "no such name".

@@ -27,6 +27,21 @@ pub enum Admission {
     Unknown(String),
 }
 
+/// The numbers of pods in a Workload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub least: u32,
+    pub most: u32,
+    pub admitted: Option<u32>,
+}
+
+impl Quota {
+    /// Whether it asks for what the job wants now. A Workload's counts cannot be edited once it has quota.
+    pub fn suits(self, plan: &Plan) -> bool {
+        (self.least, self.most) == (plan.elastic.least(), plan.elastic.pods())
+    }
+}
+
 /// What Kueue must be told of the job's pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkloadState {
@@ -60,7 +75,12 @@ pub fn workload(plan: &Plan, pod: &Value, priority: Option<&Priority>) -> Option
     }
 
     let template = json!({"spec": with_quoted_quantities(&pod["spec"])});
-    let pod_set = json!({"name": POD_SET, "count": plan.replicas, "template": template, "topologyRequest": queue.topology});
+    let (least, most) = (plan.elastic.least(), plan.elastic.pods());
+    let mut pod_set =
+        json!({"name": POD_SET, "count": most, "template": template, "topologyRequest": queue.topology});
+    if least < most {
+        pod_set["minCount"] = json!(least);
+    }
     workload["spec"] = json!({"queueName": queue.name, "podSets": [pod_set]});
     let optional = json!({
         "maximumExecutionTimeSeconds": queue.max_seconds,
@@ -110,6 +130,15 @@ impl Workload {
         } else {
             Admission::Waiting(message("QuotaReserved"))
         }
+    }
+
+    pub fn quota(&self) -> Option<Quota> {
+        let (pod_set, number) =
+            (&self.0["spec"]["podSets"][0], |count: &Value| count.as_u64()?.try_into().ok());
+        let most = number(&pod_set["count"])?;
+        let admitted =
+            self.assignment().is_object().then(|| number(&self.assignment()["count"]).unwrap_or(most));
+        Some(Quota { least: number(&pod_set["minCount"]).unwrap_or(most), most, admitted })
     }
 
     /// Why it is deactivated, and the way on. Kueue never admits it again by itself.

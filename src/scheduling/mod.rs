@@ -11,7 +11,8 @@ use crate::plan::{DeviceRequest, Plan};
 /// What must exist while a job has pods, and be given back when it has none.
 pub fn held_with_pods(plan: &Plan, attempt: u32) -> Vec<Held> {
     let identity = &plan.identity;
-    let service = (plan.agent && plan.replicas > 1).then(|| (HeldKind::Service, identity.leader_service()));
+    let service =
+        (plan.agent && plan.may_have_peers()).then(|| (HeldKind::Service, identity.leader_service()));
     let group =
         pod_group::kind(plan.scheduling.gang_scheduler).map(|kind| (kind, pod_group::name(plan, attempt)));
     let others = [service, group].into_iter().flatten().map(|(kind, name)| Held { kind, name });

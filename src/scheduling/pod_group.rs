@@ -33,7 +33,7 @@ pub fn name(plan: &Plan, attempt: u32) -> String {
 pub fn pod_group(plan: &Plan, held: &Held) -> Value {
     let kind = held.kind;
     let mut group = owned(type_of(kind), &held.name, &plan.identity);
-    group["spec"] = merged(&[&json!({"minMember": plan.replicas}), &plan.scheduling.group_fields]);
+    group["spec"] = merged(&[&json!({"minMember": plan.elastic.least()}), &plan.scheduling.group_fields]);
     if kind != HeldKind::KaiGroup {
         group["spec"]["minResources"] = json!(total_requests(plan));
     }
@@ -64,7 +64,7 @@ pub fn membership(plan: &Plan, attempt: u32) -> Value {
     json!({"metadata": metadata, "spec": {"schedulerName": scheduler}})
 }
 
-/// What the gang's pods ask for together, while their trainers run.
+/// What the pods of the least gang ask for together, while their trainers run.
 fn total_requests(plan: &Plan) -> BTreeMap<String, String> {
     let template: Value = plan.pod.template.parse();
     let pod = &template["spec"];
@@ -78,7 +78,7 @@ fn total_requests(plan: &Plan) -> BTreeMap<String, String> {
     }
     // A request of the whole pod replaces its containers'.
     each.extend(amounts(&pod["resources"]["requests"]));
-    let total = |(name, each): (_, f64)| match each * f64::from(plan.replicas) {
+    let total = |(name, each): (_, f64)| match each * f64::from(plan.elastic.least()) {
         whole if whole.fract() == 0.0 => (name, whole.to_string()),
         part => (name, format!("{}m", (part * 1000.0).round())),
     };

@@ -45,6 +45,13 @@ pub struct Footprint {
     pub revision: u64,
 }
 
+impl Footprint {
+    /// Whether the operator keeps the job [trimmed](StoredJob::trim).
+    pub fn is_large(self) -> bool {
+        self.bytes > MAX_HELD_BYTES
+    }
+}
+
 /// What a decision needs of a spec, even of one that does not plan.
 #[derive(Clone, Debug)]
 pub struct SpecSummary {
@@ -92,7 +99,7 @@ impl StoredJob {
     /// Drops the bulk of a large job, so that the operator's memory does not grow with what users store.
     pub fn trim(mut self) -> Self {
         let footprint = self.footprint();
-        if footprint.bytes > MAX_HELD_BYTES {
+        if footprint.is_large() {
             self.trimmed = Some(footprint);
             self.spec = Box::default();
             self.metadata.owner_references = None;
@@ -157,7 +164,13 @@ impl StoredJob {
         })
     }
 
-    pub fn plan(&self, run: u32, site: &Site) -> Result<Plan, Vec<Problem>> {
+    /// The plan at this size, or else at the wanted one.
+    pub fn plan(&self, run: u32, size: Option<u32>, site: &Site) -> Result<Plan, Vec<Problem>> {
+        plan::plan_at(&self.parse()?, run, size, site)
+    }
+
+    /// The job, without its status.
+    pub fn parse(&self) -> Result<TrainingJob, Vec<Problem>> {
         plan::check_bulk(self.spec.get()).map_err(|problem| vec![problem])?;
         let spec = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(self.spec.get()));
         let spec = spec.map_err(|error| {
@@ -170,7 +183,7 @@ impl StoredJob {
             let field = format!("spec.{}", field.join(".")).replace(".[", "[");
             vec![Problem { field, message: message.into() }]
         })?;
-        plan::plan(&TrainingJob { metadata: self.metadata.clone(), spec, status: None }, run, site)
+        Ok(TrainingJob { metadata: self.metadata.clone(), spec, status: None })
     }
 }
 
@@ -197,7 +210,7 @@ mod tests {
         ] {
             let job = watched(spec);
             assert_eq!(job.summary().unwrap().run(), 1);
-            let found = job.plan(1, &Site::default()).unwrap_err()[0].to_string();
+            let found = job.plan(1, None, &Site::default()).unwrap_err()[0].to_string();
             assert!(found.starts_with(problem), "{found}");
         }
     }

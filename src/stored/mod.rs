@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 
 pub use self::backup::LAST_APPLIED;
 pub use self::job::{SpecSummary, StoredJob};
-pub use self::pod::{StoredPod, pod_labels};
+pub use self::pod::StoredPod;
 pub use self::sweep::StoredSweep;
 use crate::plan::SCHEDULING_ANNOTATIONS;
 

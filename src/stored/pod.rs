@@ -7,12 +7,16 @@ use serde::Deserialize;
 
 use super::lean_metadata;
 use super::volumes::{Volume, required_objects};
-use crate::api::{ATTEMPT_LABEL, INCARNATION_LABEL, JOB_LABEL, MAIN_CONTAINER, REPLICA_LABEL, RUN_LABEL};
+use crate::api::{
+    ATTEMPT_LABEL, INCARNATION_LABEL, JOB_LABEL, MAIN_CONTAINER, PLACE_ANNOTATION, REPLICA_LABEL, RUN_LABEL,
+};
 use crate::digest::digest;
-use crate::lifecycle::{Exit, NEVER, Note, Pod, SidecarExit, Trainer, seconds};
+use crate::lifecycle::{Exit, NEVER, NO_REPLICA, Note, Pod, Role, SidecarExit, Trainer, seconds};
 use crate::plan::Identity;
 use crate::protocol::{MemberId, Report, Sample};
-use crate::render::{AGENT_IMAGE_ANNOTATION, ATTEMPT_ID_LABEL, POLICY_ANNOTATION, TEMPLATE_HASH_ANNOTATION};
+use crate::render::{
+    AGENT_IMAGE_ANNOTATION, ATTEMPT_ID_LABEL, POLICY_ANNOTATION, Place, TEMPLATE_HASH_ANNOTATION,
+};
 
 /// The conditions by which the cluster says that it ended a pod. Kueue sets the second when it gives up on a node.
 const DISRUPTIONS: [&str; 2] = ["DisruptionTarget", "TerminatedByKueue"];
@@ -75,22 +79,6 @@ impl AsRef<ObjectMeta> for StoredPod {
     }
 }
 
-/// The labels by which muster knows a pod, each with the value that it must have, if any.
-pub fn pod_labels(
-    identity: &Identity,
-    attempt: u32,
-    member: MemberId,
-) -> [(&'static str, Option<String>); 6] {
-    [
-        (JOB_LABEL, Some(identity.name.clone())),
-        (RUN_LABEL, Some(identity.run.to_string())),
-        (ATTEMPT_LABEL, Some(attempt.to_string())),
-        (ATTEMPT_ID_LABEL, Some(identity.attempt_id(attempt))),
-        (REPLICA_LABEL, Some(member.replica.to_string())),
-        (INCARNATION_LABEL, (member.incarnation > 0).then(|| member.incarnation.to_string())),
-    ]
-}
-
 impl StoredPod {
     /// The TrainingJob that controls it.
     pub fn owner(&self) -> Option<&OwnerReference> {
@@ -103,27 +91,44 @@ impl StoredPod {
         self.owner().map(|owner| &*owner.name).or(self.label(JOB_LABEL))
     }
 
-    /// Whether a job owns it, and its labels are not those that its name was made from.
+    /// Its place, if it has the annotation that a pod gets when its name does not say that.
+    pub fn annotated_place(&self) -> Option<Place> {
+        serde_json::from_str(self.metadata.annotations.as_ref()?.get(PLACE_ANNOTATION)?).ok()
+    }
+
+    /// `None` for a pod that muster did not make.
+    fn place(&self) -> Option<Place> {
+        // A job's pod is still its own when a label has been removed.
+        let number = |label| self.number(label).or(self.owner().and(Some(0)));
+        self.annotated_place().or_else(|| {
+            let incarnation = self.number(INCARNATION_LABEL).unwrap_or(0);
+            let member = Some(MemberId { replica: number(REPLICA_LABEL)?, incarnation });
+            Some(Place {
+                run: number(RUN_LABEL)?,
+                attempt: number(ATTEMPT_LABEL)?,
+                member,
+                ..Place::default()
+            })
+        })
+    }
+
+    /// Whether a job owns it, and its labels are not those that its name or its annotation gives.
     pub fn is_mislabelled(&self) -> bool {
-        let Some(owner) = self.owner() else { return false };
-        let [run, attempt, replica, incarnation] =
-            [RUN_LABEL, ATTEMPT_LABEL, REPLICA_LABEL, INCARNATION_LABEL]
-                .map(|label| self.number(label).unwrap_or(0));
-        let identity = Identity { name: owner.name.clone(), namespace: None, uid: owner.uid.clone(), run };
-        let member = MemberId { replica, incarnation };
+        let (Some(owner), Some(place)) = (self.owner(), self.place()) else { return false };
+        let identity =
+            Identity { name: owner.name.clone(), namespace: None, uid: owner.uid.clone(), run: place.run };
+        let name = place.member.map(|member| identity.pod(member, place.attempt));
         // The operator takes a replaced pod out of the gang's Services.
         let has_left = self.metadata.deletion_timestamp.is_some() && self.label(ATTEMPT_ID_LABEL).is_none();
-        let mut labels = pod_labels(&identity, attempt, member).into_iter();
-        self.metadata.name != Some(identity.pod(member, attempt))
-            || labels.any(|(key, value)| {
+        (self.annotated_place().is_none() && self.metadata.name != name)
+            || place.labels(&identity).into_iter().any(|(key, value)| {
                 self.label(key) != value.as_deref() && !(has_left && key == ATTEMPT_ID_LABEL)
             })
     }
 
     /// `None` for a pod that muster did not make.
     pub fn summary(&self) -> Option<Pod> {
-        // A job's pod is still its own when a label has been removed.
-        let number = |label| self.number(label).or(self.owner().and(Some(0)));
+        let Place { run, attempt, seating, member, spare } = self.place()?;
         let (metadata, status) = (&self.metadata, &self.status);
         let owner = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
         let trainer = status.container_statuses.iter().find(|container| container.name == MAIN_CONTAINER);
@@ -140,11 +145,15 @@ impl StoredPod {
             name: metadata.name.as_deref()?.into(),
             uid: metadata.uid.as_deref()?.into(),
             job_uid: owner.map_or("", |owner| &owner.uid).into(),
-            run: number(RUN_LABEL)?,
-            attempt: number(ATTEMPT_LABEL)?,
+            run,
+            attempt,
             attempt_id: self.label(ATTEMPT_ID_LABEL).unwrap_or_default().into(),
-            replica: number(REPLICA_LABEL)?,
-            incarnation: self.number(INCARNATION_LABEL).unwrap_or(0),
+            role: if member.is_some() { Role::Replica } else { Role::Spare },
+            seating,
+            replica: member.map_or(NO_REPLICA, |member| member.replica),
+            incarnation: member.map_or(0, |member| member.incarnation),
+            spare,
+            creation_time: seconds(&metadata.creation_timestamp).unwrap_or(0),
             node: self.spec.node_name.clone(),
             is_pinned: self.spec.node_selector.hostname.is_some(),
             scheduled_time: self
@@ -173,6 +182,7 @@ impl StoredPod {
                 .then(|| note(status.reason.clone(), status.message.clone())),
             sample: ended.and_then(|end| Sample::decode(end.message.as_deref()?)).map(Box::new),
             report: report.map(Box::new),
+            answers: false,
             address: if policy.is_some() { status.pod_ip.parse().ok() } else { None },
             policy: policy.map(|policy| serde_json::from_str(policy).unwrap_or_default()),
             agent_image: annotation(AGENT_IMAGE_ANNOTATION).map(|image| image.as_str().into()),
@@ -225,9 +235,7 @@ impl StoredPod {
     /// What keeps it from starting, in the scheduler's or the kubelet's words.
     fn obstacle(&self) -> Option<String> {
         if let Some(PodCondition { message: Some(why), .. }) = self.condition("PodScheduled", "False") {
-            // What follows is the scheduler's account of why it cannot preempt, which doubles the length.
-            let why = why.split(" preemption:").next()?;
-            return Some(why.trim_end_matches(" no new claims to deallocate,").to_owned());
+            return Some(unschedulable(why));
         }
         let containers = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         let mut waits = containers.filter_map(|container| container.state.waiting.as_ref());
@@ -254,6 +262,21 @@ impl StoredPod {
 
     fn condition(&self, kind: &str, status: &str) -> Option<&PodCondition> {
         self.status.conditions.iter().find(|condition| condition.type_ == kind && condition.status == status)
+    }
+}
+
+/// The scheduler's reason, less its account of why it cannot preempt, which doubles the length.
+fn unschedulable(message: &str) -> String {
+    let (why, preemption) = message.split_once(" preemption: ").unwrap_or((message, ""));
+    let why = why.trim_end_matches(" no new claims to deallocate,");
+    // It says this of a node that would not take the pod even with all others gone.
+    let is_hopeless =
+        preemption.strip_prefix("0/").and_then(|rest| rest.split_once(" nodes are available: "));
+    match is_hopeless {
+        Some((all, nodes)) if nodes.starts_with(&format!("{all} Preemption is not helpful")) => {
+            format!("{why} It would fit none of the present nodes even if they were empty")
+        }
+        _ => why.into(),
     }
 }
 

@@ -176,3 +176,21 @@ fn an_agent_of_another_version_is_told_so_and_ends_the_attempt() {
         assert!(gang.ending()["message"].as_str().unwrap().contains(&format!("protocol version {version} ")));
     }
 }
+
+#[test]
+fn nothing_that_is_sent_to_the_status_port_gives_a_pod_other_orders() {
+    let gang = Gang::new(1, 1, "touch up$RESTARTS; await never").start();
+    gang.await_files(&["up0"]);
+    let mut orders = gang.orders.clone();
+    orders["replacements"] = json!({"seating": 1});
+    let body = json!({"replica": 0, "orders": orders, "env": {}}).to_string();
+    for target in ["PUT /assignment", "POST /assignment", "PUT /status", "PUT /leader/../given/assignment"] {
+        let (mut stream, mut answer) = (gang.connect(0, STATUS_PORT), String::new());
+        let head =
+            format!("{target} HTTP/1.1\r\nAuthorization: Bearer secret\r\nContent-Length: {}", body.len());
+        stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
+        stream.read_to_string(&mut answer).unwrap();
+        assert!(answer.starts_with("HTTP/1.1 400"), "{target}: {answer}");
+    }
+    assert_eq!(gang.get(0, "/status", "secret").1["seating"], json!(null));
+}

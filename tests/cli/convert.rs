@@ -32,6 +32,7 @@ fn a_pytorch_job_starts_its_command_once_in_each_pod() {
         volumes: [{name: cache, emptyDir: {}}]
         volumeMounts: [{name: cache, mountPath: /cache}]
         replicas: 4
+        elastic: {minReplicas: 2, maxReplicas: 6}
         accelerator: {type: GPU, count: 4}
         launcher: {type: PerPod, processesPerReplica: 4, port: 23456}
         failurePolicy: {maxRestarts: 6}
@@ -45,7 +46,7 @@ fn a_pytorch_job_starts_its_command_once_in_each_pod() {
     assert_eq!(job["metadata"], parse(&read("pytorch-job"))["metadata"]);
     assert_eq!(
         noted,
-        "elasticPolicy managedBy minAvailable nodeSelector memory template command env[0] env[1]"
+        "rdzvBackend managedBy minAvailable nodeSelector memory template command env[0] env[1]"
     );
 }
 

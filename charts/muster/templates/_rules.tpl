@@ -33,7 +33,7 @@
   verbs: [get, create, delete]
 - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai]
   resources: [podgroups]
-  verbs: [get, create, delete]
+  verbs: [get, create, patch, delete]
 - apiGroups: [kueue.x-k8s.io]
   resources: [localqueues]
   verbs: [get]

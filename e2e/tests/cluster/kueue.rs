@@ -155,6 +155,22 @@ impl Kueue<'_> {
         }
     }
 
+    /// Admits this many of the job's pods, as when the quota has no room for more.
+    pub fn admit_part(&self, pods: u32) {
+        if is_real() {
+            let mut groups = quota(&format!("{}-any", self.0.namespace));
+            groups[0]["flavors"][0]["resources"][0]["nominalQuota"] = json!(pods.to_string());
+            self.decide(json!({"resourceGroups": groups}), "Admitted");
+        } else {
+            let assignment = json!({"name": self.workload()["spec"]["podSets"][0]["name"], "count": pods});
+            let admission = json!({"admission": {"clusterQueue": "all", "podSetAssignments": [assignment]}});
+            self.say(
+                admission,
+                &[("QuotaReserved", "True", "QuotaReserved"), ("Admitted", "True", "Admitted")],
+            );
+        }
+    }
+
     /// Evicts the job, and gives Kueue's words for why.
     pub fn preempt(&self) -> String {
         if is_real() {

@@ -11,6 +11,7 @@ mod backups;
 mod chart;
 mod commands;
 mod diagnosis;
+mod elastic;
 mod ending;
 mod entering;
 mod gangs;

@@ -301,3 +301,29 @@ fn a_rank_that_always_fails_on_one_node_succeeds_on_another_however_late_it_fail
         );
     }
 }
+
+#[test]
+fn a_leaders_half_that_is_cut_off_is_fenced_before_the_other_half_goes_on_without_it() {
+    let test = disturbing();
+    // With its one port each, no node has room for a second pod of the job.
+    let spec = "podTemplate: {spec: {containers: [{name: trainer, ports: [{containerPort: 7000, hostPort: 7000}]}]}}";
+    let [job] = place(&test, [(ledger(&test, "job", 10).with(spec), ["node2", "node1"])]);
+    both_write(&job, 0);
+    job.patch("spec: {elastic: {minReplicas: 1, shrinkAfterSeconds: 0, growAfterSeconds: 0}}");
+    let survivor = uid(&job, 1);
+
+    cluster::run(&["cut", "node2"]);
+    job.noted(1, "1 0");
+    let status = job.wait("one replica", |status| status["phase"] == "Running" && status["replicas"] == 1);
+    assert_eq!((remedies(&status), uid(&job, 0)), (vec!["Shrink"], survivor.clone()));
+
+    // The operator can do without the agents' port.
+    cluster::run(&["filter", "node1", "-p", "tcp", "--dport", "29391", "-j", "DROP"]);
+    cluster::run(&["reconnect", "node2"]);
+    both_write(&job, 2);
+    job.wait("both replicas", |status| status["phase"] == "Running" && status["ready"] == "2/2");
+    test.write("go", "");
+    let status = job.reaches("Succeeded");
+    assert_eq!((&status["attempt"], &status["restarts"], uid(&job, 0)), (&json!(1), &json!(0), survivor));
+    assert_one_start_at_a_time(&job);
+}

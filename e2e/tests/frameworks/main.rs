@@ -6,6 +6,7 @@
 mod support;
 
 mod driver;
+mod elastic;
 mod jax_tensorflow;
 mod mpi;
 mod poprun;

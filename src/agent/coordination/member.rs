@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::lease::Holding;
-use super::{Arrival, Down, GRACE_AFTER_FAILURE, KILL_PATIENCE, Peer, Time, Up, failure_of};
+use super::{Arrival, Down, GRACE_AFTER_FAILURE, KILL_PATIENCE, Past, Peer, Time, Up, failure_of};
 use crate::protocol::{Cause, Failure, MemberId, Orders, Outcome, Policy, Report};
 
 /// How long what successful ranks left running has between SIGTERM and SIGKILL.
@@ -12,6 +12,8 @@ const GRACE_AFTER_SUCCESS: Duration = Duration::from_secs(1);
 const GRACE_AFTER_LOSS: Duration = Duration::from_secs(5);
 /// How long a member holds its devices for a replacement of which it hears nothing.
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(120);
+/// The leader is the last to get its new place. A member that has its own waits this long for that, while its ranks run on.
+const DISBAND_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub enum Input {
@@ -26,6 +28,8 @@ pub enum Input {
     Stop,
     /// The operator says that a replacement is on its way.
     Wait,
+    /// The pod has been given a place in a gang of another size. It follows `Described`.
+    Reassigned,
     /// News from this replica, for the leader.
     Local(Up),
     /// Follows an [`Action::Terminate`], and each change thereafter.
@@ -62,6 +66,8 @@ pub enum Action {
     /// Send SIGKILL to everything.
     Kill,
     Exit(u8),
+    /// Leave this gang for good, and take the new place.
+    Reseat(Box<Past>),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -83,6 +89,13 @@ pub struct Member {
     replaceable: bool,
     needs_lease: bool,
     earlier_pods_ended: bool,
+    /// See [`Past::is_survivor`].
+    is_survivor: bool,
+    /// Whether it comes from a gang of another size, whose ranks may run until their leases end.
+    has_moved: bool,
+    is_reassigned: bool,
+    /// When to ask the leader to stop this gang for the next.
+    disband_at: Option<Time>,
     description: Option<Result<Peer, Failure>>,
     leader: MemberId,
     connected: bool,
@@ -114,9 +127,34 @@ impl Member {
             replaceable: orders.replaceable,
             needs_lease: orders.rendezvous.replicas > 1,
             earlier_pods_ended: !replacements.unconfirmed.contains(&replica),
-            report: Report { counters: orders.counters, paid: replacements.paid, ..Report::default() },
+            report: Report {
+                counters: orders.counters,
+                paid: replacements.paid,
+                seating: replacements.seating,
+                ..Report::default()
+            },
             ..Self::default()
         }
+    }
+
+    /// The member of a pod that has been given this place since it was made.
+    pub fn reseated(replica: u32, orders: &Orders, past: Past, now: Time) -> Self {
+        let mut member = Self::new(replica, orders);
+        let Report { paid, seating, .. } = member.report;
+        member.has_moved = past.report.is_some();
+        if let Some(Report { counters, recovered, paid: known, .. }) = past.report {
+            member.report =
+                Report { counters, recovered, paid: paid.max(known), seating, ..Report::default() };
+        }
+        member.prepared = past.prepared;
+        member.is_survivor = past.is_survivor;
+        member.lease.vacant_time = now + past.old_leases;
+        // A gang that has never run has its start timeout instead.
+        if member.prepared.is_some() || !member.is_survivor {
+            member.report.pause = Some(failure_of(member.own, Cause::Reseat, now));
+            member.give_up_at = Some(now + REPLACEMENT_PATIENCE + grace(Some(Cause::Reseat), &orders.policy));
+        }
+        member
     }
 
     pub fn report(&self) -> &Report {
@@ -136,7 +174,7 @@ impl Member {
             Phase::Saving | Phase::Saved | Phase::Halting if !self.killed => Some(self.kill_at),
             _ => Some(self.kill_at + KILL_PATIENCE),
         };
-        of_phase.into_iter().chain(self.lease.expiry).min()
+        of_phase.into_iter().chain(self.lease.expiry).chain(self.disband_at).min()
     }
 
     /// Takes in one input, and returns what to do, in order.
@@ -154,6 +192,11 @@ impl Member {
                 self.leave(self.failed(failure, true), now, policy);
             }
             Input::Wait if self.give_up_at.is_some() => self.give_up_at = Some(now + REPLACEMENT_PATIENCE),
+            Input::Reassigned => {
+                let waits = self.own.replica > 0 && self.phase == Phase::Working;
+                self.disband_at = Some(if waits { now + DISBAND_PATIENCE } else { now });
+                self.is_reassigned = true;
+            }
             Input::Local(answer @ Up::Inspected(..)) => self.tell(answer),
             Input::Local(news) if self.phase == Phase::Working => self.tell(news),
             Input::Remaining(remains) => self.remains = remains,
@@ -162,6 +205,7 @@ impl Member {
         }
         self.check_lease(now, policy);
         self.wind_down(now);
+        self.move_on(now, policy);
         self.idle(now);
         // The lease also expires under a healthy leader, when another member is silent.
         if self.own != self.leader {
@@ -181,6 +225,7 @@ impl Member {
         self.connected = true;
         self.is_new = true;
         self.has_lapsed = false;
+        self.disband_at = self.is_reassigned.then_some(now);
     }
 
     fn obey(&mut self, told: Down, now: Time, policy: PolicyFn) {
@@ -202,6 +247,8 @@ impl Member {
             Down::Prepare { restarts } => {
                 self.phase = Phase::Working;
                 self.prepared = Some(restarts);
+                self.is_survivor = true;
+                self.has_moved = false;
                 self.actions.push(Action::Prepare { restarts });
             }
             Down::Start(report) if self.phase == Phase::Working => {
@@ -250,7 +297,7 @@ impl Member {
         }
         // If the leader is alive, it will say who is really lost.
         let lost = failure_of(self.leader, Cause::Lost, now);
-        if self.will_exit() || (self.replaceable && policy().in_place) {
+        if self.will_exit() || self.is_reassigned || (self.replaceable && policy().in_place) {
             self.await_gang(lost, now);
         } else {
             self.leave(self.failed(lost, false), now, policy);
@@ -283,7 +330,10 @@ impl Member {
 
     fn leave(&mut self, report: Report, now: Time, policy: PolicyFn) {
         let cause = report.ending.as_ref().map(|ending| ending.cause);
-        let kill_at = if self.will_exit() { self.kill_at } else { now + grace(cause, &policy()) };
+        // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
+        let is_resizing = self.report.pause.as_ref().is_some_and(|pause| pause.cause == Cause::Reseat);
+        let kill_at =
+            if self.will_exit() || is_resizing { self.kill_at } else { now + grace(cause, &policy()) };
         self.report = report;
         self.stop(Phase::Saving, kill_at);
     }
@@ -352,6 +402,32 @@ impl Member {
         }
     }
 
+    /// Has the ranks stop together with the others', and takes the new place once the leader has let go.
+    fn move_on(&mut self, now: Time, policy: PolicyFn) {
+        let is_due = self.disband_at.take_if(|time| now >= *time).is_some();
+        if !self.is_reassigned || self.will_exit() {
+            return;
+        }
+        match (&self.description, self.phase) {
+            (Some(Err(failure)), _) => self.leave(self.failed(failure.clone(), true), now, policy),
+            _ if self.connected && is_due => self.tell(Up::Disband),
+            // A leader that has not answered for a whole lease will not disband its gang.
+            _ if self.connected && !self.has_lapsed => {}
+            (_, Phase::Working) => self.stop(Phase::Halting, now + GRACE_AFTER_LOSS),
+            (_, Phase::Idle) => {
+                // No start of an attempt can do without any one of its first pods.
+                let is_first = (self.report.seating, self.own.incarnation) == (0, 0);
+                self.actions.push(Action::Reseat(Box::new(Past {
+                    report: Some(self.report.clone()),
+                    prepared: self.prepared,
+                    is_survivor: self.is_survivor || is_first,
+                    old_leases: self.lease.vacant_time.saturating_sub(now),
+                })));
+            }
+            _ => {}
+        }
+    }
+
     /// What a member does when it has no process that it can stop: it offers itself to a leader, or exits.
     fn idle(&mut self, now: Time) {
         let is_idle = self.phase == Phase::Idle;
@@ -369,7 +445,7 @@ impl Member {
             self.connected = false;
         }
         if !self.will_exit() {
-            if is_idle && self.is_new {
+            if is_idle && self.is_new && !self.is_reassigned {
                 self.introduce(now);
             }
             return;
@@ -389,14 +465,12 @@ impl Member {
                 // The others may have begun a start that this member only prepared for.
                 let starts = self.prepared.map_or(0, |restarts| restarts.saturating_add(1));
                 report.counters.starts = report.counters.starts.max(starts);
-                let (is_survivor, old_leases) =
-                    (self.prepared.is_some(), self.lease.vacant_time.saturating_sub(now));
                 Up::Ready(Box::new(Arrival {
                     peer,
                     report,
-                    is_survivor,
-                    old_leases,
-                    earlier_pods_ended: is_survivor || self.earlier_pods_ended,
+                    is_survivor: self.is_survivor,
+                    old_leases: self.lease.vacant_time.saturating_sub(now),
+                    earlier_pods_ended: !self.has_moved && (self.is_survivor || self.earlier_pods_ended),
                 }))
             }
         };
@@ -415,7 +489,7 @@ fn grace(cause: Option<Cause>, policy: &Policy) -> Duration {
     let whole = Duration::from_secs(policy.grace_seconds.into());
     match cause {
         None => GRACE_AFTER_SUCCESS,
-        Some(Cause::Stopped) => whole,
+        Some(Cause::Stopped | Cause::Reseat) => whole,
         Some(Cause::Lost) => whole.min(GRACE_AFTER_LOSS),
         Some(_) => whole.min(GRACE_AFTER_FAILURE),
     }

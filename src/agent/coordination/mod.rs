@@ -13,6 +13,7 @@
 //! | `Inspect`, for a user or before a failure's stop | `Inspected` |
 //! | `Halt`, to restart in place | `Halted` |
 //! | `Pause`, to replace a pod, which gets `Dismiss`; `Halt` once all have saved | `Saved`, then `Halted` |
+//! | `Pause` too, then `Bye`, when a member has said `Disband` for a resize | `Saved`, then `Halted` |
 //! | `End` | `Saved` |
 //! | `Bye`, which ends the session | |
 
@@ -79,6 +80,8 @@ pub enum Up {
     Halted,
     /// A process outlived SIGKILL.
     Stuck,
+    /// The member has a place in a gang of another size, so this one must stop.
+    Disband,
 }
 
 /// What the leader tells the members.
@@ -133,6 +136,18 @@ pub struct Arrival {
     pub old_leases: Duration,
     /// Whether the earlier pods of its replica are known to run nothing.
     pub earlier_pods_ended: bool,
+}
+
+/// What a pod brings from its last place to its next. A spare brings the default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Past {
+    pub report: Option<Report>,
+    /// The last start that it prepared for.
+    pub prepared: Option<u32>,
+    /// Whether no gang can have run without it since ranks last did, so that it knows when all their leases end.
+    pub is_survivor: bool,
+    /// For how much longer those can last.
+    pub old_leases: Duration,
 }
 
 /// What the gang knows of one replica.

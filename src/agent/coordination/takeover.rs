@@ -1,4 +1,4 @@
-//! What a leader that replaces another learns from its members, and must wait for, before its first start.
+//! What a leader that follows another, as its replacement or after a resize, learns from its members, and must wait for, before its first start.
 
 use super::{Arrival, Time};
 use crate::protocol::{Counters, Report};

@@ -15,7 +15,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use super::Socket;
 use crate::protocol::Keys;
 
-/// Both ends must hold the job's key. The attempt id is the application protocol, so that a handshake which
+/// Both ends must hold the job's key. The gang's id is the application protocol, so that a handshake which
 /// succeeds has found the right gang.
 #[derive(Clone)]
 pub struct Tls {
@@ -24,7 +24,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn new(keys: &Keys, attempt_id: &str) -> Result<Self> {
+    pub fn new(keys: &Keys, gang_id: &str) -> Result<Self> {
         let certificate = CertificateDer::from_pem_slice(keys.certificate.as_bytes())
             .context("the job's certificate is not valid")?;
         let key = PrivateKeyDer::from_pem_slice(keys.key.as_bytes()).context("the job's key is not valid")?;
@@ -37,7 +37,7 @@ impl Tls {
         provider.cipher_suites.retain(|suite| suite.suite() == rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
         provider.kx_groups.retain(|group| group.name() == rustls::NamedGroup::X25519);
         let provider = Arc::new(provider);
-        let protocols = vec![digest(&SHA256, attempt_id.as_bytes()).as_ref().to_vec()];
+        let protocols = vec![digest(&SHA256, gang_id.as_bytes()).as_ref().to_vec()];
 
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;

@@ -65,6 +65,14 @@ impl Context {
         self.inputs.send(input).ok();
     }
 
+    /// Waits for the output to be written, before the agent exits or runs itself again.
+    pub async fn flush(&self) {
+        self.log.flush().await;
+        if let Some(archive) = &self.archive {
+            archive.flush().await;
+        }
+    }
+
     pub fn setup_failure(&self, error: &anyhow::Error) -> Failure {
         failure(Cause::Setup, self.settings.replica, format!("{error:#}"))
     }

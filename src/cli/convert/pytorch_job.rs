@@ -1,7 +1,7 @@
 //! Kubeflow's PyTorchJob.
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::hosts::Hosts;
 use super::part::Part;
@@ -40,8 +40,14 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     if let Some(restarts) = elastic.number("maxRestarts") {
         spec["failurePolicy"]["maxRestarts"] = restarts.into();
     }
-    if elastic.exists() {
-        elastic.discard("a gang has a fixed size, and torchrun needs no rendezvous options");
+    // Kubeflow takes either bound for both, and gives them to torchrun as numbers of nodes.
+    let (least, most) = (elastic.number("minReplicas"), elastic.number("maxReplicas"));
+    if least.or(most).is_some() {
+        spec["elastic"] = json!({"minReplicas": least.or(most), "maxReplicas": most.or(least)});
+    }
+    elastic.skip("metrics", "the size follows the room in the cluster");
+    for option in ["rdzvBackend", "rdzvHost", "rdzvPort", "rdzvId", "rdzvConf", "standalone"] {
+        elastic.skip(option, "muster tells torchrun where its peers are");
     }
     Ok(spec)
 }

@@ -55,6 +55,14 @@ pub fn convert(mut source: Part, name: &str, documents: &[Value]) -> Result<Valu
     // Either way, `numNodes` counts the pods that train.
     mpi.take("runLauncherAsNode");
     spec["replicas"] = trainer.number("numNodes").or(policy.number("numNodes")).unwrap_or(1).into();
+    let mut elastic = torch.part("elasticPolicy");
+    if let (Some(least), Some(most)) = (elastic.number("minNodes"), elastic.number("maxNodes")) {
+        spec["replicas"] = most.into();
+        spec["elastic"] = json!({"minReplicas": least});
+    }
+    if let Some(restarts) = elastic.number("maxRestarts") {
+        spec["failurePolicy"]["maxRestarts"] = restarts.into();
+    }
     let numbers = [&mut trainer, &mut torch, &mut mpi].map(|part| part.number("numProcPerNode"));
     spec["launcher"]["processesPerReplica"] = numbers.into_iter().flatten().next().into();
     for part in [&mut trainer, &mut torch] {

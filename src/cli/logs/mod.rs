@@ -16,7 +16,7 @@ use super::job::{Handle, View};
 use super::label::{Labels, RankOutput};
 use super::output::{self, count, printable};
 use super::target::Name;
-use crate::lifecycle::{Pod, Trainer, headline, suspicion};
+use crate::lifecycle::{Pod, Role, Trainer, headline, suspicion};
 use crate::protocol::StartMode;
 
 const MAX_LOG_REQUESTS: u16 = 50;
@@ -98,7 +98,7 @@ impl Printer {
     }
 
     fn wants(&self, pod: &Pod) -> bool {
-        self.replica.is_none_or(|replica| replica == pod.replica)
+        pod.role == Role::Replica && self.replica.is_none_or(|replica| replica == pod.replica)
     }
 
     /// How many of a pod's last lines hold this many of those to print. The API server cannot tell ranks apart.

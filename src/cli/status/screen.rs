@@ -52,6 +52,10 @@ fn overview(view: &View, now: Seconds) -> Vec<(&'static str, String)> {
         let mut gang = vec![count(plan.replicas, "replica"), count(plan.processes, "process")];
         gang.extend(status.accelerator.clone());
         facts.push(("Gang", format!("{} ({})", gang.join(", "), plan.launcher)));
+        if plan.elastic.is_given {
+            facts.push(("Sizes", ranges(&plan.elastic.sizes)));
+        }
+        facts.extend(status.spares.as_ref().map(|spares| ("Spares", format!("{spares} ready"))));
         facts.push(("Image", plan.container.image.clone()));
     }
     if let Some(mut command) = command(view) {

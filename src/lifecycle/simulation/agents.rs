@@ -6,8 +6,10 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::Sabotage;
-use super::node::{Container, Gang, Node, Rank};
-use crate::agent::coordination::{Action, Down, Event, Input, Leader, Member, Peer, Remains, Up, failure};
+use super::node::{Container, Gang, Node, Place, Rank};
+use crate::agent::coordination::{
+    Action, Down, Event, Input, Leader, Member, Past, Peer, Remains, Up, failure,
+};
 use crate::lifecycle::{Exit, Seconds};
 use crate::protocol::{Cause, Failure, MemberId, Orders, Policy, Report};
 
@@ -16,6 +18,9 @@ const REDIAL_SECONDS: Seconds = 4;
 
 pub struct Agent {
     member: Member,
+    pub place: Place,
+    /// The later place that it has read of.
+    next: Option<(u32, Orders)>,
     /// In replica 0: the leader, and the node of each member that has a session with it.
     leader: Option<(Leader, BTreeMap<MemberId, usize>)>,
     least_leader: u32,
@@ -39,6 +44,8 @@ impl Agent {
     pub fn new(replica: u32, orders: &Orders) -> Self {
         Self {
             member: Member::new(replica, orders),
+            place: Place::new(replica, orders),
+            next: None,
             leader: (replica == 0).then(|| (Leader::new(orders), BTreeMap::new())),
             least_leader: orders.replacements.member(0).incarnation,
             session: None,
@@ -46,6 +53,22 @@ impl Agent {
             restarts: 0,
             was_polled: false,
         }
+    }
+
+    pub fn reseated(replica: u32, orders: &Orders, past: Past, now: Seconds) -> Self {
+        let member = Member::reseated(replica, orders, past, Duration::from_secs(now.cast_unsigned()));
+        Self { member, ..Self::new(replica, orders) }
+    }
+
+    pub fn assign(&mut self, assignment: &(u32, Orders)) {
+        if self.next.is_none() && assignment.1.replacements.seating > self.place.seating {
+            self.next = Some(assignment.clone());
+            self.local.push_back(Input::Reassigned);
+        }
+    }
+
+    pub fn next_size(&self) -> Option<u32> {
+        self.next.as_ref().map(|(_, orders)| orders.rendezvous.replicas)
     }
 
     pub fn report(&self) -> &Report {
@@ -60,9 +83,10 @@ impl Agent {
         self.local.push_back(Input::Wait);
     }
 
-    pub fn rank_ended(&mut self, replica: u32, code: i32) {
+    pub fn rank_ended(&mut self, code: i32) {
         if code != 0 {
-            let failure = Failure { exit_code: Some(code), ..failure(Cause::Exit, replica, "boom") };
+            let failure =
+                Failure { exit_code: Some(code), ..failure(Cause::Exit, self.place.member.replica, "boom") };
             self.local.push_back(Input::Local(Up::Failed(failure)));
         }
         self.local.extend([Input::Local(Up::Finished { ranks: 0 }), Input::Remaining(Remains::Nothing)]);
@@ -121,10 +145,13 @@ impl Network<'_> {
 
     /// Keeps a member's connection, or dials as its agent would. It is `Some` if the member has news.
     fn connect(&mut self, at: usize, rng: &mut Rng) -> Option<()> {
-        let (now, id) = (self.now, self.nodes[at].pod.member());
+        let (now, Place { seating, member: id, .. }) = (self.now, self.nodes[at].place());
         let agent = self.nodes[at].agent.as_ref().filter(|_| self.is_up(at))?;
         let reaches = |to| self.carries(at, to) && self.carries(to, at);
-        let resumes = |to| self.leader(to).is_some_and(|(_, sessions)| sessions.get(&id) == Some(&at));
+        let is_of_gang = |to: usize| self.nodes[to].place().seating == seating;
+        let resumes = |to| {
+            is_of_gang(to) && self.leader(to).is_some_and(|(_, sessions)| sessions.get(&id) == Some(&at))
+        };
         if let Some(Session { leader, contact_time: Some(contact_time), ref down, .. }) = agent.session {
             let (works, hung_up) = (reaches(leader), !resumes(leader) && down.is_empty());
             let is_broken = if works { hung_up } else { now - contact_time >= REDIAL_SECONDS };
@@ -135,19 +162,21 @@ impl Network<'_> {
         }
         let is_own = |to| agent.session.as_ref().is_some_and(|session| session.leader == to);
         let admits = |to: usize| {
-            let Some((leader, _)) = self.leader(to).filter(|_| id.replica != 0 || to == at) else {
+            let Some((leader, _)) =
+                self.leader(to).filter(|_| is_of_gang(to) && (id.replica != 0 || to == at))
+            else {
                 return false;
             };
             match self.sabotage {
                 _ if is_own(to) => resumes(to),
                 _ if agent.member.is_saving() => false,
                 Some(Sabotage::IgnoresIncarnations) => true,
-                _ => self.nodes[to].pod.incarnation >= agent.least_leader && leader.admits(id),
+                _ => self.nodes[to].place().member.incarnation >= agent.least_leader && leader.admits(id),
             }
         };
         let to =
             rng.choice(Vec::from_iter((0..self.nodes.len()).filter(|to| reaches(*to) && admits(*to))))?;
-        let (is_resumed, leader) = (is_own(to), self.nodes[to].pod.member());
+        let (is_resumed, leader) = (is_own(to), self.nodes[to].place().member);
         let agent = self.nodes[at].agent.as_mut()?;
         if is_resumed {
             agent.session.as_mut()?.contact_time = Some(now);
@@ -210,7 +239,7 @@ impl Network<'_> {
 
     /// Gives the member its next input, and carries out its actions. Returns whether there was one.
     fn run_member(&mut self, at: usize, rng: &mut Rng) -> bool {
-        let (now, time) = (self.now, self.time());
+        let (now, time, sabotage) = (self.now, self.time(), self.sabotage);
         let session = self.nodes[at].agent.as_ref().and_then(|agent| agent.session.as_ref());
         let hears =
             session.is_some_and(|session| session.contact_time.is_some() && self.carries(session.leader, at));
@@ -245,6 +274,16 @@ impl Network<'_> {
                 Action::Terminate => node.terminate_rank(now, rng),
                 // A large process takes a moment to die.
                 Action::Kill => node.rank = Rank::Saving(now + 1),
+                Action::Reseat(mut past) => {
+                    if sabotage == Some(Sabotage::ForgetsItsLeaseInAResize) {
+                        past.old_leases = Duration::ZERO;
+                    }
+                    let (replica, orders) = agent.next.take().unwrap();
+                    let stop = agent.local.iter().any(|input| matches!(input, Input::Stop));
+                    *agent = Agent::reseated(replica, &orders, *past, now);
+                    agent.local.extend(stop.then_some(Input::Stop));
+                    break;
+                }
                 Action::Exit(code) => node.exit(Exit { code: code.into(), time: now, ..Exit::default() }),
             }
         }

@@ -2,52 +2,23 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::node::{Gang, Node};
+use super::specs::Spec;
 use super::{Sabotage, Verdict, promises};
 use crate::api::{Held, HeldKind, TrainingJobStatus};
 use crate::lifecycle::{Job, Pod, Seconds};
-use crate::plan::fixtures::{job, manifest};
-use crate::plan::{Controls, Plan, Site, plan};
 use crate::protocol::Orders;
-use crate::scheduling::kueue::Admission;
-
-/// A spec, and its plans without and with the label that names a queue.
-struct Spec(Controls, [Plan; 2]);
-
-static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
-    let mut specs = Vec::new();
-    for (replicas, agent, strategy) in [
-        (1, true, "InPlace"),
-        (2, true, "InPlace"),
-        (3, true, "InPlace"),
-        (2, true, "Recreate"),
-        (2, false, "Recreate"),
-    ] {
-        for (restarts, grace, lost) in [(0, 30, 30), (1, 120, 90), (3, 5, 30), (3, 120, 10)] {
-            let lost = if agent { format!("lostTimeoutSeconds: {lost}") } else { String::new() };
-            let spec = format!(
-                "replicas: {replicas}, launcher: {{agent: {agent}}}, scheduling: {{gang: Volcano}}, \
-                 failurePolicy: {{maxRestarts: {restarts}, restartStrategy: {strategy}, {lost}}}, \
-                 podTemplate: {{spec: {{terminationGracePeriodSeconds: {grace}}}}}"
-            );
-            let mut queued = job(&spec);
-            queued.metadata.labels = Some([("kueue.x-k8s.io/queue-name".into(), "q".into())].into());
-            let plans = [job(&spec), queued].map(|job| plan(&job, 1, &Site::default()).unwrap());
-            specs.push(Spec(serde_json::from_value(manifest(&spec)["spec"].clone()).unwrap(), plans));
-        }
-    }
-    specs
-});
+use crate::scheduling::kueue::{Admission, Quota};
 
 /// The job as a watch shows it at one version.
 #[derive(Clone)]
 pub struct Version {
     pub job: Rc<Job>,
-    pub plan: &'static Plan,
+    pub spec: Spec,
     time: Seconds,
 }
 
@@ -56,14 +27,20 @@ pub struct Cluster {
     pub sabotage: Option<Sabotage>,
     pub now: Seconds,
     pub job: Rc<Job>,
-    pub plan: &'static Plan,
-    pub plan_without_queue: &'static Plan,
+    pub spec: Spec,
+    /// Whether the user edits the job's sizes and spares, and the cluster is full at times.
+    pub is_elastic: bool,
+    /// Until when the scheduler finds no node.
+    pub full_until: Seconds,
+    pub resizes: u32,
     /// Every version of the job so far.
     pub versions: Vec<Version>,
     /// Every state of every pod so far, as a watch by label shows them.
     pub pod_events: Vec<Arc<Pod>>,
     pub gangs: Vec<Gang>,
     pub workload: Admission,
+    /// The Workload's counts.
+    pub counts: Option<Quota>,
     pub workload_is_readable: bool,
     /// Whether the operator can call the agents, which a NetworkPolicy may prevent.
     pub port_is_open: bool,
@@ -85,24 +62,35 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(mut rng: Rng, sabotage: Option<Sabotage>) -> Self {
-        let Spec(controls, plans) = &SPECS[rng.usize(..SPECS.len())];
+    pub fn new(mut rng: Rng, sabotage: Option<Sabotage>, is_elastic: bool) -> Self {
+        let mut spec = Spec::fixed(&mut rng);
+        if is_elastic {
+            spec.resize(&mut rng);
+        }
         let uid = format!("uid-{}", rng.u32(..));
         let mut job =
-            Job { uid, generation: 1, spec_hash: "1".into(), controls: controls.clone(), ..Job::default() };
+            Job { uid, generation: 1, spec_hash: "1".into(), controls: spec.controls(), ..Job::default() };
         job.controls.pod_ttl_seconds_after_finished = rng.bool().then_some(5);
-        let (job, plan, hostile) = (Rc::new(job), &plans[usize::from(rng.u8(..3) == 0)], rng.u8(..5) > 0);
+        spec.is_queued = rng.u8(..3) == 0;
+        let (job, hostile) = (Rc::new(job), rng.u8(..5) > 0);
         Self {
-            versions: vec![Version { job: job.clone(), plan, time: 1000 }],
-            quota: if hostile && rng.u8(..6) == 0 { rng.usize(..2) } else { usize::MAX },
-            is_partitioned: hostile && plan.is_replaceable() && rng.bool(),
+            versions: vec![Version { job: job.clone(), spec, time: 1000 }],
+            quota: if hostile && rng.u8(..6) == 0 {
+                rng.usize(..if is_elastic { 5 } else { 2 })
+            } else {
+                usize::MAX
+            },
+            is_partitioned: hostile && spec.plan(None).is_replaceable() && rng.bool(),
             port_is_open: rng.u8(..4) > 0,
             rng,
             sabotage,
             now: 1000,
             job,
-            plan,
-            plan_without_queue: &plans[0],
+            spec,
+            is_elastic,
+            full_until: 0,
+            resizes: 0,
+            counts: None,
             pod_events: Vec::new(),
             gangs: Vec::new(),
             workload: Admission::Absent,
@@ -131,8 +119,10 @@ impl Cluster {
             format!("{time}: {run}.{attempt} {:?}, {} starts: {message}\n", progress.stage, progress.starts)
         });
         let nodes = self.nodes().map(|node| {
-            let Node { rank, cut, deaf, mute, starts, pod, .. } = node;
-            format!("{rank:?} cut {cut:?} deaf {deaf:?} mute {mute:?} starts {starts:?} {pod:?}\n")
+            let Node { rank, cut, deaf, mute, starts, places, pod, .. } = node;
+            format!(
+                "{rank:?} cut {cut:?} deaf {deaf:?} mute {mute:?} starts {starts:?} in {places:?} {pod:?}\n"
+            )
         });
         statuses.chain(nodes).collect::<String>() + &format!("{}: {:?}", self.now, self.workload)
     }
@@ -142,9 +132,15 @@ impl Cluster {
         self.now += 1;
         self.finished_run = self.job.is_over().then_some(self.job.status.run);
         for gang in &mut self.gangs {
+            gang.is_full = self.now < self.full_until;
             gang.tick(self.now, self.stormy, self.stormy && self.is_partitioned, &mut self.rng);
         }
         if matches!(self.workload, Admission::Waiting(_)) && self.rng.bool() {
+            if let Some(counts) = &mut self.counts {
+                let is_partial = counts.least < counts.most && self.rng.bool();
+                counts.admitted =
+                    Some(if is_partial { self.rng.u32(counts.least..counts.most) } else { counts.most });
+            }
             self.set_workload(Admission::Admitted);
         }
         self.publish_pods();
@@ -159,7 +155,7 @@ impl Cluster {
 
     pub fn edit_job(&mut self, edit: impl FnOnce(&mut Job)) {
         edit(Rc::make_mut(&mut self.job));
-        self.versions.push(Version { job: self.job.clone(), plan: self.plan, time: self.now });
+        self.versions.push(Version { job: self.job.clone(), spec: self.spec, time: self.now });
         self.changes += 1;
     }
 
@@ -171,6 +167,9 @@ impl Cluster {
     }
 
     pub fn set_workload(&mut self, admission: Admission) {
+        if let (Some(counts), Admission::Waiting(_)) = (&mut self.counts, &admission) {
+            counts.admitted = None;
+        }
         self.workload = admission;
         self.changes += 1;
     }
@@ -178,6 +177,7 @@ impl Cluster {
     /// The faults stop, and the user mends what the operator cannot.
     pub fn calm_down(&mut self) {
         self.stormy = false;
+        self.full_until = self.full_until.min(self.now + 100);
         self.workload_is_readable = true;
         if self.quota > 0 {
             self.quota = usize::MAX;
@@ -200,12 +200,12 @@ impl Cluster {
         let id = (pod.job_uid.clone(), pod.run, pod.attempt);
         let existing = self.nodes().filter(|node| !node.pod.gone).count();
         let at = self.gangs.iter().position(|gang| gang.id == id).unwrap_or_else(|| {
-            self.gangs.push(Gang::new(id, self.plan, self.sabotage));
+            self.gangs.push(Gang::new(id, self.spec.plan(None), self.sabotage));
             self.gangs.len() - 1
         });
         let uid = format!("pod-{:03}", self.nodes().count()).into();
         let nodes = &mut self.gangs[at].nodes;
-        if nodes.iter().any(|node| node.pod.member() == pod.member() && !node.pod.gone) {
+        if nodes.iter().any(|node| node.pod.name == pod.name && !node.pod.gone) {
             return Ok(true);
         } else if existing >= self.quota {
             return Ok(false);
@@ -218,7 +218,7 @@ impl Cluster {
     pub fn release(&mut self, held: &[Held]) -> Verdict {
         if held.iter().any(|held| held.kind == HeldKind::Workload) {
             promises::before_freeing_quota(self)?;
-            self.workload = Admission::Absent;
+            (self.workload, self.counts) = (Admission::Absent, None);
         }
         self.changes += 1;
         promises::before_releasing(self)

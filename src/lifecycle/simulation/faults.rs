@@ -7,9 +7,12 @@ use crate::scheduling::kueue::Admission;
 
 /// Something that is not the job's fault.
 pub fn strike(cluster: &mut Cluster) {
+    if cluster.is_elastic {
+        resize(cluster);
+    }
     if !cluster.hostile {
         // An upgrade that spells the spec's hash otherwise.
-        if cluster.rng.u8(..30) == 0 && cluster.job.status.phase.is_some() {
+        if cluster.rng.u8(..30) == 0 && cluster.job.status.phase.is_some() && !cluster.is_elastic {
             cluster.edit_job(|job| job.spec_hash.push('+'));
         }
         return;
@@ -22,7 +25,7 @@ pub fn strike(cluster: &mut Cluster) {
         }
         40..46 => cluster.workload_is_readable ^= true,
         46..50 => {
-            cluster.plan = cluster.plan_without_queue;
+            cluster.spec.is_queued = false;
             cluster.edit_job(|_| {});
         }
         // A backup is restored: the job has a new UID, and its pods have no owner.
@@ -34,6 +37,18 @@ pub fn strike(cluster: &mut Cluster) {
         _ => {}
     }
     cluster.publish_pods();
+}
+
+/// The user asks for other sizes, or the cluster fills up.
+fn resize(cluster: &mut Cluster) {
+    match cluster.rng.u8(..16) {
+        0..3 => {
+            cluster.spec.resize(&mut cluster.rng);
+            cluster.edit_job(|job| job.generation += 1);
+        }
+        3..6 => cluster.full_until = cluster.now + [0, 10, 60, 300][cluster.rng.usize(..4)],
+        _ => {}
+    }
 }
 
 /// A break that is just long enough for an agent to dial again.
@@ -48,7 +63,8 @@ fn blip(cluster: &mut Cluster) {
 }
 
 fn strike_pod(cluster: &mut Cluster) {
-    let (now, can_fence) = (cluster.now, cluster.plan.agent && cluster.plan.replicas > 1);
+    let (now, plan) = (cluster.now, cluster.spec.plan(None));
+    let can_fence = plan.agent && (plan.replicas > 1 || cluster.is_elastic);
     let (fault, cut_end) =
         (cluster.rng.u8(..12), [now + 20, now + 55, now + 100, now + 400, NEVER][cluster.rng.usize(..5)]);
     // A gang of which every node is cut off from the control plane alone is past what muster can fence.
@@ -61,6 +77,8 @@ fn strike_pod(cluster: &mut Cluster) {
     else {
         return;
     };
+    // A gang of one has no lease.
+    let can_fence = can_fence && !node.may_run_alone();
     // Whoever force-deletes a pod vouches that its kubelet has heard, or that its node is dead.
     let is_healthy = node.is_sound() && !node.pod.job_uid.is_empty();
     match fault {

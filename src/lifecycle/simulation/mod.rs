@@ -10,6 +10,7 @@ mod faults;
 mod node;
 mod operator;
 mod promises;
+mod specs;
 
 use std::collections::BTreeSet;
 
@@ -43,6 +44,7 @@ enum Sabotage {
     TakesAnyNewHashForAnEdit,
     CountsOnlyStartsThatItSaw,
     ObeysOnlyTheLabelsQueue,
+    ForgetsItsLeaseInAResize,
 }
 
 fn simulate(cluster: &mut Cluster) -> Verdict {
@@ -93,20 +95,36 @@ fn simulate(cluster: &mut Cluster) -> Verdict {
 /// These reach races that the first thousand do not, for as long as the model draws its numbers as it does now.
 const RARE_SEEDS: [u64; 9] = [6408, 10795, 15377, 17053, 20715, 39321, 50744, 73516, 77841];
 
-#[test]
-fn every_promise_holds_under_any_faults() {
+/// Runs the seeds, and gives the phases, reasons, remedies and states that they reached.
+fn explore(rare_seeds: &[u64], is_elastic: bool) -> BTreeSet<String> {
     let seeds = std::env::var("MUSTER_SEEDS").map_or(1000, |seeds| seeds.parse().unwrap());
     let mut reached = BTreeSet::new();
-    for seed in (0..seeds).chain(RARE_SEEDS) {
-        let mut cluster = Cluster::new(Rng::with_seed(seed), None);
+    for seed in (0..seeds).chain(rare_seeds.iter().copied()) {
+        let mut cluster = Cluster::new(Rng::with_seed(seed), None, is_elastic);
         if let Err(broken) = simulate(&mut cluster) {
             panic!("seed {seed}: {broken}\n{}", cluster.story());
         }
         let status = &cluster.job.status;
         reached.extend(status.phase.map(|phase| format!("{phase:?}")));
         reached.extend(status.failures.iter().map(|failure| failure.reason.clone()));
+        reached.extend(status.failures.iter().filter_map(|failure| failure.remedy.clone()));
         reached.extend(cluster.reached.iter().map(|state| state.to_string()));
     }
+    reached
+}
+
+#[test]
+fn every_promise_holds_through_resizes_and_spares() {
+    let reached = explore(&[], true);
+    let states = [promises::SPARE, promises::SPARE_LEADS, promises::MOVED, promises::GREW, promises::HALVED];
+    for wanted in states.into_iter().chain(["Spare", "Shrink", "Succeeded"]) {
+        assert!(reached.contains(wanted), "no seed reached: {wanted}");
+    }
+}
+
+#[test]
+fn every_promise_holds_under_any_faults() {
+    let reached = explore(&RARE_SEEDS, false);
     // A model that never reached these would prove nothing about them.
     let phases = ["Succeeded", "Failed", "Suspended", "Starting"];
     let reasons = ["Error", "OutOfMemory", "Deleted", "Preempted", "Refused", "NodeLost", "QueueEvicted"];
@@ -141,9 +159,11 @@ fn it_catches_each_rule_that_is_broken() {
         (Sabotage::TakesAnyNewHashForAnEdit, "nobody asked for"),
         (Sabotage::CountsOnlyStartsThatItSaw, "MUSTER_RESTARTS"),
         (Sabotage::ObeysOnlyTheLabelsQueue, "eviction was ignored"),
+        (Sabotage::ForgetsItsLeaseInAResize, "two halves"),
     ] {
+        let is_elastic = sabotage == Sabotage::ForgetsItsLeaseInAResize;
         let breaks = |seed| {
-            simulate(&mut Cluster::new(Rng::with_seed(seed), Some(sabotage)))
+            simulate(&mut Cluster::new(Rng::with_seed(seed), Some(sabotage), is_elastic))
                 .is_err_and(|broken| broken.contains(promise))
         };
         let caught = (0..3000).position(breaks);

@@ -7,9 +7,10 @@ use fastrand::Rng;
 
 use super::Sabotage;
 use super::agents::{self, Agent};
+use crate::agent::coordination::Past;
 use crate::lifecycle::{Exit, NEVER, Note, Pod, Seconds, Trainer};
 use crate::plan::Plan;
-use crate::protocol::{Orders, Policy};
+use crate::protocol::{MemberId, Orders, Policy};
 
 /// The longest that a kubelet takes to act or to report.
 const KUBELET_LAG: Seconds = 3;
@@ -21,7 +22,8 @@ const EVICTION_SECONDS: Seconds = 350;
 pub struct Gang {
     /// The job's UID, the run and the attempt.
     pub id: (Box<str>, u32, u32),
-    pub replicas: u32,
+    /// Whether its pods that have no node get none.
+    pub is_full: bool,
     pub policy: Policy,
     pub has_agent: bool,
     pub sabotage: Option<Sabotage>,
@@ -45,14 +47,29 @@ pub struct Node {
     pub rank: Rank,
     /// The `MUSTER_RESTARTS` of each start of its rank.
     pub starts: Vec<u32>,
+    /// Where each of those starts was.
+    pub places: Vec<Place>,
+    /// A spare has none until it has a place.
     pub agent: Option<Agent>,
     orders: Orders,
+    /// The replica and the orders in its annotation.
+    pub assignment: Option<(u32, Orders)>,
+    /// The replica that it was made as.
+    first_replica: u32,
     /// When the node cannot reach the API server, when it cannot hear its peers, and when they cannot hear it.
     pub cut: Range<Seconds>,
     pub deaf: Range<Seconds>,
     pub mute: Range<Seconds>,
     kill_time: Option<Seconds>,
     sync_time: Seconds,
+}
+
+/// An agent's place, which its pod's metadata may be ahead of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    pub seating: u32,
+    pub size: u32,
+    pub member: MemberId,
 }
 
 #[derive(PartialEq)]
@@ -70,11 +87,32 @@ pub enum Rank {
     Saving(Seconds),
 }
 
+impl Place {
+    pub fn new(replica: u32, orders: &Orders) -> Self {
+        let Orders { replacements, rendezvous, .. } = orders;
+        Self {
+            seating: replacements.seating,
+            size: rendezvous.replicas,
+            member: replacements.member(replica),
+        }
+    }
+}
+
 impl Gang {
     pub fn new(id: (Box<str>, u32, u32), plan: &Plan, sabotage: Option<Sabotage>) -> Self {
         let (nodes, crashes, succeeded, has_victim) = Default::default();
-        let (replicas, policy) = (plan.replicas, plan.policy.clone());
-        Self { id, replicas, policy, has_agent: plan.agent, sabotage, nodes, succeeded, crashes, has_victim }
+        let policy = plan.policy.clone();
+        Self {
+            id,
+            is_full: false,
+            policy,
+            has_agent: plan.agent,
+            sabotage,
+            nodes,
+            succeeded,
+            crashes,
+            has_victim,
+        }
     }
 
     pub fn has_live_ranks(&self) -> bool {
@@ -88,7 +126,9 @@ impl Gang {
                 node.run_node_controller(now);
             } else if now >= node.sync_time {
                 node.sync_time = now + if stormy { rng.i64(1..=KUBELET_LAG) } else { 1 };
-                node.run_kubelet(self.has_agent, now, rng);
+                if node.pod.node.is_some() || node.pod.deletion_time.is_some() || !self.is_full {
+                    node.run_kubelet(self.has_agent, now, rng);
+                }
             }
         }
         if self.nodes.iter().any(|node| node.container == Container::Running) {
@@ -107,7 +147,7 @@ impl Gang {
         };
         let working: Vec<_> = (0..self.nodes.len()).filter(|at| at_work(&self.nodes[*at])).collect();
         let Some((&one, start)) = rng.choice(&working).zip(start) else { return };
-        if working.len() < self.replicas as usize {
+        if self.nodes[one].places.last().is_some_and(|place| working.len() < place.size as usize) {
             // After a short cut nothing could tell a victim from a culprit.
             let lost_peer = self.nodes.iter().any(|node| {
                 node.mute.contains(&now) && node.mute.end > now + 200 && node.starts.last() == Some(&start)
@@ -138,9 +178,13 @@ impl Gang {
 
 impl Node {
     pub fn new(pod: Pod, orders: Orders) -> Self {
-        let (shown, starts, agent, cut, deaf, mute, kill_time, sync_time) = Default::default();
+        let (shown, starts, places, agent, assignment, cut, deaf, mute, kill_time, sync_time) =
+            Default::default();
         let (container, rank) = (Container::Unstarted, Rank::Absent);
         Self {
+            first_replica: pod.replica,
+            places,
+            assignment,
             pod,
             shown,
             has_label: true,
@@ -196,6 +240,18 @@ impl Node {
     pub fn start_rank(&mut self, restarts: u32) {
         self.rank = Rank::Training;
         self.starts.push(restarts);
+        self.places.push(self.place());
+    }
+
+    pub fn place(&self) -> Place {
+        self.agent.as_ref().map_or(Place::new(self.first_replica, &self.orders), |agent| agent.place)
+    }
+
+    /// Whether it is, or has been told to be, a gang of one.
+    pub fn may_run_alone(&self) -> bool {
+        let given = self.assignment.iter().map(|(_, orders)| orders.rendezvous.replicas);
+        let coming = self.agent.iter().filter_map(Agent::next_size);
+        given.chain(coming).chain([self.place().size]).any(|size| size == 1)
     }
 
     /// SIGTERM. Some ranks exit at once, and some use all the time that they have.
@@ -208,7 +264,7 @@ impl Node {
     pub fn end_rank(&mut self, code: i32, now: Seconds) {
         self.rank = Rank::Absent;
         match &mut self.agent {
-            Some(agent) => agent.rank_ended(self.pod.replica, code),
+            Some(agent) => agent.rank_ended(code),
             None => self.exit(Exit { code, time: now, ..Exit::default() }),
         }
     }
@@ -246,10 +302,17 @@ impl Node {
                 self.kill_time = Some(now + if pod.gone { 2 } else { pod.grace_seconds.into() });
                 match &mut self.agent {
                     Some(agent) => agent.stop(),
+                    None if has_agent => self.exit(Exit { code: 143, time: now, ..Exit::default() }),
                     None => self.terminate_rank(now, rng),
                 }
             }
-            Container::Running => {}
+            Container::Running => match (&mut self.agent, &self.assignment) {
+                (Some(agent), Some(assignment)) => agent.assign(assignment),
+                (None, Some((replica, orders))) => {
+                    self.agent = Some(Agent::reseated(*replica, orders, Past::default(), now))
+                }
+                (_, None) => {}
+            },
             _ if pod.gone => {}
             _ if pod.deletion_time.is_some() => (pod.gone, pod.finished) = (true, true),
             Container::Unstarted if pod.node.is_none() => {
@@ -260,7 +323,7 @@ impl Node {
             Container::Unstarted => {
                 self.container = Container::Running;
                 if has_agent {
-                    self.agent = Some(Agent::new(pod.replica, &self.orders));
+                    self.agent = pod.spare.is_none().then(|| Agent::new(self.first_replica, &self.orders));
                 } else {
                     self.start_rank(self.orders.counters.starts);
                 }
@@ -273,7 +336,9 @@ impl Node {
         let pod = &mut self.pod;
         pod.unreachable_time = None;
         match &self.container {
-            Container::Running if self.starts.is_empty() => pod.trainer = Trainer::Meeting,
+            Container::Running if self.starts.is_empty() && pod.spare.is_none() => {
+                pod.trainer = Trainer::Meeting
+            }
             Container::Running => pod.trainer = Trainer::Running,
             Container::Exited(exit) if !pod.finished => {
                 pod.trainer = Trainer::Ended(Box::new(exit.clone()));

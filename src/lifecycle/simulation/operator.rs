@@ -9,11 +9,12 @@ use super::node::Container;
 use super::{Sabotage, Verdict, promises};
 use crate::api::TrainingJobStatus;
 use crate::lifecycle::{
-    Action, Decision, Job, Observed, Pod, Refusal, Seconds, Step, agents_counters, decide, replacements,
+    Action, Decision, Job, NO_REPLICA, Observed, Pod, Refusal, Role, Seconds, SpareRefusal, Step,
+    agents_counters, decide, replacements,
 };
 use crate::protocol::Orders;
 use crate::render::{Attempt, orders};
-use crate::scheduling::kueue::{self, Admission, WorkloadState};
+use crate::scheduling::kueue::{self, Admission, Quota, WorkloadState};
 
 enum Write {
     /// Goes through only if the job is still at this version, as do the writes behind it.
@@ -21,6 +22,9 @@ enum Write {
     /// Not a request: the cache lets go of these deleted pods.
     Forget(Vec<Box<str>>),
     Create(Box<(Pod, Orders)>),
+    CreateSpare(Box<(Pod, Orders)>),
+    Assign(Box<(Arc<Pod>, Orders)>),
+    CreateWorkload(Quota),
     Other(Action),
 }
 
@@ -40,6 +44,12 @@ pub struct Operator {
 impl Operator {
     pub fn is_busy(&self) -> bool {
         !self.writes.is_empty()
+    }
+
+    fn has_feedback(&self) -> bool {
+        self.feedback.refusal.is_some()
+            || self.feedback.spare_refusal.is_some()
+            || !self.feedback.released.is_empty()
     }
 
     pub fn decide(&mut self, cluster: &mut Cluster) {
@@ -77,6 +87,7 @@ impl Operator {
             }
             if let Some(old) = self.pods.get(&pod.uid) {
                 pod.report = pod.report.or(old.report.clone());
+                pod.answers = old.answers;
                 if cluster.sabotage != Some(Sabotage::ForgetsABegunGracePeriod) {
                     pod.deletion_time = pod.deletion_time.max(old.deletion_time);
                 }
@@ -91,6 +102,13 @@ impl Operator {
         let (now, is_open) = (cluster.now, cluster.port_is_open);
         let is_replacing = cluster.job.status.progress.replacing_time.is_some();
         let mut is_new = false;
+        for node in cluster.nodes() {
+            let answers = is_open && node.container == Container::Running && !node.cut.contains(&now);
+            if let Some(pod) = self.pods.get_mut(&node.pod.uid).filter(|pod| pod.answers != answers) {
+                Arc::make_mut(pod).answers = answers;
+                is_new |= cluster.job.status.progress.seated_time.is_some();
+            }
+        }
         for gang in cluster.gangs.iter_mut().filter(|_| is_open) {
             let mut asks_members = true;
             gang.nodes
@@ -126,7 +144,8 @@ impl Operator {
         if cluster.rng.bool() {
             self.call_agents(cluster);
         }
-        let Version { job: stored, plan, .. } = cluster.versions[self.job_version].clone();
+        let Version { job: stored, spec, .. } = cluster.versions[self.job_version].clone();
+        let plan = spec.plan(stored.size());
         let (mut job, mut pods) = (stored.clone(), Vec::from_iter(self.pods.values().cloned()));
         if let Some(sabotage) = cluster.sabotage {
             distort(sabotage, Rc::make_mut(&mut job), &mut pods);
@@ -139,7 +158,8 @@ impl Operator {
             true => cluster.workload.clone(),
             false => Admission::Unknown("forbidden".into()),
         });
-        let observed = Observed { pods, live, admission, ..self.feedback.clone() };
+        let quota = cluster.counts.filter(|_| admission.is_some() && cluster.workload_is_readable);
+        let observed = Observed { pods, live, admission, quota, ..self.feedback.clone() };
         let Decision::Proceed(step) = decide(&job, Ok(plan), &observed, cluster.now) else { return false };
 
         let gone = observed.pods.iter().filter(|pod| pod.gone && !step.needs_deleted_pods());
@@ -148,30 +168,53 @@ impl Operator {
         self.wake = wake;
         let changed = (status != stored.status).then(|| Box::new(status.clone()));
         self.writes.extend([Write::Status(self.job_version, changed), forget]);
+        let attempt = Attempt {
+            counters: agents_counters(&status),
+            replacements: replacements(&status),
+            ..Attempt::first()
+        };
+        let seating = attempt.replacements.seating;
+        let pod = Pod {
+            job_uid: job.uid.as_str().into(),
+            run: status.run,
+            attempt: status.attempt,
+            creation_time: cluster.now,
+            template_hash: plan.is_replaceable().then(Box::default),
+            grace_seconds: plan.policy.grace_seconds,
+            policy: plan.agent.then(|| Box::new(plan.policy.clone())),
+            agent_image: plan.agent_image().map(Into::into),
+            ..Pod::default()
+        };
+        let create = |replica| {
+            let incarnation = attempt.replacements.member(replica).incarnation;
+            let name = format!("job-{replica}-{seating}x{incarnation}").into();
+            Write::Create(Box::new((
+                Pod { name, seating, replica, incarnation, ..pod.clone() },
+                orders(plan, &attempt),
+            )))
+        };
+        let create_spare = |number| {
+            let (name, spare) = (format!("job-spare{number}-0").into(), Some(number));
+            let pod = Pod { name, spare, role: Role::Spare, replica: NO_REPLICA, ..pod.clone() };
+            Write::CreateSpare(Box::new((pod, orders(plan, &attempt))))
+        };
         for action in actions {
-            let (Action::Create(replicas) | Action::Replace(replicas)) = action else {
-                self.writes.push_back(Write::Other(action));
-                continue;
-            };
-            let attempt = Attempt {
-                counters: agents_counters(&status),
-                replacements: replacements(&status),
-                ..Attempt::first()
-            };
-            let pod = |replica| Pod {
-                job_uid: job.uid.as_str().into(),
-                run: status.run,
-                attempt: status.attempt,
-                replica,
-                incarnation: attempt.replacements.member(replica).incarnation,
-                template_hash: plan.is_replaceable().then(Box::default),
-                grace_seconds: plan.policy.grace_seconds,
-                policy: plan.agent.then(|| Box::new(plan.policy.clone())),
-                agent_image: plan.agent_image().map(Into::into),
-                ..Pod::default()
-            };
-            let create = |replica| Write::Create(Box::new((pod(replica), orders(plan, &attempt))));
-            self.writes.extend(replicas.into_iter().map(create));
+            match action {
+                Action::Create(replicas) | Action::Replace(replicas) => {
+                    self.writes.extend(replicas.into_iter().map(create))
+                }
+                Action::CreateSpares(numbers) => self.writes.extend(numbers.into_iter().map(create_spare)),
+                Action::Assign { pods, .. } => {
+                    self.writes.extend(
+                        pods.into_iter().map(|pod| Write::Assign(Box::new((pod, orders(plan, &attempt))))),
+                    );
+                }
+                Action::CreateWorkload => {
+                    let (least, most) = (plan.elastic.least(), plan.elastic.pods());
+                    self.writes.push_back(Write::CreateWorkload(Quota { least, most, admitted: None }));
+                }
+                other => self.writes.push_back(Write::Other(other)),
+            }
         }
         true
     }
@@ -195,12 +238,31 @@ impl Operator {
                     self.writes.clear();
                 }
             }
+            Some(Write::CreateSpare(wanted)) => {
+                if !cluster.create_pod(wanted.0, wanted.1)? {
+                    self.feedback.spare_refusal = Some(SpareRefusal::Refused("exceeded quota".into()));
+                }
+            }
+            Some(Write::Assign(wanted)) => {
+                let (pod, orders) = *wanted;
+                cluster.edit_pod(&pod.uid, |node| {
+                    let Pod { replica, incarnation, .. } = *pod;
+                    let seating = orders.replacements.seating;
+                    node.pod = Pod { role: Role::Replica, seating, replica, incarnation, ..node.pod.clone() };
+                    node.assignment = Some((replica, orders));
+                });
+            }
+            Some(Write::CreateWorkload(_)) if cluster.workload != Admission::Absent => {}
+            Some(Write::CreateWorkload(counts)) => {
+                cluster.counts = Some(counts);
+                cluster.set_workload(Admission::Waiting(String::new()));
+            }
             Some(Write::Other(action)) => self.perform(action, cluster)?,
         }
         if fault == 10 {
             cluster.may_train_again = true;
             *self = Self { job_version: cluster.versions.len() - 1, ..Self::default() };
-        } else if !self.is_busy() && (self.feedback.refusal.is_some() || !self.feedback.released.is_empty()) {
+        } else if !self.is_busy() && self.has_feedback() {
             self.decide(cluster);
         }
         Ok(())
@@ -219,8 +281,6 @@ impl Operator {
                 cluster.release(&held)?;
                 self.feedback.released = held;
             }
-            Action::CreateWorkload if cluster.workload != Admission::Absent => {}
-            Action::CreateWorkload => cluster.set_workload(Admission::Waiting(String::new())),
             Action::UpdateWorkload(WorkloadState::Vacated)
                 if matches!(cluster.workload, Admission::Evicted(_)) =>
             {
@@ -231,6 +291,9 @@ impl Operator {
             Action::PatchPolicy(_)
             | Action::Create(_)
             | Action::Replace(_)
+            | Action::CreateSpares(_)
+            | Action::Assign { .. }
+            | Action::CreateWorkload
             | Action::Unlabel(_)
             | Action::JoinDefaultQueue
             | Action::DeleteJob => {

@@ -4,7 +4,7 @@ use super::Verdict;
 use super::cluster::Cluster;
 use super::node::{Container, Gang, Node, Rank};
 use crate::api::{FailureRecord, Phase, Stage, TrainingJobStatus};
-use crate::lifecycle::{new_failures, replacement};
+use crate::lifecycle::{new_failures, replacement, seating};
 use crate::scheduling::kueue::Admission;
 
 pub const VICTIM: &str = "a rank failed because a peer was cut off";
@@ -14,6 +14,12 @@ pub const UNREADABLE: &str = "the job said that its Workload cannot be read";
 pub const REPLACED: &str = "a replacement ran beside a survivor";
 pub const NEW_LEADER: &str = "a survivor ran under a new leader";
 pub const FENCED: &str = "a replacement ran while the agent before it was alive";
+
+pub const SPARE: &str = "a spare ran in a lost pod's place";
+pub const SPARE_LEADS: &str = "a spare led the survivors";
+pub const MOVED: &str = "a pod ran as another replica than before";
+pub const GREW: &str = "a pod ran in a larger gang than before";
+pub const HALVED: &str = "a smaller gang ran while an agent that it had left out was alive";
 
 fn ensure(holds: bool, broken: &str) -> Verdict {
     if holds { Ok(()) } else { Err(broken.into()) }
@@ -32,7 +38,7 @@ fn has_known_live_ranks(cluster: &Cluster) -> bool {
     let is_second = |gang: &Gang, at: usize| {
         gang.nodes[..at]
             .iter()
-            .any(|first| first.pod.member() == gang.nodes[at].pod.member() && first.pod.exited_zero())
+            .any(|first| first.pod.name == gang.nodes[at].pod.name && first.pod.exited_zero())
     };
     let is_live = |gang: &Gang| {
         (0..gang.nodes.len()).any(|at| gang.nodes[at].rank != Rank::Absent && !is_second(gang, at))
@@ -45,8 +51,31 @@ pub fn each_second(cluster: &mut Cluster) -> Verdict {
     let Some(gang) = live.next() else { return Ok(()) };
     ensure(live.next().is_none(), "two gangs ran at once")?;
     // Only agents with peers can refuse a pod that is made twice, as one is if it vanishes before any operator saw it.
-    if gang.has_agent && gang.replicas > 1 {
+    if gang.has_agent && gang.nodes.iter().any(|node| node.place().size > 1) {
         one_start_at_a_time(gang)?;
+    }
+    let admitted = cluster.counts.and_then(|counts| counts.admitted).unwrap_or(u32::MAX);
+    for node in gang.nodes.iter().filter(|node| node.rank != Rank::Absent) {
+        let place = node.place();
+        ensure(place.size <= admitted || !cluster.spec.is_queued, "more pods were seated than admitted")?;
+        let is_left_out = |other: &Node| {
+            let before = other.place();
+            other.container == Container::Running
+                && !other.starts.is_empty()
+                && before.seating < place.seating
+                && before.size > place.size
+                && other.assignment.is_none()
+        };
+        let as_spare = node.pod.spare.is_some() && place.member.incarnation > 0;
+        for (state, holds) in [
+            (SPARE, as_spare),
+            (SPARE_LEADS, as_spare && place.member.replica == 0),
+            (MOVED, node.places.iter().any(|before| before.member.replica != place.member.replica)),
+            (GREW, node.places.iter().any(|before| before.size < place.size)),
+            (HALVED, gang.nodes.iter().any(is_left_out)),
+        ] {
+            cluster.reached.extend(holds.then_some(state));
+        }
     }
     let replacements = gang.nodes.iter().filter(|node| node.pod.incarnation > 0 && node.rank != Rank::Absent);
     for Node { pod, .. } in replacements {
@@ -85,13 +114,19 @@ pub fn each_second(cluster: &mut Cluster) -> Verdict {
 fn one_start_at_a_time(gang: &Gang) -> Verdict {
     let live = Vec::from_iter(gang.nodes.iter().filter(|node| node.rank != Rank::Absent));
     for (at, node) in live.iter().enumerate() {
+        let place = node.place();
+        ensure(
+            live.iter().all(|other| other.place().seating == place.seating),
+            "two halves of a gang ran at once",
+        )?;
         let is_peer = |other: &&Node| {
-            other.starts.last() == node.starts.last() && other.pod.replica != node.pod.replica
+            other.starts.last() == node.starts.last() && other.place().member.replica != place.member.replica
         };
         ensure(live[..at].iter().all(is_peer), "the ranks of two starts ran at once")?;
-        let same_replica = gang.nodes.iter().filter(|other| other.pod.replica == node.pod.replica);
-        let as_late =
-            same_replica.flat_map(|other| &other.starts).filter(|start| Some(*start) >= node.starts.last());
+        let all_starts = gang.nodes.iter().flat_map(|other| other.starts.iter().zip(&other.places));
+        let as_late = all_starts.filter(|(start, other)| {
+            other.member.replica == place.member.replica && Some(*start) >= node.starts.last()
+        });
         ensure(as_late.count() == 1, "MUSTER_RESTARTS did not rise within an attempt")?;
     }
     Ok(())
@@ -106,6 +141,13 @@ pub fn before_saving(cluster: &mut Cluster, new: &TrainingJobStatus) -> Verdict 
         cluster.reached.extend(holds.then_some(state));
     }
     let old = &cluster.job.status;
+    // A pod that was made for a fixed size of one has no keys with which to meet others.
+    let is_remade = new.attempt > old.attempt && new.message.contains("new pods, to resize");
+    let as_spares =
+        |status: &TrainingJobStatus| status.progress.seats.iter().filter_map(|seat| seat.spare).max();
+    cluster.resizes += u32::from(
+        is_remade || seating::number(new) > seating::number(old) || as_spares(new) > as_spares(old),
+    );
     ensure(cluster.hostile || new.run == 1, "a run began that nobody asked for")?;
     let is_eviction = |failure: &FailureRecord| failure.reason == "QueueEvicted";
     let had_quota = matches!(cluster.workload, Admission::Admitted | Admission::Evicted(_));
@@ -118,7 +160,10 @@ pub fn before_saving(cluster: &mut Cluster, new: &TrainingJobStatus) -> Verdict 
         let is_lost = |failure: &FailureRecord| {
             failure.reason == "NodeLost" && failure.node.as_deref() == node.pod.node.as_deref()
         };
-        ensure(!new_failures(old, new).any(is_lost), "a healthy pod was taken for lost")?;
+        ensure(
+            !new_failures(old, new).any(is_lost),
+            &format!("a healthy pod was taken for lost: {}", new.message),
+        )?;
     }
     if old.run != new.run {
         return Ok(());
@@ -131,7 +176,10 @@ pub fn before_saving(cluster: &mut Cluster, new: &TrainingJobStatus) -> Verdict 
     ensure(!is_success || any_gang(new.attempt, |gang| gang.succeeded), "Succeeded without the verdict")?;
     let has_cause = cluster.hostile || any_gang(old.attempt, |gang| !gang.crashes.is_empty());
     let goes_on = new.attempt == old.attempt && replacement::count(new) <= replacement::count(old);
-    ensure(goes_on || has_cause, "pods were replaced without a cause")
+    ensure(
+        goes_on || has_cause || is_remade || (is_success && cluster.resizes > 0),
+        "pods were replaced without a cause",
+    )
 }
 
 /// Never more is charged than the job's own failures, and exactly those when no evidence was destroyed.
@@ -147,7 +195,8 @@ pub fn budget(cluster: &Cluster) -> Verdict {
         .sum();
     let (max, failed) = (cluster.job.controls.budget().max_restarts, status.phase == Some(Phase::Failed));
     let charged = status.restarts + u32::from(failed);
-    let exact = cluster.hostile || !cluster.job.is_over() || charged == crashes;
+    // A crash is free if a resize or a spare stops the ranks before the agents have restarted them.
+    let exact = cluster.hostile || !cluster.job.is_over() || charged + cluster.resizes >= crashes;
     let holds = charged <= crashes && status.restarts <= max && exact && (!failed || status.restarts == max);
     ensure(
         holds,

@@ -6,10 +6,10 @@ use futures::{StreamExt, TryStreamExt};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::create::{create, replace};
-use super::{CONCURRENT_PODS, Context, workload};
+use super::create::{Kind, create};
+use super::{CONCURRENT_PODS, Context, join, workload};
 use crate::api::{Held, HeldKind, Phase};
-use crate::lifecycle::{Action, DefaultQueue, Observed, Pod};
+use crate::lifecycle::{Action, DefaultQueue, Observed, Pod, Refusal, SpareRefusal};
 use crate::operator::api::Result;
 use crate::plan::Plan;
 use crate::render::{ATTEMPT_ID_LABEL, POLICY_ANNOTATION};
@@ -74,10 +74,21 @@ pub async fn perform(
                 has_results = true;
             }
             (Action::Replace(replicas), Some(plan)) => {
-                match replace(context, plan, workload, &replicas).await {
-                    Ok(was_made) => results.is_outdated = !was_made,
-                    Err(refusal) => results.refusal = Some(refusal),
-                }
+                note_joining(join::create(context, plan, workload, Kind::Replica, &replicas).await, results);
+                has_results = true;
+            }
+            (Action::Assign { pods, leader }, Some(plan)) => {
+                note_joining(join::assign(context, plan, workload, pods, leader).await, results);
+                has_results = true;
+            }
+            (Action::CreateSpares(numbers), Some(plan)) => {
+                results.spare_refusal =
+                    match join::create(context, plan, workload, Kind::Spare, &numbers).await {
+                        Ok(were_made) => (!were_made).then_some(SpareRefusal::Outdated),
+                        Err(Refusal::Invalid(why) | Refusal::Denied(why) | Refusal::Failed(why)) => {
+                            Some(SpareRefusal::Refused(why))
+                        }
+                    };
                 has_results = true;
             }
             (Action::DeleteJob, _) => {
@@ -87,12 +98,24 @@ pub async fn perform(
                 return Ok(false);
             }
             (
-                Action::PatchPolicy(_) | Action::CreateWorkload | Action::Create(_) | Action::Replace(_),
+                Action::PatchPolicy(_)
+                | Action::CreateWorkload
+                | Action::Create(_)
+                | Action::Replace(_)
+                | Action::CreateSpares(_)
+                | Action::Assign { .. },
                 None,
             ) => {}
         }
     }
     if has_results || !results.released.is_empty() { Ok(true) } else { failure.map_or(Ok(false), Err) }
+}
+
+fn note_joining(result: Result<bool, Refusal>, results: &mut Observed) {
+    match result {
+        Ok(has_joined) => results.is_outdated |= !has_joined,
+        Err(refusal) => results.refusal = Some(refusal),
+    }
 }
 
 async fn change_pods<F>(

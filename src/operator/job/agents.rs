@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::Key;
 use super::cache::Cache;
 use super::index::is_listening;
-use crate::lifecycle::{Pod, Trainer};
+use crate::lifecycle::{Pod, Role, Trainer};
 use crate::protocol::{
     ATTEMPT_HEADER, Answer, LEADER_PATH, Report, STATUS_PATH, STATUS_PORT, Sample, Series, WAIT_PATH,
 };
@@ -91,11 +91,11 @@ async fn poll_gang(
     if !is_doubted && silent > Some(1) {
         answers = join_all(witnesses(cache, &job, &leader).into_iter().map(poll)).await;
     }
-    let mut changed = false;
+    let mut changed = cache.pods().record_answering(&job, &leader.uid, own.is_some());
     for (pod, Answer { report, .. }) in answers.into_iter().flatten() {
         // Any number of members may be asked in time, so only what they say of the leader is kept.
-        let report =
-            Report { silent: report.silent.first().into_iter().copied().collect(), ..Report::default() };
+        let silent = report.silent.first().into_iter().copied().collect();
+        let report = Report { silent, seating: report.seating, ..Report::default() };
         changed |= cache.pods().record_report(&job, &pod.uid, report);
     }
     if let Some((_, Answer { report, sample })) = own {
@@ -121,7 +121,8 @@ async fn poll_gang(
 /// A few of a leader's members, from other nodes than its own if there are any.
 fn witnesses(cache: &Cache, job: &Key, leader: &Pod) -> Vec<Arc<Pod>> {
     let mut pods = cache.pods().pods(job);
-    pods.retain(|pod| pod.replica != 0 && pod.attempt_id == leader.attempt_id && is_listening(pod));
+    pods.retain(|pod| pod.role == Role::Replica && pod.replica != 0 && is_listening(pod));
+    pods.retain(|pod| (&pod.attempt_id, pod.seating) == (&leader.attempt_id, leader.seating));
     pods.retain(|pod| pod.trainer == Trainer::Running && !pod.is_deleted());
     fastrand::shuffle(&mut pods);
     pods.sort_by_key(|pod| pod.node == leader.node);

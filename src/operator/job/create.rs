@@ -8,7 +8,7 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Secret;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::lanes::Turn;
 use super::objects::{self, exists, may_exist, refusal, render_with};
@@ -23,9 +23,16 @@ use crate::scheduling::kueue::Workload;
 /// The pods that one job renders at a time, and those that it has in flight, each stay near this size.
 const BATCH_BYTES: usize = 256 << 10;
 
-/// One replica's objects, as JSON.
+/// What the numbers of the pods to make count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Replica,
+    Spare,
+}
+
+/// One pod's objects, as JSON.
 struct Rendered {
-    replica: u32,
+    name: String,
     /// Its volume claims, each with its name.
     claims: Vec<(String, String)>,
     pod: String,
@@ -59,10 +66,10 @@ pub async fn create(
     let addresses = others.into_iter().collect::<Result<Vec<_>, _>>()?;
     let attempt = attempt(context, plan, workload, addresses.into_iter().flatten().next()).await?;
     if let Some(service) = headless {
-        create_pods(context, plan, &attempt, early).await?;
+        create_pods(context, plan, &attempt, Kind::Replica, early).await?;
         objects::ensure(context, HeldKind::Service, service).await?;
     }
-    create_pods(context, plan, &attempt, last).await?;
+    create_pods(context, plan, &attempt, Kind::Replica, last).await?;
     // The gang can train without this.
     if let Some(workload) = workload
         && let Err(error) = workload::tie_to_pods(context, plan, workload).await
@@ -72,29 +79,7 @@ pub async fn create(
     Ok(())
 }
 
-/// Makes the next pods of these replicas. Returns false, having made none, if they would differ from the others.
-pub async fn replace(
-    context: Context<'_>,
-    plan: &Arc<Plan>,
-    workload: Option<&Workload>,
-    replicas: &[u32],
-) -> Result<bool, Refusal> {
-    let hash = render_with(context.turn, plan, |plan| Ok(render::template_hash(plan))).await?;
-    let attempt_id = plan.identity.attempt_id(context.status.attempt);
-    let pods = context.cache.pods().pods(&Key::from_obj(context.job));
-    if pods.iter().any(|pod| *pod.attempt_id == attempt_id && pod.template_hash.as_deref() != Some(&hash)) {
-        return Ok(false);
-    }
-    // The operator may not read a Service, but a patch that changes nothing shows it.
-    let service =
-        context.objects(HeldKind::Service).patch::<Value>(&plan.identity.leader_service(), &json!({})).await;
-    let service =
-        service.map_err(|error| Refusal::Failed(format!("Cannot find the leader's Service: {error}")))?;
-    let attempt = attempt(context, plan, workload, service.as_ref().and_then(objects::address)).await?;
-    create_pods(context, plan, &attempt, replicas).await.and(Ok(true))
-}
-
-async fn attempt(
+pub async fn attempt(
     context: Context<'_>,
     plan: &Arc<Plan>,
     workload: Option<&Workload>,
@@ -150,27 +135,28 @@ async fn ensure_secret(
 }
 
 /// One pod goes first and each success allows three more, so a refusal costs few requests.
-async fn create_pods(
+pub async fn create_pods(
     context: Context<'_>,
     plan: &Arc<Plan>,
     attempt: &Attempt,
-    mut replicas: &[u32],
+    kind: Kind,
+    mut numbers: &[u32],
 ) -> Result<(), Refusal> {
     let (mut rendered, mut sent) = (VecDeque::new(), FuturesUnordered::new());
     let (mut result, mut allowed) = (Ok(()), 1);
     loop {
         while allowed > 0 && result.is_ok() && !is_outdated(context) && !context.turn.should_yield() {
-            if rendered.is_empty() && !replicas.is_empty() {
-                match render_batch(context.turn, plan, attempt, replicas).await {
+            if rendered.is_empty() && !numbers.is_empty() {
+                match render_batch(context.turn, plan, attempt, kind, numbers).await {
                     Ok(batch) => rendered = batch,
                     Err(refusal) => result = Err(refusal),
                 }
-                replicas = &replicas[rendered.len()..];
+                numbers = &numbers[rendered.len()..];
             }
             let Some(next) = rendered.pop_front() else { break };
             let most_in_flight = (BATCH_BYTES / next.bytes()).min(CONCURRENT_PODS);
             context.turn.count_sent(next.bytes());
-            sent.push(create_pod(context, plan, attempt, next));
+            sent.push(create_pod(context, next));
             allowed = if sent.len() < most_in_flight { allowed - 1 } else { 0 };
         }
         // Those on their way are awaited, so that the next decision knows of every pod.
@@ -180,22 +166,26 @@ async fn create_pods(
     }
 }
 
-/// The first few of these replicas, as JSON.
+/// The first few of these pods, as JSON.
 async fn render_batch(
     turn: &Turn<'_>,
     plan: &Arc<Plan>,
     attempt: &Attempt,
-    replicas: &[u32],
+    kind: Kind,
+    numbers: &[u32],
 ) -> Result<VecDeque<Rendered>, Refusal> {
-    let (attempt, replicas) = (attempt.clone(), replicas.to_vec());
+    let (attempt, numbers) = (attempt.clone(), numbers.to_vec());
+    let named = |object: Value| {
+        (object["metadata"]["name"].as_str().unwrap_or_default().to_owned(), object.to_string())
+    };
     let render = move |plan: &Plan| {
         let (pods, mut batch, mut bytes) = (Pods::new(plan, &attempt), VecDeque::new(), 0);
-        for replica in replicas {
-            let pod = pods.pod(replica).map_err(|error| Refusal::Invalid(error.to_string()))?.to_string();
-            let claims = render::volume_claims(plan, replica).map(|claim| {
-                (claim["metadata"]["name"].as_str().unwrap_or_default().to_owned(), claim.to_string())
-            });
-            let next = Rendered { replica, claims: claims.collect(), pod };
+        for number in numbers {
+            let pod = if kind == Kind::Spare { pods.spare(number) } else { pods.pod(number) };
+            let (name, pod) = named(pod.map_err(|error| Refusal::Invalid(error.to_string()))?);
+            // A job with spares has no claims.
+            let next =
+                Rendered { name, claims: render::volume_claims(plan, number).map(named).collect(), pod };
             bytes += next.bytes();
             batch.push_back(next);
             if bytes >= BATCH_BYTES {
@@ -213,22 +203,14 @@ fn is_outdated(Context { cache, job, .. }: Context) -> bool {
     latest.metadata.uid != job.metadata.uid || latest.metadata.generation > job.metadata.generation
 }
 
-async fn create_pod(
-    context: Context<'_>,
-    plan: &Plan,
-    attempt: &Attempt,
-    rendered: Rendered,
-) -> Result<(), Refusal> {
-    let Rendered { replica, claims, pod } = rendered;
+async fn create_pod(context: Context<'_>, Rendered { name, claims, pod }: Rendered) -> Result<(), Refusal> {
     for (name, json) in claims {
         volume_claims::ensure(context, &name, json).await?;
     }
     let pods = context.pods();
     let made = match pods.create(pod).await {
         // An earlier request got through, though its answer did not.
-        Err(error) if exists(&error) => {
-            pods.get(&plan.identity.pod(attempt.replacements.member(replica), attempt.number)).await
-        }
+        Err(error) if exists(&error) => pods.get(&name).await,
         result => result,
     };
     context.cache.pods().record_answer(&made.map_err(|error| refusal("Pod", &error))?);

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Key;
-use crate::lifecycle::{Pod, Trainer};
+use crate::lifecycle::{Pod, Role, Trainer};
 use crate::operator::watch::Listing;
 use crate::protocol::{Report, Sample};
 use crate::stored::{StoredPod, version};
@@ -105,6 +105,7 @@ impl Index {
             return Some(job);
         }
         pod.report = pod.report.or_else(|| old.pod.report.clone());
+        pod.answers = old.pod.answers;
         pod.sample = pod.sample.or_else(|| old.pod.sample.clone());
         let unverified = unverified(&pod);
         let changed = unverified || *old.pod != pod;
@@ -145,7 +146,9 @@ impl Index {
     pub fn leaders(&self) -> Vec<(Key, Arc<Pod>)> {
         let pods = self.jobs.iter().flat_map(|(job, pods)| pods.values().map(move |entry| (job, &entry.pod)));
         let running = pods.filter(|(_, pod)| {
-            pod.replica == 0 && is_listening(pod) && (pod.trainer == Trainer::Running || pod.incarnation > 0)
+            pod.replica == 0
+                && is_listening(pod)
+                && (pod.trainer == Trainer::Running || pod.incarnation > 0 || pod.seating > 0)
         });
         running.map(|(job, pod)| (job.clone(), pod.clone())).collect()
     }
@@ -154,17 +157,18 @@ impl Index {
     pub fn take_unintroduced(&mut self, job: &Key) -> Vec<(Arc<Pod>, IpAddr)> {
         let pods = self.jobs.get_mut(job).into_iter().flat_map(HashMap::values_mut);
         let (leaders, members): (Vec<_>, Vec<_>) = pods
-            .filter(|entry| is_listening(&entry.pod) && !entry.pod.is_deleted())
+            .filter(|entry| {
+                is_listening(&entry.pod) && !entry.pod.is_deleted() && entry.pod.role == Role::Replica
+            })
             .partition(|entry| entry.pod.replica == 0);
         let introductions = members.into_iter().filter_map(|member| {
-            let own = leaders
-                .iter()
-                .map(|leader| &leader.pod)
-                .filter(|leader| leader.attempt_id == member.pod.attempt_id);
+            let own = leaders.iter().map(|leader| &leader.pod).filter(|leader| {
+                (&leader.attempt_id, leader.seating) == (&member.pod.attempt_id, member.pod.seating)
+            });
             let leader = own.max_by_key(|leader| leader.incarnation)?;
             // A member that has run looks for a leader again only if that has been replaced.
             let looks = member.pod.trainer != Trainer::Running
-                || (leader.incarnation > 0 && leader.trainer != Trainer::Running);
+                || (leader.incarnation > 0 && (leader.trainer != Trainer::Running || leader.spare.is_some()));
             let address = leader.address?;
             (looks && member.introduced.replace(address) != Some(address))
                 .then(|| (member.pod.clone(), address))
@@ -180,6 +184,12 @@ impl Index {
             Arc::make_mut(pod).report = Some(Box::new(report));
         }
         changed
+    }
+
+    /// The same for whether a leader has answered at all.
+    pub fn record_answering(&mut self, job: &Key, uid: &str, answers: bool) -> bool {
+        let pod = self.unended_pod(job, uid).filter(|pod| pod.answers != answers);
+        pod.map(|pod| Arc::make_mut(pod).answers = answers).is_some()
     }
 
     /// The same for a leader's sample.

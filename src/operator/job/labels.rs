@@ -1,13 +1,13 @@
 //! Puts back the labels by which muster knows a pod, when someone has edited them.
 //!
 //! A watch or a list by label cannot tell such a pod from a deleted one, and the next gang would start beside it.
-//! Its name cannot be edited, and says what its labels must be.
+//! Its name cannot be edited, and says what its labels must be, unless an annotation does.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{CONCURRENT_PODS, Context, Key};
 use crate::api::{Stage, TrainingJobStatus};
@@ -15,7 +15,8 @@ use crate::lifecycle::{Pod, replacements};
 use crate::operator::api::{Error, Result};
 use crate::plan::Identity;
 use crate::protocol::MemberId;
-use crate::stored::{StoredPod, pod_labels};
+use crate::render::Place;
+use crate::stored::StoredPod;
 
 /// A name holds only a hash of its run, attempt and incarnation. This many of the latest of each are tried.
 const SEARCHED_ATTEMPTS: u32 = 1000;
@@ -34,8 +35,22 @@ pub async fn find_missing(context: Context<'_>) -> Result<()> {
     let known: HashSet<_> = known.iter().map(|pod| &*pod.name).collect();
     let identity = Identity::new(&context.job.metadata, *run);
     let replacements = replacements(context.status);
-    let names = (0..progress.replicas).map(|replica| identity.pod(replacements.member(replica), attempt));
-    let missing = stream::iter(names.filter(|name| !known.contains(&**name)));
+    let name = |replica: u32| {
+        let member = replacements.member(replica);
+        let spare = progress.seats.iter().find(|seat| seat.replica == replica).and_then(|seat| seat.spare);
+        match (spare, progress.seating.as_ref().and_then(|seating| seating.pods.get(replica as usize))) {
+            (Some(number), _) => identity.spare(number, attempt),
+            (None, Some(first)) if member.incarnation == 0 => format!("{}-{first}", identity.name),
+            _ => identity.pod_after(replacements.seating, member, attempt),
+        }
+    };
+    let spares = progress
+        .spares
+        .iter()
+        .flat_map(|spares| &spares.waiting)
+        .map(|number| identity.spare(*number, attempt));
+    let names: Vec<_> = (0..progress.replicas).map(name).chain(spares).collect();
+    let missing = stream::iter(names.into_iter().filter(|name| !known.contains(&**name)));
     let repair = |name: String| async move { repair(context, &name).await.and(Ok(())) };
     missing.map(Ok).try_for_each_concurrent(CONCURRENT_PODS, repair).await
 }
@@ -66,9 +81,10 @@ async fn repair(context: Context<'_>, name: &str) -> Result<Option<String>> {
         return Ok(pod.metadata.uid);
     }
     if pod.is_mislabelled()
-        && let Some(labels) = labels_of(context, name)
+        && let Some(place) = pod.annotated_place().or_else(|| place_of(context, name))
     {
         tracing::warn!(pod = name, "putting back labels that were edited");
+        let labels = Value::from_iter(place.labels(&Identity::new(&context.job.metadata, place.run)));
         let patch = json!({"metadata": {"uid": pod.metadata.uid, "labels": labels}});
         let Some(patched) = pods.patch(name, &patch).await? else { return Ok(None) };
         pod = patched;
@@ -77,10 +93,7 @@ async fn repair(context: Context<'_>, name: &str) -> Result<Option<String>> {
     Ok(pod.metadata.uid)
 }
 
-fn labels_of(
-    Context { job, status, .. }: Context,
-    name: &str,
-) -> Option<BTreeMap<&'static str, Option<String>>> {
+fn place_of(Context { job, status, .. }: Context, name: &str) -> Option<Place> {
     let replica = name.rsplit('-').nth(1)?.parse().ok()?;
     // The status may be a step behind the pods.
     let (run, attempt) = (status.run, status.attempt.saturating_add(1));
@@ -94,6 +107,6 @@ fn labels_of(
             incarnations.clone().map(move |incarnation| (attempt, MemberId { replica, incarnation }))
         });
         let (attempt, member) = pods.find(|(attempt, member)| identity.pod(*member, *attempt) == name)?;
-        Some(pod_labels(&identity, attempt, member).into())
+        Some(Place { run, attempt, member: Some(member), ..Place::default() })
     })
 }

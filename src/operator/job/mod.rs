@@ -6,6 +6,7 @@ mod cache;
 mod code;
 mod create;
 mod index;
+mod join;
 mod labels;
 mod lanes;
 mod metrics;
@@ -44,8 +45,8 @@ const CONCURRENT_PODS: usize = 32;
 /// A job's namespace and name.
 type Key = ObjectRef<StoredJob>;
 
-/// Plans a run of a job.
-pub type PlanFn = Arc<dyn Fn(&StoredJob, u32) -> Result<Plan, Vec<Problem>> + Send + Sync>;
+/// Plans a run of a job at a size, or else at the one that it wants.
+pub type PlanFn = Arc<dyn Fn(&StoredJob, u32, Option<u32>) -> Result<Plan, Vec<Problem>> + Send + Sync>;
 
 /// The job that a reconcile makes requests for, with its saved status, and what it makes them with.
 #[derive(Clone, Copy)]

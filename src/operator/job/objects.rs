@@ -36,14 +36,22 @@ pub async fn ensure(context: Context<'_>, kind: HeldKind, object: Value) -> Resu
     let name = object["metadata"]["name"].as_str().unwrap_or_default();
     let made: api::Result<Value> = match objects.create(object.to_string()).await {
         Err(error) if may_exist(&error) => {
-            let found = match kind {
+            let found: api::Result<Option<Value>> = match kind {
                 // A Service outlives attempts, and must select the current one's pods.
                 HeldKind::Service => {
                     objects.patch(name, &json!({"spec": {"selector": object["spec"]["selector"]}})).await
                 }
                 _ => objects.find(name).await,
             };
-            found.and_then(|found| found.ok_or(error))
+            match found {
+                Ok(Some(group))
+                    if is_group(kind) && group["spec"]["minMember"] != object["spec"]["minMember"] =>
+                {
+                    let patched = objects.patch(name, &json!({"spec": object["spec"]})).await;
+                    patched.and_then(|patched| patched.ok_or(error))
+                }
+                found => found.and_then(|found| found.ok_or(error)),
+            }
         }
         result => result,
     };
@@ -60,6 +68,10 @@ pub async fn ensure(context: Context<'_>, kind: HeldKind, object: Value) -> Resu
         _ => refusal(kind, &error),
     })?;
     Ok(address(&made))
+}
+
+pub fn is_group(kind: HeldKind) -> bool {
+    matches!(kind, HeldKind::VolcanoGroup | HeldKind::CoschedulingGroup | HeldKind::KaiGroup)
 }
 
 pub fn address(service: &Value) -> Option<String> {

@@ -30,6 +30,7 @@ struct Cached {
     job: Key,
     revision: u64,
     run: u32,
+    size: Option<u32>,
     planned: Planned,
     bytes: usize,
 }
@@ -51,8 +52,7 @@ impl Planner {
         stored: &Arc<StoredJob>,
         known: &mut Option<(u64, SpecSummary)>,
     ) -> Result<(lifecycle::Job, Planned)> {
-        let (key, footprint) = (Key::from_obj(stored), stored.footprint());
-        let revision = footprint.revision;
+        let revision = stored.footprint().revision;
         let mut whole = stored.clone();
         let spec = match known {
             Some((of, spec)) if *of == revision => spec.clone(),
@@ -66,28 +66,48 @@ impl Planner {
         let job = stored
             .summary_with(spec)
             .map_err(|error| Error::other(format!("cannot read the status: {error}")))?;
-        let (run, cached) = (job.run(), self.take_cached(&key));
         if job.is_over() {
+            self.forget(&Key::from_obj(stored));
             return Ok((job, Err(Arc::default())));
         }
-        if let Some(cached) = cached.filter(|cached| cached.revision == revision && cached.run == run) {
-            return Ok((job, self.keep(cached)));
-        }
+        let planned = self.plan_at(api, turn, whole, job.run(), job.size()).await?;
+        Ok((job, planned))
+    }
 
-        let (whole, plan) = (with_spec(api, whole).await?, self.plan.clone());
+    /// The plan of a run at this size, or else at the one that the job wants.
+    pub async fn plan_at(
+        &self,
+        api: &Api,
+        turn: &Turn<'_>,
+        stored: Arc<StoredJob>,
+        run: u32,
+        size: Option<u32>,
+    ) -> Result<Planned> {
+        let (key, footprint) = (Key::from_obj(&stored), stored.footprint());
+        let revision = footprint.revision;
+        let is_at_size = |cached: &Cached| {
+            cached.size == size
+                || (cached.size.is_none()
+                    && cached.planned.as_ref().map_or(true, |plan| Some(plan.replicas) == size))
+        };
+        let cached = self.take_cached(&key).filter(|cached| (cached.revision, cached.run) == (revision, run));
+        if let Some(cached) = cached.filter(is_at_size) {
+            return Ok(self.keep(cached));
+        }
+        let (whole, plan) = (with_spec(api, stored).await?, self.plan.clone());
         let timed = turn.compute(move || {
             let began = Instant::now();
-            (plan(&whole, run), began.elapsed())
+            (plan(&whole, run, size), began.elapsed())
         });
         let (planned, took) = timed
             .await
             .unwrap_or_else(|message| (Err(vec![Problem { field: "spec".into(), message }]), COSTLY));
         let planned = planned.map(Arc::new).map_err(Arc::from);
-        if took < COSTLY && !stored.is_trimmed() {
-            return Ok((job, planned));
+        if took < COSTLY && !footprint.is_large() {
+            return Ok(planned);
         }
         let bytes = footprint.bytes + PLAN_OVERHEAD_BYTES;
-        Ok((job, self.keep(Cached { job: key, revision, run, planned, bytes })))
+        Ok(self.keep(Cached { job: key, revision, run, size, planned, bytes }))
     }
 
     fn take_cached(&self, job: &Key) -> Option<Cached> {

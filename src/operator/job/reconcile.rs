@@ -22,6 +22,7 @@ use crate::lifecycle::{self, Action, Decision, Observed, Seconds, Urgency};
 use crate::operator::api::{Api, Error, Result};
 use crate::operator::{events, jittered, lock, now};
 use crate::plan::Plan;
+use crate::scheduling::kueue::Workload;
 use crate::stored::{SpecSummary, StoredJob, version};
 
 /// Every job is reconciled this often, in case an event was missed.
@@ -144,6 +145,7 @@ impl Reconcile<'_> {
             let context = Context { api, cache, turn, job: &self.job, status: &job.status };
             let (admission, workload) = workload::observe(context, job.workload(plan)).await;
             observed.admission = admission;
+            observed.quota = workload.as_ref().and_then(Workload::quota);
             if !self.state.searched && !job.is_over() {
                 labels::find_missing(context).await?;
                 self.state.searched = true;
@@ -165,6 +167,15 @@ impl Reconcile<'_> {
                     continue;
                 }
             }
+            let size = plan.and_then(|plan| step.new_size(plan));
+            if let Some(size) = size.filter(|size| !observed.invalid_sizes.contains(size))
+                && let Err(problems) =
+                    planner.plan_at(api, turn, self.job.clone(), step.status.run, Some(size)).await?
+            {
+                tracing::warn!(size, "passing over a size: {}", lifecycle::problems(&problems));
+                observed.invalid_sizes.push(size);
+                continue;
+            }
             let postponed = self.save(&job.status, &step.status, plan).await?;
             if turn.should_yield() {
                 return Ok(Duration::ZERO);
@@ -184,7 +195,7 @@ impl Reconcile<'_> {
             let context = Context { api, cache, turn, job: &self.job, status: &step.status };
             let (plan, workload) = (planned.as_ref().ok(), workload.as_ref());
             let mut next = Observed { live: observed.live, ..Observed::default() };
-            if !actions::perform(context, plan, workload, step.actions, &mut next).await? {
+            if !actions::perform(context, plan, workload, step.actions, &mut next).await? && size.is_none() {
                 gather_events(observed.pods.len()).await;
                 return Ok(postponed.into_iter().chain(step.wake.map(until)).fold(RESYNC, Duration::min));
             }
@@ -254,6 +265,8 @@ fn goes_by_name(action: &Action) -> bool {
         action,
         Action::Create(_)
             | Action::Replace(_)
+            | Action::CreateSpares(_)
+            | Action::Assign { .. }
             | Action::CreateWorkload
             | Action::Release(_)
             | Action::DeleteJob

@@ -6,7 +6,7 @@ metadata:
   labels: {kueue.x-k8s.io/queue-name: research}
 spec:
   nprocPerNode: "4"
-  elasticPolicy: {minReplicas: 2, rdzvBackend: c10d}
+  elasticPolicy: {minReplicas: 2, maxReplicas: 6, rdzvBackend: c10d}
   runPolicy:
     backoffLimit: 6
     cleanPodPolicy: All

@@ -25,6 +25,7 @@ impl Leader {
             }
             (Phase::Ending | Phase::Done, _) => {}
             (_, Up::Ready(arrival)) => self.welcome(member, *arrival, policy),
+            (_, Up::Disband) => self.disband(policy),
             (_, Up::Failed(failure)) => self.blame(member, failure, policy),
             (Phase::Preparing(_), Up::Prepared) => {
                 self.awaited.remove(&member);
@@ -118,7 +119,9 @@ impl Leader {
             (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(policy),
             (Cause::Lost, _) => self.pause(failure, None, policy),
             (Cause::Stopped | Cause::Setup, _) => self.pause(failure, Some(member), policy),
-            (Cause::Hang | Cause::Unrunnable | Cause::Unknown, _) => self.end(Some(failure), policy),
+            (Cause::Hang | Cause::Reseat | Cause::Unrunnable | Cause::Unknown, _) => {
+                self.end(Some(failure), policy)
+            }
         }
     }
 }

@@ -82,6 +82,8 @@ pub struct Leader {
     stepping: BTreeSet<MemberId>,
     /// Whether it has given up on this round's silent members.
     gave_up: bool,
+    /// Whether the gang is stopping for good, for its pods to meet again at another size.
+    disbands: bool,
     finished_ranks: u32,
     /// Until the ranks are stopped.
     started: Option<Started>,
@@ -97,6 +99,7 @@ type PolicyFn<'a> = &'a dyn Fn() -> Policy;
 impl Leader {
     pub fn new(orders: &Orders) -> Self {
         let (own, replicas) = (orders.replacements.member(0), orders.rendezvous.replicas);
+        let seating = orders.replacements.seating;
         Self {
             own,
             replicas,
@@ -111,15 +114,16 @@ impl Leader {
             },
             diagnosis: Diagnosis::default(),
             phase: Phase::Gathering(None),
-            report: Report { counters: orders.counters, ..Report::default() },
+            report: Report { counters: orders.counters, seating, ..Report::default() },
             members: Members::new(orders),
             lease: Lease::new(replicas),
-            takeover: (own.incarnation > 0).then(Takeover::default),
+            takeover: (own.incarnation > 0 || seating > 0).then(Takeover::default),
             awaited: BTreeSet::new(),
             saving: BTreeSet::new(),
             quiet: BTreeSet::new(),
             stepping: BTreeSet::new(),
             gave_up: false,
+            disbands: false,
             finished_ranks: 0,
             started: None,
             cause: Failure::default(),
@@ -233,8 +237,8 @@ impl Leader {
 
     /// Stops the ranks until the gang is whole again, or ends the attempt if no pod would be replaced.
     fn pause(&mut self, failure: Failure, leaver: Option<MemberId>, policy: PolicyFn) {
-        let has_run = self.report.started_at.is_some() || self.own.incarnation > 0;
-        if !(self.replaceable && has_run && policy().in_place) {
+        let has_run = self.report.started_at.is_some() || self.own.incarnation > 0 || self.report.seating > 0;
+        if !(self.disbands || self.replaceable && has_run && policy().in_place) {
             return self.end(Some(failure), policy);
         }
         if let Some(leaver) = leaver
@@ -256,6 +260,19 @@ impl Leader {
                 restart => restart,
             },
         };
+        self.save(failure, restart);
+    }
+
+    /// Has all ranks save together, and then ends every session.
+    fn disband(&mut self, policy: PolicyFn) {
+        self.disbands = true;
+        self.stop_counting(policy);
+        if !matches!(self.phase, Phase::Saving(_) | Phase::Gathering(_)) {
+            self.save(failure_of(self.own, Cause::Reseat, self.now), None);
+        }
+    }
+
+    fn save(&mut self, failure: Failure, restart: Option<InPlaceRestart>) {
         self.cause = failure.clone();
         self.saving.clone_from(self.members.introduced());
         self.enter(Phase::Saving(restart), Down::Pause(failure));
@@ -274,7 +291,8 @@ impl Leader {
 
     /// Moves on if the phase is over, and says whether it was.
     fn advance(&mut self, policy: PolicyFn) -> bool {
-        let (answered, resigns) = (self.awaited.is_empty(), self.members.dismissed().contains(&self.own));
+        let answered = self.awaited.is_empty();
+        let resigns = self.disbands || self.members.dismissed().contains(&self.own);
         // A leader that is to exit stays for the others' last checkpoint, but not for pods that seem dead.
         let is_last = |awaited: &BTreeSet<_>| awaited.is_empty() || self.lease.doubts(awaited, self.now);
         match &mut self.phase {

@@ -98,11 +98,11 @@ async fn a_status_decided_on_a_stale_job_is_not_saved_or_acted_on() {
     let server = Arc::new(Mutex::new(None::<ApiServer>));
     let editor = server.clone();
     // The user suspends the job while the operator is planning it.
-    let cluster = Cluster::planning_with(Arc::new(move |job, run| {
+    let cluster = Cluster::planning_with(Arc::new(move |job, run, size| {
         if let Some(server) = editor.lock().unwrap().take() {
             server.state().patch(JOBS, "a", &json!({"spec": {"suspend": true}})).unwrap();
         }
-        job.plan(run, &Site::default())
+        job.plan(run, size, &Site::default())
     }));
     *server.lock().unwrap() = Some(cluster.server.clone());
     cluster.submit("a", json!({}));

@@ -13,9 +13,9 @@ fn padded(bytes: usize, replicas: u32) -> Value {
 
 #[tokio::test(start_paused = true)]
 async fn a_panic_while_planning_fails_that_job_alone() {
-    let cluster = Cluster::planning_with(Arc::new(|job, run| {
+    let cluster = Cluster::planning_with(Arc::new(|job, run, size| {
         assert_ne!(job.name(), "bad", "a bug in planning");
-        job.plan(run, &Site::default())
+        job.plan(run, size, &Site::default())
     }));
     cluster.submit("bad", json!({}));
     cluster.submit("good", json!({}));
@@ -30,13 +30,13 @@ async fn a_small_job_starts_while_many_large_ones_are_being_planned() {
     let (release, released) = mpsc::channel::<()>();
     let (released, planned) = (Mutex::new(released), Arc::new(AtomicUsize::new(0)));
     let count = planned.clone();
-    let cluster = Cluster::planning_with(Arc::new(move |job, run| {
+    let cluster = Cluster::planning_with(Arc::new(move |job, run, size| {
         if job.name() != "small" && count.load(Ordering::Relaxed) == 0 {
             // The limit only keeps a failing test from hanging.
             let _ = released.lock().unwrap().recv_timeout(Duration::from_secs(30));
             count.fetch_add(1, Ordering::Relaxed);
         }
-        job.plan(run, &Site::default())
+        job.plan(run, size, &Site::default())
     }));
     // More than are reconciled at once, and large for their many maps.
     for index in 0..70 {
@@ -56,9 +56,9 @@ async fn a_small_job_starts_while_many_large_ones_are_being_planned() {
 async fn a_large_job_is_planned_once_until_it_is_edited() {
     let plans = Arc::new(AtomicUsize::new(0));
     let count = plans.clone();
-    let cluster = Cluster::planning_with(Arc::new(move |job, run| {
+    let cluster = Cluster::planning_with(Arc::new(move |job, run, size| {
         count.fetch_add(1, Ordering::Relaxed);
-        job.plan(run, &Site::default())
+        job.plan(run, size, &Site::default())
     }));
     cluster.submit("a", padded(100_000, 2));
     cluster.runs("a", 2).await;

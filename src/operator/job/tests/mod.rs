@@ -1,6 +1,7 @@
 //! The whole controller against an API server in memory, on a paused clock. A test plays the user and the kubelets.
 
 mod code;
+mod elastic;
 mod faults;
 mod isolation;
 mod labels;
@@ -31,7 +32,7 @@ struct Cluster {
 
 impl Cluster {
     fn start() -> Self {
-        Self::planning_with(Arc::new(|job, run| job.plan(run, &Site::default())))
+        Self::planning_with(Arc::new(|job, run, size| job.plan(run, size, &Site::default())))
     }
 
     fn planning_with(plan: PlanFn) -> Self {

@@ -60,7 +60,7 @@ async fn once_the_site_renders_pods_otherwise_a_loss_makes_all_new_pods_and_coun
     let site = Arc::new(Mutex::new(Site::default()));
     let current = site.clone();
     let mut cluster =
-        Cluster::planning_with(Arc::new(move |job, run| job.plan(run, &current.lock().unwrap())));
+        Cluster::planning_with(Arc::new(move |job, run, size| job.plan(run, size, &current.lock().unwrap())));
     cluster.submit("a", json!({"spec": {"replicas": 2}}));
     let first = cluster.runs("a", 2).await;
     site.lock().unwrap().agent.image = "muster:next".into();

@@ -1,0 +1,60 @@
+//! `muster resize`.
+
+use anyhow::{Result, anyhow, ensure};
+use serde_json::json;
+
+use super::cluster;
+use super::output::{self, count};
+use super::target::Name;
+use crate::lifecycle::problems;
+use crate::plan::{Site, plan};
+use crate::suggest::one_of;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    name: Name,
+    /// The number of replicas that the job should have
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    replicas: u32,
+}
+
+pub async fn run(Options { name, replicas }: &Options, cluster: &cluster::Options) -> Result<()> {
+    let (handle, size) = (name.find(cluster).await?, *replicas);
+    let (stored, name) = (handle.get_stored().await?, &handle.name);
+    let refusal =
+        |found: Vec<_>| anyhow!("{name} cannot have {}: {}", count(size, "replica"), problems(&found));
+    let mut job = stored.parse().map_err(refusal)?;
+    let elastic = job.spec.elastic.get_or_insert_default();
+    let least = elastic.min_replicas.unwrap_or(1);
+    ensure!(
+        size >= least,
+        "{name} needs at least {}: lower spec.elastic.minReplicas first",
+        count(least, "replica")
+    );
+    let sizes: Vec<_> = elastic.sizes.iter().filter(|size| **size >= least).collect();
+    ensure!(
+        elastic.sizes.is_empty() || sizes.contains(&&size),
+        "{name} may have {} replicas: choose one of those, or add {size} to spec.elastic.sizes",
+        one_of(&sizes)
+    );
+    elastic.max_replicas = Some(size);
+    let planned = plan(&job, 1, &Site::unknown()).map_err(refusal)?;
+    handle.patch(json!({"spec": {"elastic": {"maxReplicas": size}}})).await?;
+
+    let (wanted, job) = (count(size, "replica"), stored.summary()?);
+    let effect = match job.size() {
+        _ if job.status.is_finished() => format!("has finished, and will have {wanted} if it runs again"),
+        Some(present) if size == present => format!("has {wanted} already"),
+        Some(present) if size < present => format!("will shrink from {present} to {wanted}"),
+        Some(present) if planned.scheduling.kueue.is_some() => format!(
+            "will grow from {present} to {wanted} if its queue admitted that many. If not, `muster restart {name}` queues it again"
+        ),
+        Some(present) => format!(
+            "will grow from {present} to {wanted}, once the new pods are ready and the ranks have run for {} s",
+            planned.elastic.grow_after_seconds
+        ),
+        None => format!("will start with up to {wanted}"),
+    };
+    Ok(output::print(format!("{name} {effect}\n"))?)
+}

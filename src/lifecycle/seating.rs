@@ -1,0 +1,151 @@
+//! Which pod is which replica, once spares have been used or the gang has been resized.
+//!
+//! The status alone says so, and a pod's own metadata follows. A pod goes from spare to replica to unseated, and
+//! never back. So a pod that has run and is still a replica has been one of every gang since, none of which could
+//! run without it. It knows when their leases end, and no agent starts at a new size without such a pod.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::roster::Roster;
+use super::{
+    Action, Inputs, NEVER, NO_REPLICA, Observed, Pod, Refusal, Role, Seconds, Todo, Trainer, remedy,
+    replacement, seconds, time, wording,
+};
+use crate::api::{Stage, TrainingJobStatus};
+use crate::protocol::{MemberId, Report};
+
+/// After this long, a leader that does not answer is taken to be behind a NetworkPolicy, and to have started.
+const POLL_SECONDS: Seconds = 10;
+/// How long an unseated pod is kept. Deleting it sooner could stop the ranks before the others know their places.
+const UNSEATED_SECONDS: Seconds = 5;
+
+/// How many times the attempt has been resized.
+pub fn number(status: &TrainingJobStatus) -> u32 {
+    status.progress.seating.as_ref().map_or(0, |seating| seating.number)
+}
+
+/// What was seen, with each of the attempt's pods in the place that the status gives it.
+pub fn view<'a>(inputs: Inputs<'a>, status: &TrainingJobStatus) -> Cow<'a, Observed> {
+    let mut observed = placed(inputs, status);
+    if let Some(spares) = status.progress.spares.as_ref().filter(|spares| !spares.joining.is_empty()) {
+        let is_joining = |pod: &Pod| {
+            pod.trainer == Trainer::Running
+                && pod.spare.is_some_and(|number| spares.joining.contains(&number))
+        };
+        for pod in observed.to_mut().pods.iter_mut().filter(|pod| is_joining(pod)) {
+            Arc::make_mut(pod).trainer = Trainer::Meeting;
+        }
+    }
+    observed
+}
+
+fn placed<'a>(Inputs { job, observed, .. }: Inputs<'a>, status: &TrainingJobStatus) -> Cow<'a, Observed> {
+    let progress = &status.progress;
+    if progress.seating.is_none() && progress.spares.is_none() {
+        return Cow::Borrowed(observed);
+    }
+    // Between two attempts, the seating is still that of the one before.
+    let attempt = status.attempt.saturating_sub((progress.stage == Stage::Waiting).into());
+    let firsts: HashMap<_, _> =
+        progress.seating.iter().flat_map(|seating| &seating.pods).map(String::as_str).zip(0..).collect();
+    let mut observed = observed.clone();
+    for pod in observed.pods.iter_mut().filter(|pod| *pod.job_uid == job.uid) {
+        if (pod.run, pod.attempt) == (status.run, attempt) && !is_later(pod, status) {
+            place(pod, firsts.get(pod.short_name()).copied(), status);
+        }
+    }
+    Cow::Owned(observed)
+}
+
+/// Whether a pod of the attempt comes from a later status than this.
+pub fn is_later(pod: &Pod, status: &TrainingJobStatus) -> bool {
+    let spares = status.progress.spares.as_ref();
+    let is_waiting = |number| spares.is_some_and(|spares| spares.waiting.contains(&number));
+    let is_unknown = |number| number >= spares.map_or(0, |spares| spares.next);
+    pod.seating > number(status)
+        || pod
+            .spare
+            .is_some_and(|number| is_unknown(number) || (pod.role == Role::Replica && is_waiting(number)))
+}
+
+/// `first_of` is the replica that the last resize gave it.
+fn place(pod: &mut Arc<Pod>, first_of: Option<u32>, status: &TrainingJobStatus) {
+    let (progress, seating) = (&status.progress, number(status));
+    let own = (pod.role == Role::Replica && pod.seating == seating).then(|| pod.member());
+    let as_spare = progress.seats.iter().find(|seat| seat.spare.is_some() && seat.spare == pod.spare);
+    let member = (as_spare.map(|seat| MemberId { replica: seat.replica, incarnation: seat.incarnation }))
+        .or(first_of.map(|replica| MemberId { replica, incarnation: 0 }))
+        .or(own);
+    let is_waiting = |number| progress.spares.as_ref().is_some_and(|spares| spares.waiting.contains(&number));
+    let role = match member {
+        Some(_) if member == own => Role::Replica,
+        Some(_) => Role::Unassigned,
+        None if pod.spare.is_some_and(is_waiting) => Role::Spare,
+        None => Role::Unseated,
+    };
+    // A report of an earlier size names pods by the places that they had then.
+    let is_stale = |report: &Report| report.seating != seating && !report.silent.is_empty();
+    if role != pod.role || pod.report.as_deref().is_some_and(is_stale) {
+        let pod = Arc::make_mut(pod);
+        let MemberId { replica, incarnation } =
+            member.unwrap_or(MemberId { replica: NO_REPLICA, incarnation: 0 });
+        (pod.role, pod.replica, pod.incarnation) = (role, replica, incarnation);
+        if let Some(report) = pod.report.as_deref_mut().filter(|report| is_stale(report)) {
+            report.silent.clear();
+        }
+    }
+}
+
+/// Notes that the ranks have started in their new places. No probe shows that, since each has passed before.
+pub fn notice_start(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
+    let Some(seated_time) = seconds(&status.progress.seated_time) else { return Todo::default() };
+    let observed = placed(inputs, status);
+    let roster = Roster::new(Inputs { observed: &observed, ..inputs }, status);
+    let mut reports = roster.gang.iter().filter_map(|pod| pod.report.as_deref());
+    let is_reported = reports.any(|report| replacement::tells_of_last_start(report, status));
+    let are_all_up = roster.missing().next().is_none()
+        && roster.gang.iter().all(|pod| pod.role == Role::Replica && pod.is_ready());
+    let leader_answers = roster.pod(0).is_some_and(|leader| leader.answers);
+    let is_presumed = are_all_up && !leader_answers && inputs.now >= seated_time + POLL_SECONDS;
+    if !(is_reported || is_presumed) {
+        return Todo::wait_until([seated_time + POLL_SECONDS]);
+    }
+    let progress = &mut status.progress;
+    progress.seated_time = None;
+    if let Some(spares) = &mut progress.spares {
+        spares.joining.clear();
+    }
+    // Only a report proves that the pods before them run nothing.
+    if is_reported {
+        progress.seats.iter_mut().for_each(|seat| seat.ended = seat.incarnation);
+        progress.seating.iter_mut().for_each(|seating| seating.started = true);
+    }
+    Todo::default()
+}
+
+/// Tells the pods that have a new place.
+pub fn assign(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> Todo {
+    let pods: Vec<_> = roster.unassigned().cloned().collect();
+    match &inputs.observed.refusal {
+        _ if pods.is_empty() => Todo::default(),
+        None => {
+            status.progress.seated_time = status.progress.seated_time.take().and(time(inputs.now));
+            Todo::act(Action::Assign { pods, leader: roster.pod(0).and_then(|leader| leader.address) })
+        }
+        Some(Refusal::Denied(why) | Refusal::Failed(why) | Refusal::Invalid(why)) => {
+            status.message = wording::line(why);
+            Todo::wait_until([remedy::retry_time(inputs, status)])
+        }
+    }
+}
+
+/// When the unseated pods may be deleted.
+pub fn deletion_time(roster: &Roster, status: &TrainingJobStatus) -> Seconds {
+    match seconds(&status.progress.seated_time) {
+        None => 0,
+        Some(_) if roster.unassigned().next().is_some() => NEVER,
+        Some(seated_time) => seated_time + UNSEATED_SECONDS,
+    }
+}

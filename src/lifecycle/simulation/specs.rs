@@ -1,0 +1,78 @@
+//! The jobs that the model runs.
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex};
+
+use fastrand::Rng;
+
+use crate::plan::fixtures::{job, manifest};
+use crate::plan::{Controls, Plan, Site, plan_at};
+
+/// The replicas, whether there is an agent, and the restart strategy.
+const FIXED: [(u32, bool, &str); 5] = [
+    (1, true, "InPlace"),
+    (2, true, "InPlace"),
+    (3, true, "InPlace"),
+    (2, true, "Recreate"),
+    (2, false, "Recreate"),
+];
+/// The restarts, the grace period and the lost timeout.
+const POLICIES: [(u32, u32, u32); 4] = [(0, 30, 30), (1, 120, 90), (3, 5, 30), (3, 120, 10)];
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Spec {
+    gang: (u32, bool, &'static str),
+    policy: (u32, u32, u32),
+    pub is_queued: bool,
+    /// `minReplicas` and `maxReplicas`.
+    pub elastic: Option<(u32, u32)>,
+    pub spares: u32,
+}
+
+impl Spec {
+    pub fn fixed(rng: &mut Rng) -> Self {
+        let index = rng.usize(..FIXED.len() * POLICIES.len());
+        let (gang, policy) = (FIXED[index / POLICIES.len()], POLICIES[index % POLICIES.len()]);
+        Self { gang, policy, is_queued: false, elastic: None, spares: 0 }
+    }
+
+    /// Edits its sizes or its spares, as a user may at any time.
+    pub fn resize(&mut self, rng: &mut Rng) {
+        self.gang.1 = true;
+        let most = rng.u32(1..=4);
+        self.elastic = (rng.u8(..6) > 0).then_some((rng.u32(1..=most).min(rng.u32(1..=most)), most));
+        self.spares = if self.gang.2 == "InPlace" { rng.u32(..3) } else { 0 };
+    }
+
+    fn text(self) -> String {
+        let ((replicas, agent, strategy), (restarts, grace, lost)) = (self.gang, self.policy);
+        let lost = if agent { format!("lostTimeoutSeconds: {lost}") } else { String::new() };
+        let elastic = self.elastic.map_or("null".into(), |(least, most)| {
+            format!(
+                "{{minReplicas: {least}, maxReplicas: {most}, shrinkAfterSeconds: 4, growAfterSeconds: 3}}"
+            )
+        });
+        format!(
+            "replicas: {replicas}, elastic: {elastic}, launcher: {{agent: {agent}}}, scheduling: {{gang: Volcano}}, \
+             failurePolicy: {{maxRestarts: {restarts}, restartStrategy: {strategy}, spares: {}, {lost}}}, \
+             podTemplate: {{spec: {{terminationGracePeriodSeconds: {grace}}}}}",
+            self.spares
+        )
+    }
+
+    pub fn controls(self) -> Controls {
+        serde_json::from_value(manifest(&self.text())["spec"].clone()).unwrap()
+    }
+
+    /// Each is planned once, since the seeds are many.
+    pub fn plan(self, size: Option<u32>) -> &'static Plan {
+        type Plans = HashMap<(Spec, Option<u32>), &'static Plan>;
+        static PLANS: LazyLock<Mutex<Plans>> = LazyLock::new(Mutex::default);
+        PLANS.lock().unwrap().entry((self, size)).or_insert_with(|| {
+            let mut job = job(&self.text());
+            job.metadata.labels =
+                self.is_queued.then(|| [("kueue.x-k8s.io/queue-name".into(), "q".into())].into());
+            Box::leak(plan_at(&job, 1, size, &Site::default()).unwrap().into())
+        })
+    }
+}
