@@ -20,10 +20,15 @@ pub struct Running {
 
 /// The namespace is given before any `--`.
 pub fn start(test: &Test, words: &[&str]) -> Running {
-    let out = test.folder.join(format!("{:x}.out", fastrand::u64(..)));
     let (own, passed_on) = words.split_at(words.iter().position(|word| *word == "--").unwrap_or(words.len()));
+    start_exactly(test, &[own, &["-n", &test.namespace], passed_on].concat())
+}
+
+/// No namespace is added.
+pub fn start_exactly(test: &Test, words: &[&str]) -> Running {
+    let out = test.folder.join(format!("{:x}.out", fastrand::u64(..)));
     let mut command = Command::new(format!("{ROOT}/e2e/cluster"));
-    command.arg("exec").args(own).args(["-n", &test.namespace]).args(passed_on);
+    command.arg("exec").args(words);
     command.current_dir(&test.folder).stdin(Stdio::piped());
     command.stdout(File::create(&out).unwrap()).stderr(File::create(out.with_extension("err")).unwrap());
     Running { child: command.spawn().unwrap(), out }

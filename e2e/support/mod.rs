@@ -7,6 +7,8 @@ pub mod cluster;
 pub mod command_line;
 mod job;
 mod manifest;
+#[path = "../../tests/cli/page.rs"]
+pub mod page;
 #[path = "../../tests/cli/ran.rs"]
 mod ran;
 mod script;

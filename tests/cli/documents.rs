@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::page::{file_name, split};
 use crate::support::{Folder, ROOT};
 
 fn pages() -> Vec<PathBuf> {
@@ -17,26 +18,6 @@ fn pages() -> Vec<PathBuf> {
     pages
 }
 
-/// A page's prose, and its fenced blocks with their languages.
-fn split(page: &Path) -> (String, Vec<(String, String)>) {
-    let (mut prose, mut blocks) = (String::new(), Vec::<(String, String)>::new());
-    let mut indent = None;
-    for line in fs::read_to_string(page).unwrap().lines() {
-        match (line.trim_start().strip_prefix("```"), indent) {
-            (Some(language), None) => {
-                indent = line.find('`');
-                blocks.push((language.into(), String::new()));
-            }
-            (Some(_), Some(_)) => indent = None,
-            (None, Some(indent)) => {
-                blocks.last_mut().unwrap().1 += &format!("{}\n", line.get(indent..).unwrap_or(""))
-            }
-            (None, None) => prose += &format!("{line}\n"),
-        }
-    }
-    (prose, blocks)
-}
-
 #[test]
 fn every_example_is_valid() {
     let ran = Folder::new().muster(&format!("validate -R -f '{ROOT}/examples'")).exits(0);
@@ -45,8 +26,16 @@ fn every_example_is_valid() {
 
 /// The manifest that a block of YAML is or is part of, unless it configures the chart or another tool.
 fn as_manifest(block: &str) -> Option<String> {
-    const FOREIGN: [&str; 5] =
-        ["apiVersion: kubeflow", "accelerators:", "watchNamespaces:", "integrations:", "resources: [../"];
+    const FOREIGN: [&str; 7] = [
+        "apiVersion: kubeflow",
+        "apiVersion: jobset",
+        "apiVersion: v1",
+        "accelerators:",
+        "watchNamespaces:",
+        "integrations:",
+        "resources: [../",
+    ];
+    let block = if file_name(block).is_some() { block.split_once('\n').unwrap().1 } else { block };
     let head = "apiVersion: muster.dev/v1alpha1\nkind: TrainingJob\nmetadata: {name: a}\n\
                 spec:\n  image: a\n  command: [python, a.py]\n";
     match block.strip_prefix("spec:\n") {

@@ -35,6 +35,7 @@ mod security;
 mod starting;
 mod submitting;
 mod sweeps;
+mod tasks;
 mod third_party;
 mod training;
 mod updates;
