@@ -1281,6 +1281,12 @@ spec:
                       The job's name when the run finished. A copy of the job under another name has
                       not finished.
                     type: string
+                  minReplicas:
+                    description: >-
+                      The least size that was allowed when the attempt began, if the job had
+                      `elastic`.
+                    minimum: 0
+                    type: integer
                   ranSeconds:
                     description: For how long the ranks ran in this run's earlier starts.
                     minimum: 0

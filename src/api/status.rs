@@ -202,6 +202,8 @@ pub struct Progress {
     pub stage: Stage,
     /// The size of the current attempt's gang.
     pub replicas: u32,
+    /// The least size that was allowed when the attempt began, if the job had `elastic`.
+    pub min_replicas: Option<u32>,
     /// Whether its pods run the agent.
     pub agent: bool,
     /// When its ranks last started.

@@ -85,7 +85,11 @@ fn objects(plan: &Plan) -> impl Iterator<Item = Result<Value>> {
     let secret = keys.map(|keys| secret(plan, &keys));
     let supporting = workload.into_iter().chain(secret).chain(supporting_objects(plan, attempt.number));
     let claims = (0..plan.replicas).flat_map(move |replica| volume_claims(plan, replica));
-    supporting.chain(claims).map(Ok).chain((0..plan.replicas).map(move |replica| Ok(pods.pod(replica)?)))
+    let spares = if plan.replicas > 1 { plan.elastic.spares } else { 0 };
+    let pod = move |index: u32| {
+        Ok(index.checked_sub(plan.replicas).map_or_else(|| pods.pod(index), |number| pods.spare(number))?)
+    };
+    supporting.chain(claims).map(Ok).chain((0..plan.replicas + spares).map(pod))
 }
 
 fn commands(plan: &Plan, out: &mut impl Write) -> Result<()> {

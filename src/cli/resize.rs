@@ -4,10 +4,11 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 
 use super::cluster;
+use super::job::View;
 use super::output::{self, count};
 use super::target::Name;
 use crate::lifecycle::problems;
-use crate::plan::{Site, plan};
+use crate::plan::{Plan, Site, plan};
 use crate::suggest::one_of;
 
 #[derive(clap::Args)]
@@ -40,21 +41,38 @@ pub async fn run(Options { name, replicas }: &Options, cluster: &cluster::Option
     );
     elastic.max_replicas = Some(size);
     let planned = plan(&job, 1, &Site::unknown()).map_err(refusal)?;
+    let view = handle.get_with_pods().await?;
     handle.patch(json!({"spec": {"elastic": {"maxReplicas": size}}})).await?;
 
-    let (wanted, job) = (count(size, "replica"), stored.summary()?);
-    let effect = match job.size() {
-        _ if job.status.is_finished() => format!("has finished, and will have {wanted} if it runs again"),
-        Some(present) if size == present => format!("has {wanted} already"),
-        Some(present) if size < present => format!("will shrink from {present} to {wanted}"),
-        Some(present) if planned.scheduling.kueue.is_some() => format!(
-            "will grow from {present} to {wanted} if its queue admitted that many. If not, `muster restart {name}` queues it again"
-        ),
-        Some(present) => format!(
-            "will grow from {present} to {wanted}, once the new pods are ready and the ranks have run for {} s",
-            planned.elastic.grow_after_seconds
-        ),
-        None => format!("will start with up to {wanted}"),
-    };
+    let effect = effect(&view, &planned);
     Ok(output::print(format!("{name} {effect}\n"))?)
+}
+
+/// What the job will do about the size in the plan.
+fn effect(view: &View, plan: &Plan) -> String {
+    let (size, wanted) = (plan.replicas, count(plan.replicas, "replica"));
+    let restart = plan.scheduling.kueue.as_ref().map(|_| format!("`muster restart {}`", view.name));
+    match (view.job.size(), restart) {
+        _ if view.is_finished() => format!("has finished, and will have {wanted} if it runs again"),
+        (None, _) => format!("will start with up to {wanted}"),
+        (Some(present), _) if size == present => format!("has {wanted} already"),
+        (Some(present), None) if view.gang().iter().any(|pod| pod.template_hash.is_none()) => {
+            format!(
+                "will stop now, and go from {present} to {wanted} in all new pods: its present ones cannot be resized"
+            )
+        }
+        (Some(present), None) if size < present => format!("will shrink from {present} to {wanted}"),
+        (Some(present), Some(restart)) if size < present => {
+            format!("will shrink from {present} to {wanted}. It keeps its quota until {restart}")
+        }
+        (Some(present), Some(restart)) => {
+            format!(
+                "will grow from {present} to {wanted} if its queue admitted that many. If not, {restart} queues it again"
+            )
+        }
+        (Some(present), None) => format!(
+            "will grow from {present} to {wanted}, once the new pods are ready and the ranks have run for {} s",
+            plan.elastic.grow_after_seconds
+        ),
+    }
 }

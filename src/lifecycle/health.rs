@@ -7,7 +7,7 @@ use super::blame::{self, Blame};
 use super::roster::Roster;
 use super::silence::silent_replicas;
 use super::wording::{self, Holdup};
-use super::{Inputs, Pod, Seconds, SecretState, Trainer, replacement, seconds};
+use super::{Inputs, Pod, Seconds, SecretState, Trainer, replacement, seating, seconds};
 use crate::api::{Stage, TrainingJobStatus};
 
 /// After this long, the message names a pod that is slow to start even if it gives no reason.
@@ -45,8 +45,12 @@ pub fn assess(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> He
     }
     let is_replacing = progress.replacing_time.is_some();
     let agent_image = inputs.plan.ok().and_then(|plan| plan.agent_image());
-    if is_replacing && let Some(why) = replacement::obstacle(inputs, roster, status) {
+    if is_replacing && let Some(why) = replacement::obstacle(inputs, roster) {
         Health::Mismatched(why)
+    } else if gang.iter().any(|pod| seating::gave_up_before_resize(pod, status)) {
+        Health::Mismatched(
+            "Making all new pods, since the agents had given up before they heard of the new size",
+        )
     } else if let Some((blame, lost)) = breakage(inputs, roster, status) {
         Health::Broken(blame, lost)
     } else if progress.running_time.is_some()

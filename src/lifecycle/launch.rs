@@ -188,6 +188,7 @@ fn begin_attempt(inputs: Inputs, plan: &Plan, roster: &Roster, status: &mut Trai
     }
     progress.stage = Stage::Creating;
     progress.replicas = Room::new(inputs, plan).largest().unwrap_or(plan.replicas);
+    progress.min_replicas = plan.elastic.is_given.then(|| plan.elastic.least());
     progress.agent = plan.agent;
     progress.retry_time = None;
     progress.straggler_time = None;

@@ -9,7 +9,7 @@ use super::blame::Blame;
 use super::roster::Roster;
 use super::{Inputs, Pod, Reason, Role, Seconds, Trainer, ledger, seating, seconds, time};
 use crate::api::{Seat, Stage, TrainingJobStatus};
-use crate::protocol::{Cause, Replacements, Report};
+use crate::protocol::{Replacements, Report};
 
 /// The status and each replacement's orders list the seats. Past this many, a new attempt begins with none.
 const MAX_SEATS: usize = 48;
@@ -151,7 +151,7 @@ pub fn replacements(status: &TrainingJobStatus) -> Replacements {
 }
 
 /// Why the replacements that are under way cannot join the other pods, if they cannot.
-pub fn obstacle(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> Option<&'static str> {
+pub fn obstacle(inputs: Inputs, roster: &Roster) -> Option<&'static str> {
     let images = |is_new: bool| {
         let pods = roster.gang.iter().filter(|pod| roster.is_awaited(pod.replica) == is_new);
         BTreeSet::from_iter(pods.filter_map(|pod| pod.image_id.as_deref()))
@@ -159,17 +159,9 @@ pub fn obstacle(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> 
     let (new_images, old_images) = (images(true), images(false));
     // The agents have given up on the very pod that is being replaced, so there is nothing new to pay for.
     let mut verdicts = roster.gang.iter().filter_map(|pod| pod.verdict()?.member());
-    let misses_unseated = |pod: &Pod| {
-        pod.report.as_ref().is_some_and(|report| report.seating < seating::number(status))
-            && pod
-                .verdict()
-                .is_some_and(|verdict| matches!(verdict.cause, Cause::Lost | Cause::Stopped | Cause::Reseat))
-    };
     let needs_plan = roster.unmade().next().is_some() || roster.unassigned().next().is_some();
     if verdicts.any(|blamed| blamed.incarnation < roster.incarnation(blamed.replica)) {
         Some("Making all new pods, since the agents have stopped waiting for a replacement")
-    } else if roster.gang.iter().any(|pod| misses_unseated(pod)) {
-        Some("Making all new pods, since the agents had given up before they heard of the new size")
     } else if inputs.observed.is_outdated || (inputs.plan.is_err() && needs_plan) {
         Some("Making all new pods, since a new one would differ from the others")
     } else if !old_images.is_empty() && !new_images.is_subset(&old_images) {

@@ -31,13 +31,8 @@ pub fn adjust(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     if waiting(status) != before {
         return Todo::default();
     }
-    let agents_can_move = plan.is_replaceable() && roster.gang.iter().all(|pod| pod.template_hash.is_some());
-    let is_disallowed = !room.allows(roster.replicas);
-    let is_outdated = inputs.observed.spare_refusal == Some(SpareRefusal::Outdated);
-    // Such pods were made before the job could be resized, or by another version of muster.
-    if let Some(size) = room.largest().filter(|size| *size != roster.replicas)
-        && (!agents_can_move || (is_outdated && is_disallowed))
-    {
+
+    if let Some(size) = room.largest().filter(|_| needs_new_pods(inputs, plan, &roster, &room, status)) {
         abandon_attempt(inputs, status, "");
         show(
             status,
@@ -48,13 +43,36 @@ pub fn adjust(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     }
     let resize =
         shrinking(inputs, plan, &roster, &room, status).or_else(|| growing(plan, &roster, &room, status));
-    match resize.filter(|resize| agents_can_move && has_survivor(&roster, resize)) {
+    match resize.filter(|resize| can_move(plan, &roster) && has_survivor(&roster, resize)) {
         Some(resize) if inputs.now >= resize.due => {
             begin(inputs, &roster, status, resize);
             Todo::default()
         }
         resize => Todo::wait_until(resize.map(|resize| resize.due)),
     }
+}
+
+/// The pods of a job that had one replica and no `elastic` have no keys with which to meet others.
+fn can_move(plan: &Plan, roster: &Roster) -> bool {
+    plan.is_replaceable() && roster.gang.iter().all(|pod| pod.template_hash.is_some())
+}
+
+/// Whether the sizes have been edited, and the present pods cannot follow.
+fn needs_new_pods(
+    inputs: Inputs,
+    plan: &Plan,
+    roster: &Roster,
+    room: &Room,
+    status: &TrainingJobStatus,
+) -> bool {
+    if roster.gang.iter().all(|pod| pod.node.is_none()) && status.progress.stage == Stage::Created {
+        // Nothing is lost, and a gang scheduler would go on waiting for room for the old size.
+        let least = status.progress.min_replicas.unwrap_or(roster.replicas);
+        return least != plan.elastic.least() || room.largest() < Some(roster.replicas);
+    }
+    let would_differ = inputs.observed.spare_refusal == Some(SpareRefusal::Outdated);
+    room.largest() != Some(roster.replicas)
+        && (!can_move(plan, roster) || (would_differ && !room.allows(roster.replicas)))
 }
 
 /// Whether the attempt has pods that are not known to be broken, and the quota that they run on is known.

@@ -11,11 +11,12 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn new(Inputs { observed, .. }: Inputs, plan: &Plan) -> Self {
+    pub fn new(Inputs { job, observed, .. }: Inputs, plan: &Plan) -> Self {
         let admitted = observed.quota.and_then(|quota| quota.admitted).unwrap_or(u32::MAX);
         let fits = |size: &u32| *size <= admitted && !observed.invalid_sizes.contains(size);
         let sizes: Vec<_> = plan.elastic.sizes.iter().copied().filter(fits).collect();
-        let largest = sizes.last().copied().unwrap_or(0);
+        // A gang that its quota keeps from every allowed size goes on as it is.
+        let largest = sizes.last().copied().or(job.size()).unwrap_or(0);
         let spares = if largest > 1 { plan.elastic.spares } else { 0 };
         Self { sizes, pods: largest.saturating_add(spares).min(admitted) }
     }

@@ -14,12 +14,14 @@ use super::{
     replacement, seconds, time, wording,
 };
 use crate::api::{Stage, TrainingJobStatus};
-use crate::protocol::{MemberId, Report};
+use crate::protocol::{Cause, MemberId, Report};
 
 /// After this long, a leader that does not answer is taken to be behind a NetworkPolicy, and to have started.
 const POLL_SECONDS: Seconds = 10;
+/// The same for one that has answered before. Its node may have died, which Kubernetes shows within this time.
+const NODE_SECONDS: Seconds = 60;
 /// How long an unseated pod is kept. Deleting it sooner could stop the ranks before the others know their places.
-const UNSEATED_SECONDS: Seconds = 5;
+const UNSEATED_SECONDS: Seconds = 10;
 
 /// How many times the attempt has been resized.
 pub fn number(status: &TrainingJobStatus) -> u32 {
@@ -106,11 +108,16 @@ pub fn notice_start(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     let mut reports = roster.gang.iter().filter_map(|pod| pod.report.as_deref());
     let is_reported = reports.any(|report| replacement::tells_of_last_start(report, status));
     let are_all_up = roster.missing().next().is_none()
-        && roster.gang.iter().all(|pod| pod.role == Role::Replica && pod.is_ready());
-    let leader_answers = roster.pod(0).is_some_and(|leader| leader.answers);
-    let is_presumed = are_all_up && !leader_answers && inputs.now >= seated_time + POLL_SECONDS;
+        && roster
+            .gang
+            .iter()
+            .all(|pod| pod.role == Role::Replica && pod.is_ready() && pod.unreachable_time.is_none());
+    let (answers, has_answered) =
+        roster.pod(0).map_or((false, false), |leader| (leader.answers, leader.report.is_some()));
+    let presumed_time = seated_time + if has_answered { NODE_SECONDS } else { POLL_SECONDS };
+    let is_presumed = are_all_up && !answers && inputs.now >= presumed_time;
     if !(is_reported || is_presumed) {
-        return Todo::wait_until([seated_time + POLL_SECONDS]);
+        return Todo::wait_until([presumed_time]);
     }
     let progress = &mut status.progress;
     progress.seated_time = None;
@@ -123,6 +130,14 @@ pub fn notice_start(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
         progress.seating.iter_mut().for_each(|seating| seating.started = true);
     }
     Todo::default()
+}
+
+/// Whether a pod's agent has ended the attempt for want of a peer that it had at an earlier size.
+pub fn gave_up_before_resize(pod: &Pod, status: &TrainingJobStatus) -> bool {
+    pod.report.as_ref().is_some_and(|report| report.seating < number(status))
+        && pod
+            .verdict()
+            .is_some_and(|verdict| matches!(verdict.cause, Cause::Lost | Cause::Stopped | Cause::Reseat))
 }
 
 /// Tells the pods that have a new place.

@@ -95,7 +95,9 @@ fn may_have_started(pods: &[&Arc<Pod>], some_vanished: bool, progress: &Progress
     // A leader that was seen to end has reported its starts. Any other may have made one, if every agent was up.
     let (leaders, members): (Vec<&Arc<Pod>>, Vec<_>) =
         pods.iter().filter(|pod| pod.role != Role::Unseated).partition(|pod| pod.replica == 0);
-    let leader_unseen =
-        pods.len() >= progress.replicas as usize && leaders.iter().any(|pod| pod.is_unconfirmed());
-    (some_vanished || leader_unseen) && members.iter().all(|pod| pod.is_unconfirmed() || pod.report.is_some())
+    // A leader that is stopped just as it orders a start may not report that, and a force-deleted member cannot.
+    let start_unseen = pods.len() >= progress.replicas as usize
+        && (leaders.iter().any(|pod| pod.is_unconfirmed())
+            || members.iter().any(|pod| pod.was_force_deleted()));
+    (some_vanished || start_unseen) && members.iter().all(|pod| pod.is_unconfirmed() || pod.report.is_some())
 }

@@ -5,14 +5,19 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::json;
 
+use super::policy::START_TIMEOUT_SECONDS;
 use super::{Findings, Plan, agent, sidecars};
-use crate::api::{AcceleratorType, LauncherType, RestartStrategy, TrainingJobSpec};
+use crate::api::{AcceleratorType, LauncherType, REPLICA_LABEL, RestartStrategy, TrainingJobSpec};
 use crate::json::items;
+use crate::protocol::references;
 
 /// `muster validate` plans each.
 const MAX_SIZES: usize = 1000;
 /// The variables of a sidecar that would go stale when its pod changed its place.
 pub const PLACE_VARIABLES: [&str; 3] = ["NODE_RANK", "MASTER_ADDR", "MUSTER_REPLICAS"];
+
+/// Those of the trainer's that a spare has too.
+pub const JOB_VARIABLES: [&str; 2] = ["MUSTER_JOB", "MUSTER_RUN"];
 
 /// How many pods a job wants, and with how few it can run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,10 +115,33 @@ fn check_places(field: &str, spec: &TrainingJobSpec, plan: &Plan, findings: &mut
         findings
             .refuse("spec.volumeClaimTemplates", format!("{why}: use a shared volume, or remove {field}"));
     }
+    let fixed = |what: &str| {
+        format!("{what}, which cannot follow a pod that changes its place: remove it, or {field}")
+    };
+    for (index, mount) in spec.volume_mounts.iter().enumerate() {
+        let names = references(mount.sub_path_expr.as_deref().unwrap_or_default());
+        let is_of_place = |name: &&str| {
+            !JOB_VARIABLES.contains(name) && plan.container.wiring.iter().any(|set| set.name == *name)
+        };
+        if let Some(name) = names.into_iter().find(is_of_place) {
+            findings
+                .refuse(format!("spec.volumeMounts[{index}].subPathExpr"), fixed(&format!("names {name}")));
+        }
+    }
+    for (index, variable) in spec.env.iter().enumerate() {
+        if json!(variable.value_from).to_string().contains(REPLICA_LABEL) {
+            findings.refuse(format!("spec.env[{index}].valueFrom"), fixed("copies the replica's label"));
+        }
+    }
     for (path, container) in sidecars::given(spec) {
-        let text = json!([container["command"], container["args"], container["env"]]).to_string();
+        let text =
+            json!(["command", "args", "env", "volumeMounts"].map(|field| &container[field])).to_string();
         let is_own = |name: &str| items(&container["env"]).any(|variable| variable["name"] == name);
-        if let Some(name) = PLACE_VARIABLES.into_iter().find(|name| text.contains(name) && !is_own(name)) {
+        if let Some(name) = PLACE_VARIABLES
+            .into_iter()
+            .chain([REPLICA_LABEL])
+            .find(|name| text.contains(name) && !is_own(name))
+        {
             let why = format!("names {name}, which cannot follow a pod that changes its place");
             findings.refuse(
                 path,
@@ -126,23 +154,54 @@ fn check_places(field: &str, spec: &TrainingJobSpec, plan: &Plan, findings: &mut
 }
 
 fn check_resizing(spec: &TrainingJobSpec, plan: &Plan, findings: &mut Findings) {
-    static FIXED_NODES: LazyLock<Result<Regex, regex::Error>> =
-        LazyLock::new(|| Regex::new(r#"(--nnodes|--num[-_]machines|--num[-_]nodes)[= ]+["']?[0-9]"#));
     if plan.launcher == LauncherType::Poprun {
         findings.refuse("spec.elastic", "Poprun compiles its program for a fixed number of IPUs: remove it");
     }
     if spec.launcher.as_ref().is_some_and(|launcher| launcher.processes.is_some()) {
         findings.refuse("spec.launcher.processes", "fixes the number of ranks: remove it, or spec.elastic");
     }
-    let line = [&spec.command[..], &spec.args].concat().join(" ");
-    if plan.elastic.sizes != [spec.replicas.unwrap_or(1)]
-        && let Some(option) = FIXED_NODES.as_ref().ok().and_then(|fixed| fixed.captures(&line)?.get(1))
+    let start_timeout = spec.failure_policy.as_ref().and_then(|policy| policy.start_timeout_seconds);
+    if plan.elastic.sizes.len() > 1
+        && plan.elastic.shrink_after_seconds >= start_timeout.unwrap_or(START_TIMEOUT_SECONDS)
     {
-        let option = option.as_str();
-        findings.refuse(
-            "spec.command",
-            format!("has a fixed {option}, but the size can change: write {option}=$(MUSTER_REPLICAS)"),
-        );
+        let message =
+            "startTimeoutSeconds makes all new pods before the job can shrink: lower this, or raise that";
+        findings.warn("spec.elastic.shrinkAfterSeconds", message);
+    }
+    if plan.elastic.sizes != [spec.replicas.unwrap_or(1)] {
+        check_fixed_counts(spec, findings);
+    }
+}
+
+/// Refuses a count of nodes or of ranks that is written as a number.
+fn check_fixed_counts(spec: &TrainingJobSpec, findings: &mut Findings) {
+    static FIXED: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
+        let (nodes, ranks) = ("--nnodes|--num[-_]machines|--num[-_]nodes", "-np|--np|-n");
+        Regex::new(&format!(
+            r#"(?:({nodes})|\b(?:mpirun|mpiexec|horovodrun)(?: -\S+(?: [^- ]\S*)?)* ({ranks}))[= ]+["']?[0-9]"#
+        ))
+    });
+    let line = [&spec.command[..], &spec.args].concat().join(" ");
+    let found = FIXED.as_ref().ok().and_then(|fixed| fixed.captures(&line));
+    for (group, variable) in [(1, "MUSTER_REPLICAS"), (2, "MUSTER_PROCESSES")] {
+        if let Some(option) = found.as_ref().and_then(|found| Some(found.get(group)?.as_str())) {
+            findings.refuse(
+                "spec.command",
+                format!("has a fixed {option}, but the size can change: give it $({variable})"),
+            );
+        }
+    }
+    for (index, variable) in spec.env.iter().enumerate() {
+        let is_number = variable
+            .value
+            .as_ref()
+            .is_some_and(|value| value.starts_with(|first: char| first.is_ascii_digit()));
+        if is_number && ["PET_NNODES", "NNODES", "PL_TRAINER_NUM_NODES"].contains(&&*variable.name) {
+            findings.refuse(
+                format!("spec.env[{index}]"),
+                "is fixed, but the size can change: remove it, muster sets it",
+            );
+        }
     }
 }
 
@@ -244,6 +303,13 @@ mod tests {
             assert_refused(&elastic(&format!("command: [{command}]")), "spec.command", "a fixed --nnodes");
         }
         planned(&elastic("command: [torchrun, '--nnodes=$(MUSTER_REPLICAS)', x.py]"));
+        assert_refused(
+            &elastic("command: [mpirun, --bind-to, none, -np, '4', python, x.py]"),
+            "spec.command",
+            "a fixed -np",
+        );
+        planned(&elastic("command: [mpirun, python, x.py, -n, '4']"));
+        assert_refused(&elastic("env: [{name: PET_NNODES, value: '4'}]"), "spec.env[0]", "is fixed");
         let recreate = "replicas: 2, failurePolicy: {spares: 1, restartStrategy: Recreate}";
         assert_refused(recreate, "spec.failurePolicy.spares", "never uses a spare");
         assert_warned("failurePolicy: {spares: 1}", "spec.failurePolicy.spares", "is ignored");
@@ -269,6 +335,15 @@ mod tests {
                 "spec.podTemplate.spec.containers[0]",
                 "NODE_RANK",
             );
+            let mount = |name: &str| {
+                format!(
+                    "{moves}, volumes: [{{name: v}}], volumeMounts: [{{name: v, mountPath: /v, subPathExpr: $({name})}}]"
+                )
+            };
+            assert_refused(&mount("NODE_RANK"), "spec.volumeMounts[0].subPathExpr", "cannot follow");
+            planned(&mount("MUSTER_JOB"));
+            let label = r#"env: [{name: R, valueFrom: {fieldRef: {fieldPath: "metadata.labels['muster.dev/replica']"}}}]"#;
+            assert_refused(&format!("{moves}, {label}"), "spec.env[0].valueFrom", "cannot follow");
             planned(&format!("{moves}, {}", sidecar("env: [{name: NODE_RANK, value: '0'}]")));
         }
     }

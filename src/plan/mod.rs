@@ -30,7 +30,7 @@ pub mod fixtures;
 
 pub use self::accelerator::{DeviceRequest, Devices, family_of, tpu_model};
 pub use self::bulk::check_bulk;
-pub use self::elastic::{Elastic, PLACE_VARIABLES};
+pub use self::elastic::{Elastic, JOB_VARIABLES, PLACE_VARIABLES};
 pub use self::findings::{Findings, Problem};
 use self::hyperparameters::Unlisted;
 pub use self::identity::{Identity, spec_hash};

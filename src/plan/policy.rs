@@ -8,6 +8,8 @@ use super::{Findings, agent, launcher};
 use crate::api::{FailurePolicy, RestartStrategy, TrainingJob};
 use crate::protocol::Policy;
 
+pub const START_TIMEOUT_SECONDS: u32 = 1800;
+
 /// The editable fields of a spec. They are read apart from the rest, which may no longer plan, and apart from each
 /// other: a value that only a later version knows must not clear `suspend` or a deadline.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -42,7 +44,7 @@ impl Controls {
     }
 
     pub fn start_timeout_seconds(&self) -> u32 {
-        self.failure_policy.start_timeout_seconds.unwrap_or(1800)
+        self.failure_policy.start_timeout_seconds.unwrap_or(START_TIMEOUT_SECONDS)
     }
 }
 

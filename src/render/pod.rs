@@ -12,7 +12,9 @@ use crate::code;
 use crate::digest::digest;
 use crate::json::{merge, merged};
 use crate::object::owned;
-use crate::plan::{CONTAINER_LISTS, DeviceRequest, MAX_SIDECARS, PLACE_VARIABLES, Plan, is_sidecar};
+use crate::plan::{
+    CONTAINER_LISTS, DeviceRequest, JOB_VARIABLES, MAX_SIDECARS, PLACE_VARIABLES, Plan, is_sidecar,
+};
 use crate::protocol::{
     self, AGENT, COORDINATION_PORT, Facts, Orders, ResolveError, STATUS_PORT, Text, Variable, Work, escape,
 };
@@ -97,8 +99,8 @@ impl<'a> Pods<'a> {
         let (plan, identity, attempt) = (self.plan, &self.plan.identity, self.attempt.number);
         let place = Place { run: identity.run, attempt, spare: Some(number), ..Place::default() };
         let own = self.own(place, &identity.spare(number, attempt), &format!("spare{number}"));
-        let is_of_job = |given: &Variable| ["MUSTER_JOB", "MUSTER_RUN"].contains(&&*given.name);
-        let mut env = rendered(plan.container.wiring.iter().cloned().filter(is_of_job), &self.facts)?;
+        let is_of_job = |given: &&Variable| JOB_VARIABLES.contains(&&*given.name);
+        let mut env = rendered(plan.container.wiring.iter().filter(is_of_job).cloned(), &self.facts)?;
         env.push(variable(protocol::SPARE_VARIABLE, &number.to_string()));
         let others = plan.sidecar_variables().filter(|given| !PLACE_VARIABLES.contains(&&*given.name));
         Ok(wired(merged(&[&self.shared, &own]), &json!({"env": env}), rendered(others, &self.facts)?))

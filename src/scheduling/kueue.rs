@@ -13,6 +13,8 @@ use crate::plan::{Plan, TIME_LIMIT_LABEL};
 
 pub const API_VERSION: &str = type_of(HeldKind::Workload).0;
 const POD_SET: &str = "main";
+/// A copy of `minCount`, which Kueue removes if its partial admission is turned off.
+const MIN_COUNT_ANNOTATION: &str = "muster.dev/min-count";
 
 /// Where a job stands in its queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,6 +82,7 @@ pub fn workload(plan: &Plan, pod: &Value, priority: Option<&Priority>) -> Option
         json!({"name": POD_SET, "count": most, "template": template, "topologyRequest": queue.topology});
     if least < most {
         pod_set["minCount"] = json!(least);
+        workload["metadata"]["annotations"][MIN_COUNT_ANNOTATION] = json!(least.to_string());
     }
     workload["spec"] = json!({"queueName": queue.name, "podSets": [pod_set]});
     let optional = json!({
@@ -133,12 +136,14 @@ impl Workload {
     }
 
     pub fn quota(&self) -> Option<Quota> {
-        let (pod_set, number) =
-            (&self.0["spec"]["podSets"][0], |count: &Value| count.as_u64()?.try_into().ok());
-        let most = number(&pod_set["count"])?;
+        let number = |count: &Value| count.as_u64()?.try_into().ok();
+        let most = number(&self.0["spec"]["podSets"][0]["count"])?;
         let admitted =
             self.assignment().is_object().then(|| number(&self.assignment()["count"]).unwrap_or(most));
-        Some(Quota { least: number(&pod_set["minCount"]).unwrap_or(most), most, admitted })
+        let least = self.metadata()["annotations"][MIN_COUNT_ANNOTATION]
+            .as_str()
+            .and_then(|least| least.parse().ok());
+        Some(Quota { least: least.unwrap_or(most), most, admitted })
     }
 
     /// Why it is deactivated, and the way on. Kueue never admits it again by itself.

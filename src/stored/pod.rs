@@ -269,11 +269,12 @@ impl StoredPod {
 fn unschedulable(message: &str) -> String {
     let (why, preemption) = message.split_once(" preemption: ").unwrap_or((message, ""));
     let why = why.trim_end_matches(" no new claims to deallocate,");
-    // It says this of a node that would not take the pod even with all others gone.
-    let is_hopeless =
-        preemption.strip_prefix("0/").and_then(|rest| rest.split_once(" nodes are available: "));
-    match is_hopeless {
-        Some((all, nodes)) if nodes.starts_with(&format!("{all} Preemption is not helpful")) => {
+    // It says this of a node that would not take the pod even with all others gone. It never preempts for a claim.
+    match preemption.strip_prefix("0/").and_then(|rest| rest.split_once(" nodes are available: ")) {
+        Some((all, nodes))
+            if nodes.starts_with(&format!("{all} Preemption is not helpful"))
+                && !why.to_lowercase().contains("claim") =>
+        {
             format!("{why} It would fit none of the present nodes even if they were empty")
         }
         _ => why.into(),
@@ -355,5 +356,24 @@ mod tests {
         };
         assert_eq!(summary(conditions("True")).unreachable_time, Some(9));
         assert_eq!(summary(conditions("False")).unreachable_time, None);
+    }
+
+    #[test]
+    fn only_a_pod_that_no_empty_node_would_take_is_said_never_to_fit() {
+        let hopeless = "2 Preemption is not helpful for scheduling.";
+        for (why, preemption, never_fits) in [
+            ("2 Insufficient cpu. no new claims to deallocate,", hopeless, true),
+            (
+                "2 Insufficient cpu.",
+                "1 No preemption victims found for incoming pod, 1 Preemption is not helpful.",
+                false,
+            ),
+            ("2 Insufficient cpu.", "1 Preemption is not helpful for scheduling, 1 Insufficient cpu.", false),
+            ("2 cannot allocate all claims. still not schedulable,", hopeless, false),
+        ] {
+            let message =
+                format!("0/2 nodes are available: {why} preemption: 0/2 nodes are available: {preemption}");
+            assert_eq!(unschedulable(&message).contains("even if they were empty"), never_fits, "{message}");
+        }
     }
 }

@@ -28,9 +28,9 @@ muster.dev/trainingsweeps/finalizers: update
 muster.dev/trainingsweeps/status: patch
 resource.k8s.io/resourceclaimtemplates: create delete get
 scheduling.k8s.io/priorityclasses: get list
-scheduling.run.ai/podgroups: create delete get
-scheduling.volcano.sh/podgroups: create delete get
-scheduling.x-k8s.io/podgroups: create delete get";
+scheduling.run.ai/podgroups: create delete get patch
+scheduling.volcano.sh/podgroups: create delete get patch
+scheduling.x-k8s.io/podgroups: create delete get patch";
 
 const AT_HOME: &str = "
 coordination.k8s.io/leases: create

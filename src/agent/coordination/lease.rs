@@ -101,7 +101,9 @@ impl Lease {
     /// When to give up on those that have not answered.
     pub fn silence_time(&self) -> Option<Time> {
         let was_running = self.expiry > self.began;
-        self.is_open().then_some(if was_running { self.expiry } else { self.began + self.length })
+        let end = if was_running { self.expiry } else { self.began + self.length };
+        // A round for a newcomer may begin just before the lease ends, and all must have time to answer it.
+        Some(end.max(self.doubt_time()?))
     }
 
     /// The holders whose answers are overdue.

@@ -1,5 +1,6 @@
 //! `muster logs -f`. A gang within the limit is streamed; a larger one is asked in turns for what is new.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
@@ -21,6 +22,9 @@ use crate::lifecycle::{Pod, Trainer};
 const PAUSE: Duration = Duration::from_secs(1);
 /// How long to wait for the pods' statuses once the job has ended.
 const STATUS_LAG: Duration = Duration::from_secs(20);
+
+/// The replica of each pod that a resize may have moved while its log was being read.
+type Replicas = RefCell<HashMap<Box<str>, u32>>;
 
 /// How far one pod's log has been read.
 #[derive(Clone, Copy, Default)]
@@ -54,6 +58,7 @@ pub async fn run(options: &Filter, job: &Handle) -> Result<View> {
     let mut cursors: HashMap<_, _> = present.map(|pod| (pod.name.clone(), cursor(pod))).collect();
     let mut printer = Printer::new(options, &watch.view, options.rank, options.replica)?;
     let limit = usize::from(options.max_log_requests);
+    let replicas = Replicas::default();
     let mut reads = FuturesUnordered::new();
     let (mut last_shown, mut run, mut finished) = (String::new(), watch.view.status().run, false);
     let mut finish_time = None;
@@ -64,6 +69,9 @@ pub async fn run(options: &Filter, job: &Handle) -> Result<View> {
         }
         let view = &watch.view;
         finished = view.is_finished();
+        for pod in view.own_pods().filter(|pod| pod.seating > 0) {
+            replicas.borrow_mut().insert(pod.name.clone(), pod.replica);
+        }
         if std::mem::replace(&mut run, view.status().run) != run {
             printer = Printer::new(options, view, options.rank, options.replica)?;
         }
@@ -88,7 +96,7 @@ pub async fn run(options: &Filter, job: &Handle) -> Result<View> {
             .filter(|(_, cursor)| cursor.asked.is_none_or(|asked| asked.elapsed() >= PAUSE));
         for (pod, cursor) in due.take(limit - reads.len()) {
             cursors.insert(pod.name.clone(), Cursor { settled: true, ..cursor });
-            reads.push(read(job, pod.clone(), cursor, printer, mode));
+            reads.push(read(job, pod.clone(), cursor, printer, mode, &replicas));
         }
         tokio::select! {
             Some(read) = reads.next() => cursors.extend([read?]),
@@ -143,6 +151,7 @@ async fn read(
     mut cursor: Cursor,
     printer: Printer,
     mode: ReadMode,
+    replicas: &Replicas,
 ) -> Result<(Box<str>, Cursor)> {
     let request = LogParams {
         follow: mode == ReadMode::Stream,
@@ -159,7 +168,10 @@ async fn read(
             if printed.is_none() {
                 cursor.seen = cursor.seen.max(Some(line.time));
                 cursor.tail = None;
-                printer.write(&mut io::stdout(), pod.replica, &line)?;
+                let replica = replicas.borrow().get(&pod.name).copied().unwrap_or(pod.replica);
+                if printer.replica.is_none_or(|wanted| wanted == replica) {
+                    printer.write(&mut io::stdout(), replica, &line)?;
+                }
             }
         }
         anyhow::Ok(())

@@ -177,7 +177,10 @@ async fn failed(options: &Filter, job: &Handle, view: &View) -> Result<()> {
         None => view.gang(),
     };
     pods.retain(|pod| has_log(pod));
-    let (printer, mut printed) = (Printer::new(options, view, failure.rank, failure.replica)?, 0);
+    // The gang may have shrunk since, and then no longer has that rank.
+    let printer = Printer::new(options, view, failure.rank, failure.replica)
+        .or_else(|_| Printer::new(options, view, None, None))?;
+    let mut printed = 0;
     for batch in pods.chunks(options.max_log_requests.into()) {
         printed += merge(options, job, batch, printer).await?.printed;
     }

@@ -11,6 +11,7 @@ use crate::plan::Plan;
 /// `--replicas`. Returns a note if more had to change.
 pub fn resize(spec: &mut Value, replicas: u32) -> Option<String> {
     put(spec, &["replicas"], replicas.into());
+    put(spec, &["elastic"], Value::Null);
     spec["accelerator"].get("topology")?;
     put(spec, &["accelerator"], Value::Null);
     if spec["launcher"].get("type").is_none() {
@@ -35,6 +36,7 @@ pub fn ignored(spec: &TrainingJobSpec, plan: &Plan) -> String {
         ("valueFrom and envFrom", borrowed),
         ("logs.folder", plan.logs.folder.is_some()),
         ("podTemplate", spec.pod_template.is_some()),
+        ("spares", plan.elastic.spares > 0),
         ("suspend", spec.suspend == Some(true)),
     ];
     let ignored: Vec<_> = fields.into_iter().filter(|(_, set)| *set).map(|(name, _)| name).collect();

@@ -133,6 +133,9 @@ fn edit(spec: &mut Value, options: &Options) {
     }
     if let Some(replicas) = options.replicas {
         spec["replicas"] = json!(replicas);
+        if let Some(wanted) = spec.pointer_mut("/elastic/maxReplicas") {
+            *wanted = json!(replicas);
+        }
     }
     let has_gpus = spec["accelerator"]["type"].as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("GPU"));
     match options.gpus {

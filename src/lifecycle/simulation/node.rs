@@ -202,7 +202,7 @@ impl Node {
     }
 
     pub fn is_isolated(&self, now: Seconds) -> bool {
-        self.deaf.contains(&now) || self.mute.contains(&now)
+        self.place().size > 1 && (self.deaf.contains(&now) || self.mute.contains(&now))
     }
 
     /// Whether its network has never failed it.

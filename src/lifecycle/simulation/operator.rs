@@ -239,9 +239,9 @@ impl Operator {
                 }
             }
             Some(Write::CreateSpare(wanted)) => {
-                if !cluster.create_pod(wanted.0, wanted.1)? {
-                    self.feedback.spare_refusal = Some(SpareRefusal::Refused("exceeded quota".into()));
-                }
+                let was_made = cluster.create_pod(wanted.0, wanted.1)?;
+                self.feedback.spare_refusal =
+                    (!was_made).then(|| SpareRefusal::Refused("exceeded quota".into()));
             }
             Some(Write::Assign(wanted)) => {
                 let (pod, orders) = *wanted;

@@ -188,3 +188,18 @@ async fn a_pod_group_asks_for_the_least_size_and_follows_a_resize() {
     cluster.patch(JOBS, "a", json!({"spec": {"elastic": {"minReplicas": null, "maxReplicas": 2}}}));
     cluster.until("the smaller group", || asks() == json!([2, "2"])).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_gang_that_its_scheduler_has_no_room_for_asks_again_when_its_least_size_is_lowered() {
+    let cluster = Cluster::start();
+    cluster.submit("a", json!({"spec": {"replicas": 4, "scheduling": {"gang": "Volcano"}}}));
+    cluster.until("the pods", || cluster.pods("a").len() == 4).await;
+    let first = cluster.pods("a");
+    cluster.patch(JOBS, "a", json!({"spec": {"elastic": {"minReplicas": 2}}}));
+    cluster.until("a new attempt", || cluster.status("a")["attempt"] == 2).await;
+    pass(1).await;
+    first.iter().filter(|pod| cluster.is_deleted(pod)).for_each(|pod| cluster.delete_pod(pod, Some(0)));
+    pass(100).await;
+    let least = cluster.server.state().list("podgroups").next().unwrap()["spec"]["minMember"].clone();
+    assert_eq!(json!([least, cluster.status("a")["attempt"], cluster.pods("a").len()]), json!([2, 2, 4]));
+}
