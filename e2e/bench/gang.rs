@@ -27,12 +27,25 @@ struct Gang<'a> {
     applied: f64,
 }
 
-fn now() -> f64 {
+pub fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }
 
 fn python_folder() -> String {
     format!("{}/torch", run("e2e/environments", &["folder"], "").trim())
+}
+
+/// A container that has PyTorch, this folder as /bench and the cluster's as /shared, and the volumes that it needs.
+pub fn python_pod() -> (Value, Value) {
+    let (shared, python) = (control(&["folder"]).trim().to_owned(), python_folder());
+    let folders = [
+        ("shared", &shared, "/shared"),
+        ("python", &python, &python),
+        ("bench", &format!("{ROOT}/e2e/bench"), "/bench"),
+    ];
+    let volumes = folders.map(|(name, folder, _)| json!({"name": name, "hostPath": {"path": folder}}));
+    let mounts = folders.map(|(name, _, path)| json!({"name": name, "mountPath": path}));
+    (json!({"image": "e2e/base:1", "volumeMounts": mounts}), json!(volumes))
 }
 
 /// The floor: seconds for four ranks to meet on loopback, with nothing around them.
@@ -56,28 +69,18 @@ impl<'a> Gang<'a> {
     async fn apply(cluster: &'a Cluster, system: System) -> Self {
         let namespace = cluster.namespace().await;
         let shared = control(&["folder"]).trim().to_owned();
-        let python = python_folder();
-        let folders = [
-            ("shared", &shared, "/shared"),
-            ("python", &python, &python),
-            ("bench", &format!("{ROOT}/e2e/bench"), "/bench"),
-        ];
-        let volumes = folders.map(|(name, folder, _)| json!({"name": name, "hostPath": {"path": folder}}));
-        let mut main = json!({
-            "image": "e2e/base:1",
-            "command": ["python", "-S", "/bench/meet.py", format!("/shared/{namespace}")],
-            "volumeMounts": folders.map(|(name, _, path)| json!({"name": name, "mountPath": path})),
-        });
+        let (mut main, volumes) = python_pod();
+        main["command"] = json!(["python", "-S", "/bench/meet.py", format!("/shared/{namespace}")]);
         let objects = match system {
             System::Muster(lost_seconds) => {
                 main["failurePolicy"] = json!({"lostTimeoutSeconds": lost_seconds});
-                (main["replicas"], main["volumes"]) = (json!(4), json!(volumes));
+                (main["replicas"], main["volumes"]) = (json!(4), volumes);
                 vec![training_job("gang", main)]
             }
             System::MusterWithSpare => {
                 main["failurePolicy"] = json!({"spares": 1});
                 main["elastic"] = json!({"growAfterSeconds": 2});
-                (main["replicas"], main["volumes"]) = (json!(4), json!(volumes));
+                (main["replicas"], main["volumes"]) = (json!(4), volumes);
                 vec![training_job("gang", main)]
             }
             System::IndexedJob(restart) => {

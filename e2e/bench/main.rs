@@ -8,6 +8,7 @@ mod agent;
 mod cluster;
 mod failover;
 mod gang;
+mod kept;
 #[path = "../../src/protocol/keys.rs"]
 mod keys;
 mod large;
@@ -49,6 +50,9 @@ async fn main() {
     }
     if wanted("elastic") {
         gang::elastic(&cluster, 2 * rounds + 1).await;
+    }
+    if wanted("time-kept") {
+        kept::measure(&cluster).await;
     }
     if wanted("writes") {
         gang::writes(&cluster).await;
