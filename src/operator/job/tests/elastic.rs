@@ -170,8 +170,12 @@ async fn after_an_upgrade_only_a_resize_that_the_user_needs_makes_all_new_pods()
         cluster.status("a")
     );
     cluster.patch(JOBS, "a", json!({"spec": {"elastic": {"minReplicas": 3}}}));
-    cluster.until("new pods", || cluster.status("a")["attempt"] == 2).await;
-    assert_eq!(json!([cluster.size(), cluster.status("a")["restarts"]]), json!([3, 0]));
+    let first = cluster.pods("a");
+    cluster.until("the old pods to stop", || first.iter().all(|pod| cluster.is_deleted(pod))).await;
+    first.iter().for_each(|pod| cluster.delete_pod(pod, Some(0)));
+    cluster.until("new pods", || cluster.pods("a").len() == 3).await;
+    let status = cluster.status("a");
+    assert_eq!(json!([status["replicas"], status["attempt"], status["restarts"]]), json!([3, 2, 0]));
 }
 
 #[tokio::test(start_paused = true)]
