@@ -1,7 +1,8 @@
 //! The Events that a change of status is worth. They are sent only once it is saved.
 
 use super::reason::Remedy;
-use super::{Reason, conditions, seating, wording};
+use super::roster::resizes;
+use super::{Reason, conditions, wording};
 use crate::api::{FailureRecord, Phase, TrainingJobStatus};
 use crate::plan::Problem;
 
@@ -53,7 +54,7 @@ pub fn events(old: &TrainingJobStatus, new: &TrainingJobStatus, warnings: &[Prob
             add(false, "UsingSpare", &wording::restarting(failure, new));
         }
     }
-    if (old.run, old.attempt) == (new.run, new.attempt) && seating::number(old) < seating::number(new) {
+    if (old.run, old.attempt) == (new.run, new.attempt) && resizes(old) < resizes(new) {
         let (from, to) = (old.progress.replicas, wording::replicas(new.progress.replicas));
         add(false, "Resizing", &format!("Resizing from {from} to {to}"));
     }

@@ -70,3 +70,17 @@ pub(super) fn jittered(inputs: Inputs, status: &TrainingJobStatus, delay: Second
     let seed = digest(&format!("{}/{}/{}", inputs.job.uid, status.run, status.attempt), 4);
     delay - i64::from_str_radix(&seed, 16).unwrap_or_default() % (delay / 2 + 1)
 }
+
+/// Notes what is being done instead about the failures that the gang has yet to recover from.
+pub fn change_remedy(status: &mut TrainingJobStatus, remedy: Remedy) {
+    let since = status.progress.replacing_time.clone();
+    let pending = [Remedy::ReplacePod, Remedy::Spare, Remedy::Shrink];
+    // They are tried in that order, so a spare does not undo an earlier shrink.
+    let earlier =
+        Vec::from_iter(pending.into_iter().take_while(|earlier| *earlier != remedy).map(Remedy::name));
+    for failure in status.failures.iter_mut().filter(|failure| since.is_some() && failure.time >= since) {
+        if earlier.contains(&failure.remedy) {
+            failure.remedy = remedy.name();
+        }
+    }
+}

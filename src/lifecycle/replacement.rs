@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 
 use super::blame::Blame;
-use super::roster::Roster;
-use super::{Inputs, Pod, Reason, Role, Seconds, Trainer, ledger, seating, seconds, time};
+use super::roster::{Roster, resizes};
+use super::{Inputs, Pod, Reason, Role, Seconds, Trainer, ledger, seconds, time};
 use crate::api::{Seat, Stage, TrainingJobStatus};
 use crate::protocol::{Replacements, Report};
 
@@ -117,8 +117,7 @@ pub fn notice_starts(roster: &Roster, status: &mut TrainingJobStatus, now: Secon
 
 /// Whether the report is of a start that had the present pods in their present places.
 pub fn tells_of_last_start(report: &Report, status: &TrainingJobStatus) -> bool {
-    report.started_at.is_some()
-        && (report.seating, report.replacements) == (seating::number(status), count(status))
+    report.started_at.is_some() && (report.seating, report.replacements) == (resizes(status), count(status))
 }
 
 /// For an attempt that is ending. A replaced pod that is cut off only from its kubelet's news stays in the gang
@@ -143,7 +142,7 @@ pub fn count(status: &TrainingJobStatus) -> u32 {
 pub fn replacements(status: &TrainingJobStatus) -> Replacements {
     let seats = status.progress.seats.iter();
     Replacements {
-        seating: seating::number(status),
+        seating: resizes(status),
         incarnations: seats.clone().map(|seat| (seat.replica, seat.incarnation)).collect(),
         unconfirmed: seats.filter(|seat| seat.ended < seat.incarnation).map(|seat| seat.replica).collect(),
         paid: status.restarts.saturating_sub(ledger::agents_counters(status).restarts),

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::reason::Remedy;
+use super::remedy::change_remedy;
 use super::room::Room;
-use super::roster::Roster;
-use super::status::{abandon_attempt, change_remedy, count_unreported_start, show};
+use super::roster::{Roster, resizes};
+use super::status::{abandon_attempt, count_unreported_start, show};
 use super::{
-    Inputs, Pod, Refusal, Role, Seconds, SpareRefusal, Todo, Trainer, seating, seconds, spares, time, wording,
+    Inputs, Pod, Refusal, Role, Seconds, SpareRefusal, Todo, Trainer, seconds, spares, time, wording,
 };
 use crate::api::{Phase, Seating, Stage, TrainingJobStatus};
 use crate::plan::Plan;
@@ -20,7 +21,7 @@ struct Resize<'a> {
     due: Seconds,
 }
 
-/// Seats spares, or changes the size. `inputs` is a [`seating::view`], which this outdates.
+/// Seats spares, or changes the size. `inputs` is a [`super::seating::view`], which this outdates.
 pub fn adjust(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     let Some(plan) = inputs.plan.ok().filter(|_| has_gang(inputs, status)) else { return Todo::default() };
     let (roster, room) = (Roster::new(inputs, status), Room::new(inputs, plan));
@@ -162,7 +163,7 @@ fn begin(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, resize
     }
     change_remedy(status, Remedy::Shrink);
     let pods = pods.iter().map(|pod| pod.short_name().into()).collect();
-    let seating = Seating { number: seating::number(status).saturating_add(1), pods, started: false };
+    let seating = Seating { number: resizes(status).saturating_add(1), pods, started: false };
     let progress = &mut status.progress;
     progress.seating = Some(seating);
     progress.stage = Stage::Created;

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use super::{Inputs, Pod, Role, Seconds, seating, seconds};
+use super::{Inputs, Pod, Role, Seconds, seconds};
 use crate::api::{Seat, Stage, TrainingJobStatus};
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl<'a> Roster<'a> {
                 continue;
             }
             let attempt = (pod.run, pod.attempt).cmp(&(status.run, status.attempt));
-            let order = attempt.then_with(|| match seating::is_later(pod, status) {
+            let order = attempt.then_with(|| match is_later(pod, status) {
                 true => Ordering::Greater,
                 false => pod.incarnation.cmp(&roster.incarnation(pod.replica)),
             });
@@ -138,4 +138,20 @@ impl<'a> Roster<'a> {
     pub fn is_vacant(&self, now: Seconds) -> bool {
         now >= self.vacant_time()
     }
+}
+
+/// How many times the attempt has been resized.
+pub fn resizes(status: &TrainingJobStatus) -> u32 {
+    status.progress.seating.as_ref().map_or(0, |seating| seating.number)
+}
+
+/// Whether a pod of the attempt comes from a later status than this.
+pub fn is_later(pod: &Pod, status: &TrainingJobStatus) -> bool {
+    let spares = status.progress.spares.as_ref();
+    let is_waiting = |number| spares.is_some_and(|spares| spares.waiting.contains(&number));
+    let is_unknown = |number| number >= spares.map_or(0, |spares| spares.next);
+    pod.seating > resizes(status)
+        || pod
+            .spare
+            .is_some_and(|number| is_unknown(number) || (pod.role == Role::Replica && is_waiting(number)))
 }

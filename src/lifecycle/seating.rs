@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::roster::Roster;
+use super::roster::{Roster, is_later, resizes};
 use super::{
     Action, Inputs, NEVER, NO_REPLICA, Observed, Pod, Refusal, Role, Seconds, Todo, Trainer, remedy,
     replacement, seconds, time, wording,
@@ -22,11 +22,6 @@ const POLL_SECONDS: Seconds = 10;
 const NODE_SECONDS: Seconds = 60;
 /// How long an unseated pod is kept. Deleting it sooner could stop the ranks before the others know their places.
 const UNSEATED_SECONDS: Seconds = 10;
-
-/// How many times the attempt has been resized.
-pub fn number(status: &TrainingJobStatus) -> u32 {
-    status.progress.seating.as_ref().map_or(0, |seating| seating.number)
-}
 
 /// What was seen, with each of the attempt's pods in the place that the status gives it.
 pub fn view<'a>(inputs: Inputs<'a>, status: &TrainingJobStatus) -> Cow<'a, Observed> {
@@ -61,20 +56,9 @@ fn placed<'a>(Inputs { job, observed, .. }: Inputs<'a>, status: &TrainingJobStat
     Cow::Owned(observed)
 }
 
-/// Whether a pod of the attempt comes from a later status than this.
-pub fn is_later(pod: &Pod, status: &TrainingJobStatus) -> bool {
-    let spares = status.progress.spares.as_ref();
-    let is_waiting = |number| spares.is_some_and(|spares| spares.waiting.contains(&number));
-    let is_unknown = |number| number >= spares.map_or(0, |spares| spares.next);
-    pod.seating > number(status)
-        || pod
-            .spare
-            .is_some_and(|number| is_unknown(number) || (pod.role == Role::Replica && is_waiting(number)))
-}
-
 /// `first_of` is the replica that the last resize gave it.
 fn place(pod: &mut Arc<Pod>, first_of: Option<u32>, status: &TrainingJobStatus) {
-    let (progress, seating) = (&status.progress, number(status));
+    let (progress, seating) = (&status.progress, resizes(status));
     let own = (pod.role == Role::Replica && pod.seating == seating).then(|| pod.member());
     let as_spare = progress.seats.iter().find(|seat| seat.spare.is_some() && seat.spare == pod.spare);
     let member = (as_spare.map(|seat| MemberId { replica: seat.replica, incarnation: seat.incarnation }))
@@ -134,7 +118,7 @@ pub fn notice_start(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
 
 /// Whether a pod's agent has ended the attempt for want of a peer that it had at an earlier size.
 pub fn gave_up_before_resize(pod: &Pod, status: &TrainingJobStatus) -> bool {
-    pod.report.as_ref().is_some_and(|report| report.seating < number(status))
+    pod.report.as_ref().is_some_and(|report| report.seating < resizes(status))
         && pod
             .verdict()
             .is_some_and(|verdict| matches!(verdict.cause, Cause::Lost | Cause::Stopped | Cause::Reseat))

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::reason::Remedy;
+use super::remedy::change_remedy;
 use super::room::Room;
 use super::roster::Roster;
-use super::status::change_remedy;
 use super::{Action, Inputs, Pod, Seconds, SpareRefusal, Todo, Trainer, replacement, seconds, time, wording};
 use crate::api::{Spares, TrainingJobStatus};
 

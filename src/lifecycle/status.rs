@@ -1,6 +1,7 @@
 //! The changes that a decision makes to a job's status.
 
 use super::reason::Remedy;
+use super::remedy::change_remedy;
 use super::roster::Roster;
 use super::{
     Inputs, MAX_COUNT, Reason, Restore, Seconds, Step, conditions, ledger, replacement, seconds, spares,
@@ -135,20 +136,6 @@ pub fn abandon_attempt(inputs: Inputs, status: &mut TrainingJobStatus, why: &str
     change_remedy(status, Remedy::NewPods);
     end_attempt(inputs, status);
     status.message = wording::line(why);
-}
-
-/// Notes what is being done instead about the failures that the gang has yet to recover from.
-pub fn change_remedy(status: &mut TrainingJobStatus, remedy: Remedy) {
-    let since = status.progress.replacing_time.clone();
-    let pending = [Remedy::ReplacePod, Remedy::Spare, Remedy::Shrink];
-    // They are tried in that order, so a spare does not undo an earlier shrink.
-    let earlier =
-        Vec::from_iter(pending.into_iter().take_while(|earlier| *earlier != remedy).map(Remedy::name));
-    for failure in status.failures.iter_mut().filter(|failure| since.is_some() && failure.time >= since) {
-        if earlier.contains(&failure.remedy) {
-            failure.remedy = remedy.name();
-        }
-    }
 }
 
 /// Ends the attempt for a user who wants the ranks to run again, even if they have just succeeded.

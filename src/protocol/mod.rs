@@ -19,13 +19,13 @@ pub use keys::Keys;
 pub use layout::Layout;
 pub use metrics::{Metrics, Pattern, Track};
 pub use orders::{
-    Assignment, Code, File, Launch, Logs, Orders, Ranks, Rendezvous, Setup, Share, StartMode, Text, Variable,
-    Work,
+    Assignment, Code, Environment, File, Launch, Logs, Orders, Ranks, Rendezvous, Setup, Share, StartMode,
+    Text, Variable, Work,
 };
 pub use policy::{Cause, Charge, Counters, Policy};
 pub use replacement::{MemberId, Replacements};
 pub use report::{Answer, Failure, Outcome, Report};
-pub use resolve::{Command, Environment, Facts, ResolveError};
+pub use resolve::{Command, Facts, ResolveError};
 pub use stacks::{Frame, Group, RankState, Stack, Stacks, Suspect, Symptom, ranges};
 pub use training::{
     Point, Sample, Series, Source, Update, is_name, loss, loss_rank, normal_name, number, shortened,

@@ -1,11 +1,14 @@
 //! Everything an agent needs to know, as data whose size does not depend on the gang's.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Counters, Environment, Metrics, Policy, Replacements, is_default};
+use super::{Counters, Metrics, Policy, Replacements, is_default};
+
+pub type Environment = BTreeMap<String, String>;
 
 /// One attempt's instructions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,5 @@
 //! Turns orders into a process's exact words and variables.
 
-use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::LazyLock;
 
@@ -9,9 +8,7 @@ use minijinja::{Error, ErrorKind, UndefinedBehavior, Value};
 use serde::{Deserialize, Serialize};
 
 use super::expand::expand;
-use super::{Launch, Layout, Text};
-
-pub type Environment = BTreeMap<String, String>;
+use super::{Environment, Launch, Layout, Text};
 
 /// What templates can name. Most of it is known only once the gang has met.
 #[derive(Clone, Debug, Serialize)]

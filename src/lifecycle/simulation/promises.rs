@@ -4,7 +4,8 @@ use super::Verdict;
 use super::cluster::Cluster;
 use super::node::{Container, Gang, Node, Rank};
 use crate::api::{FailureRecord, Phase, Stage, TrainingJobStatus};
-use crate::lifecycle::{new_failures, replacement, seating};
+use crate::lifecycle::roster::resizes;
+use crate::lifecycle::{new_failures, replacement};
 use crate::scheduling::kueue::Admission;
 
 pub const VICTIM: &str = "a rank failed because a peer was cut off";
@@ -145,9 +146,7 @@ pub fn before_saving(cluster: &mut Cluster, new: &TrainingJobStatus) -> Verdict 
     let is_remade = new.attempt > old.attempt && new.message.contains("new pods, to resize");
     let as_spares =
         |status: &TrainingJobStatus| status.progress.seats.iter().filter_map(|seat| seat.spare).max();
-    cluster.resizes += u32::from(
-        is_remade || seating::number(new) > seating::number(old) || as_spares(new) > as_spares(old),
-    );
+    cluster.resizes += u32::from(is_remade || resizes(new) > resizes(old) || as_spares(new) > as_spares(old));
     ensure(cluster.hostile || new.run == 1, "a run began that nobody asked for")?;
     let is_eviction = |failure: &FailureRecord| failure.reason == "QueueEvicted";
     let had_quota = matches!(cluster.workload, Admission::Admitted | Admission::Evicted(_));
