@@ -148,7 +148,9 @@ fn status_says_why_a_job_does_not_start() {
         "big",
         "{command: [python], replicas: 10, accelerator: {type: GPU, count: 999}}",
     ));
-    assert!(text(&job.says("Insufficient")["message"]).ends_with("Insufficient nvidia.com/gpu."));
+    let reason =
+        "Insufficient nvidia.com/gpu. It would fit none of the present nodes even if they were empty";
+    assert!(text(&job.says("Insufficient")["message"]).ends_with(reason));
     muster(&test, "status big", 0).says("0-9").says("Unscheduled").says("Insufficient nvidia.com/gpu");
     let waiter = start_muster(&test, "wait big");
     waiter.prints("big: ");
