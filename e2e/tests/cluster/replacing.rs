@@ -156,15 +156,19 @@ fn no_old_rank_writes_after_a_new_one_whichever_side_is_cut_and_whenever_the_cut
         (ledger(&test, &format!("cut-{at}"), timeouts[at]), nodes)
     });
     let jobs = place(&test, jobs);
-    let survivor = |at: usize| uid(&jobs[at], at as u32 % 2);
-    let survivors = Vec::from_iter((0..9).map(survivor));
+    let pods = |job: &Job| [uid(job, 0), uid(job, 1)];
+    let first_pods = Vec::from_iter(jobs.iter().map(pods));
     cluster::run(&["cut", "node2"]);
     sleep(Duration::from_secs(20));
     cluster::run(&["reconnect", "node2"]);
 
     let (patient, others) = jobs.split_last().unwrap();
     for job in others {
-        both_write(job, 1);
+        // A restart in place that begins as the cut heals can be overtaken by a replacement, which is start 2.
+        wait_until("both ranks to start again", || {
+            let notes = job.notes();
+            (1..=2).any(|start| (0..2).all(|rank| notes.contains(&format!("{start} {rank}"))))
+        });
     }
     wait_until("the old pods to go", || {
         jobs.iter().all(|job| job.pods().len() == 2 && job.status()["phase"] == "Running")
@@ -172,11 +176,13 @@ fn no_old_rank_writes_after_a_new_one_whichever_side_is_cut_and_whenever_the_cut
     test.write("go", "");
     for (at, job) in jobs.iter().enumerate() {
         assert_eq!(job.reaches("Succeeded")["attempt"], 1);
-        assert_eq!(survivor(at), survivors[at]);
+        let kept = [0, 1].map(|replica| pods(job)[replica] == first_pods[at][replica]);
+        // The pod on node1 stays, unless the cut heals in time for the operator to hear both sides: then the leader does.
+        assert!(kept[at % 2] || (timeouts[at] > 15 && kept[0]), "{}: {kept:?}", job.name);
         assert_one_start_at_a_time(job);
     }
     assert_eq!([jobs[0].account().0, jobs[1].account().0], [["NodeLost 1 free"], ["NodeLost 0 free"]]);
-    assert_eq!(patient.account(), (vec![], 0, 0));
+    assert_eq!((patient.account(), pods(patient)), ((vec![], 0, 0), first_pods[8].clone()));
 }
 
 #[test]
