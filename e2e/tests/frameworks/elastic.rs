@@ -1,5 +1,7 @@
 //! Transformers goes from four replicas to two and back, with the same global batch and no step lost.
 
+use std::sync::Mutex;
+
 use crate::support::command_line::muster;
 use crate::support::{Job, Manifest, Test};
 
@@ -44,6 +46,9 @@ fn steps(job: &Job) -> Vec<Vec<u32>> {
 }
 
 fn goes_from_four_to_two_to_four(spec: &str, environments: &[&str]) {
+    // Twelve ranks that load Transformers at once on two cores can take longer than a test waits.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     let test = Test::start();
     test.write("train.py", TRAINER);
     let manifest = test.share(Manifest::new("job", SPEC).with(spec), "/shared");
