@@ -150,7 +150,8 @@ fn replace(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> T
         _ if unmade.is_empty() => Todo::default(),
         None if back_off.is_some() => Todo::wait_until(back_off),
         None => Todo::act(Action::Replace(unmade)),
-        Some(refusal @ (Refusal::Denied(why) | Refusal::Failed(why) | Refusal::Invalid(why))) => {
+        Some(refusal) => {
+            let why = refusal.why();
             // A quota counts the pod that is leaving, and has room again when a kubelet has ended that.
             let may_make_room = |pod: &&Arc<Pod>| {
                 !pod.gone && inputs.now < pod.vacant_time().max(pod.deletion_time.unwrap_or(NEVER))
@@ -225,7 +226,8 @@ fn create(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
             Todo::wait_until([earlier.vacant_time()])
         }
         None => Todo::act(Action::Create(missing)),
-        Some(refusal @ (Refusal::Denied(why) | Refusal::Failed(why) | Refusal::Invalid(why))) => {
+        Some(refusal) => {
+            let why = refusal.why();
             status.message = wording::line(why);
             let retry = remedy::retry_time(inputs, status);
             // Part of a gang would sit on quota that it cannot use, and that another job could.

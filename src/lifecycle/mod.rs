@@ -132,6 +132,13 @@ pub enum Refusal {
     Failed(String),
 }
 
+impl Refusal {
+    pub fn why(&self) -> &str {
+        let (Self::Invalid(why) | Self::Denied(why) | Self::Failed(why)) = self;
+        why
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     /// The view may be stale where it matters. Decide again on a live one.

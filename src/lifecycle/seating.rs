@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use super::roster::{Roster, is_later, resizes};
 use super::{
-    Action, Inputs, NEVER, NO_REPLICA, Observed, Pod, Refusal, Role, Seconds, Todo, Trainer, remedy,
-    replacement, seconds, time, wording,
+    Action, Inputs, NEVER, NO_REPLICA, Observed, Pod, Role, Seconds, Todo, Trainer, remedy, replacement,
+    seconds, time, wording,
 };
 use crate::api::{Stage, TrainingJobStatus};
 use crate::protocol::{Cause, MemberId, Report};
@@ -133,8 +133,8 @@ pub fn assign(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -
             status.progress.seated_time = status.progress.seated_time.take().and(time(inputs.now));
             Todo::act(Action::Assign { pods, leader: roster.pod(0).and_then(|leader| leader.address) })
         }
-        Some(Refusal::Denied(why) | Refusal::Failed(why) | Refusal::Invalid(why)) => {
-            status.message = wording::line(why);
+        Some(refusal) => {
+            status.message = wording::line(refusal.why());
             Todo::wait_until([remedy::retry_time(inputs, status)])
         }
     }

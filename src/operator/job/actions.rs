@@ -85,9 +85,7 @@ pub async fn perform(
                 results.spare_refusal =
                     match join::create(context, plan, workload, Kind::Spare, &numbers).await {
                         Ok(were_made) => (!were_made).then_some(SpareRefusal::Outdated),
-                        Err(Refusal::Invalid(why) | Refusal::Denied(why) | Refusal::Failed(why)) => {
-                            Some(SpareRefusal::Refused(why))
-                        }
+                        Err(refusal) => Some(SpareRefusal::Refused(refusal.why().into())),
                     };
                 has_results = true;
             }
