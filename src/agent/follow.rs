@@ -8,9 +8,9 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::context::Context;
 use super::coordination::{Input, VERSION, heartbeat_period};
 use super::net::{self, Dialer, Join, Joins, Session, Welcome};
-use super::start::Context;
 use crate::protocol::MemberId;
 
 /// How long to wait after a leader has turned this member away.

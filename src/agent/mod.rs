@@ -1,15 +1,17 @@
 //! The program that runs in every pod, around the user's command. It follows [`Orders`](crate::protocol::Orders)
 //! and needs to know no framework to start or stop one.
 //!
-//! [`coordination`] decides, and [`run`] carries the decisions out. A [`start`] is one launch of the ranks,
-//! [`processes`] stops them, [`training`] reads their progress, [`stacks`] reads where they are, and [`net`]
-//! connects the agents.
+//! [`coordination`] decides, [`run`] feeds it, and the [`executor`] carries its decisions out. A [`start`] is one
+//! launch of the ranks, [`processes`] stops them, [`training`] reads their progress, [`stacks`] reads where they
+//! are, and [`net`] connects the agents.
 
 mod archive;
 mod clock;
+mod context;
 pub(crate) mod coordination;
 mod driver;
 mod exec;
+mod executor;
 mod follow;
 mod lead;
 mod log;
@@ -24,6 +26,7 @@ mod run;
 mod seat;
 mod settings;
 mod setup;
+mod sidecars;
 mod spare;
 mod stacks;
 mod start;

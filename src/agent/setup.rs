@@ -8,12 +8,13 @@ use anyhow::{Context as _, Result};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::time::timeout;
 
+use super::context::Context;
 use super::coordination::failure;
 use super::log::Author;
 use super::machine;
 use super::output::{Output, Sink, Unfinished};
 use super::settings::Settings;
-use super::start::{Context, cannot_start, piped_command};
+use super::start::{cannot_start, piped_command};
 use crate::code;
 use crate::process::exit_code;
 use crate::protocol::{CODE, CODE_PARTS, Cause, Code, Command, Failure, Setup};

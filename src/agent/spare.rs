@@ -3,9 +3,9 @@
 use anyhow::Result;
 use tokio::sync::watch;
 
+use super::context::Context;
 use super::coordination::Past;
 use super::reporter::Reporter;
-use super::start::Context;
 use super::{net, seat, setup};
 use crate::protocol::{Outcome, Report, Sample};
 

@@ -4,7 +4,6 @@ mod command;
 mod devices;
 mod files;
 mod inspect;
-mod sidecars;
 mod watch;
 mod wrapped;
 
@@ -16,28 +15,24 @@ use std::process::{ExitStatus, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::Result;
 use rustix::process::Pid;
+use tokio::sync::oneshot;
 use tokio::sync::watch::Sender;
-use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 pub use command::{cannot_start, piped_command};
 use inspect::Inspection;
-use sidecars::SidecarPorts;
 use wrapped::WrappedRanks;
 
-use super::archive::Archive;
 use super::clock::now;
+use super::context::Context;
 use super::coordination::{Input, Peer, Remains, Time, Up, failure};
-use super::log::{Author, Log};
+use super::log::Author;
 use super::memory::OomKills;
 use super::output::{Output, Sink, Unfinished};
-use super::processes::{Children, Starter, Stop};
+use super::processes::{Starter, Stop};
 use super::redraw::Drawn;
-use super::settings::Settings;
-use super::training::Monitor;
 use crate::process::exit_code;
 use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch, StartMode};
 
@@ -46,37 +41,6 @@ pub const TOOLS: &str = "/muster/bin";
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// A log that nobody reads must not hold up a restart.
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_millis(200);
-
-/// What every start needs.
-#[derive(Clone)]
-pub struct Context {
-    pub settings: Rc<Settings>,
-    pub log: Log,
-    pub archive: Option<Archive>,
-    pub monitor: Rc<Monitor>,
-    pub children: Rc<Children>,
-    pub sidecar_ports: Rc<SidecarPorts>,
-    /// To this replica's member.
-    pub inputs: mpsc::UnboundedSender<Input>,
-}
-
-impl Context {
-    pub fn input(&self, input: Input) {
-        self.inputs.send(input).ok();
-    }
-
-    /// Waits for the output to be written, before the agent exits or runs itself again.
-    pub async fn flush(&self) {
-        self.log.flush().await;
-        if let Some(archive) = &self.archive {
-            archive.flush().await;
-        }
-    }
-
-    pub fn setup_failure(&self, error: &anyhow::Error) -> Failure {
-        failure(Cause::Setup, self.settings.replica, format!("{error:#}"))
-    }
-}
 
 pub struct Start {
     pub context: Context,

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::agent::log::Log;
-use crate::agent::processes::{listening_sockets, sockets_of};
+use super::log::Log;
+use super::processes::{listening_sockets, sockets_of};
 use crate::process;
 
 /// The kubelet's first two restarts of a container fit in this.
