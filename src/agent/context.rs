@@ -11,7 +11,7 @@ use super::processes::Children;
 use super::settings::Settings;
 use super::sidecars::SidecarPorts;
 use super::training::Monitor;
-use crate::protocol::{Cause, Failure};
+use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch};
 
 #[derive(Clone)]
 pub struct Context {
@@ -36,6 +36,15 @@ impl Context {
         if let Some(archive) = &self.archive {
             archive.flush().await;
         }
+    }
+
+    pub fn resolve(
+        &self,
+        launch: &Launch,
+        facts: &Facts,
+        inherited: &Environment,
+    ) -> Result<Command, Failure> {
+        launch.resolve(facts, inherited).map_err(|error| self.setup_failure(&error.into()))
     }
 
     pub fn setup_failure(&self, error: &anyhow::Error) -> Failure {

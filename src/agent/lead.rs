@@ -16,7 +16,7 @@ use super::net::{Connection, Ended, Join, Session, Welcome, encode, send};
 use super::settings::Settings;
 use super::stacks::Callers;
 use super::training::Board;
-use crate::protocol::{Cause, MemberId, Outcome, Report, Sample, Symptom};
+use crate::protocol::{Cause, MemberId, Report, Sample, Symptom};
 
 /// How many groups of equal stacks the log gets after a hang.
 const LOGGED_GROUPS: usize = 8;
@@ -91,16 +91,12 @@ pub async fn lead(
         for (members, message) in leader.step(event, now(), &|| settings.policy()) {
             // Any one pod's exit can be the verdict, so each must have the final values.
             if matches!(message, Down::End(_)) {
-                let frame = encode(&Down::Sample(whole(board.sample()).into()));
-                for link in members.iter().filter_map(|member| links.get(member)) {
-                    link.outbox.send(frame.clone()).ok();
-                }
+                post(&links, members.iter(), &Down::Sample(whole(board.sample()).into()));
             }
-            let frame = encode(&message);
             // Replica 0 comes last, so that its own work does not hold the others' messages back.
-            for member in members.iter().rev() {
-                links.get(member).map(|link| link.outbox.send(frame.clone()));
-                if matches!(message, Down::Bye { .. }) {
+            post(&links, members.iter().rev(), &message);
+            if matches!(message, Down::Bye { .. }) {
+                for member in members.iter().rev() {
                     links.remove(member);
                 }
             }
@@ -114,6 +110,13 @@ pub async fn lead(
                 });
             }
         }
+    }
+}
+
+fn post<'a>(links: &BTreeMap<MemberId, Link>, members: impl Iterator<Item = &'a MemberId>, message: &Down) {
+    let frame = encode(message);
+    for link in members.filter_map(|member| links.get(member)) {
+        link.outbox.send(frame.clone()).ok();
     }
 }
 
@@ -151,11 +154,7 @@ fn refuse(join: Join, mut connection: Connection) -> Event {
         join.version.unwrap_or(1)
     );
     let failure = failure(Cause::Setup, join.replica, why);
-    let end = Down::End(Box::new(Report {
-        outcome: Outcome::Failed,
-        ending: Some(failure.clone()),
-        ..Report::default()
-    }));
+    let end = Down::End(Box::new(Report::default().failed(failure.clone())));
     spawn_local(async move { send(&mut connection.writer, &end).await });
     Event::Refused(failure)
 }

@@ -12,14 +12,14 @@ use tokio::task::spawn_local;
 use super::archive::Archive;
 use super::clock::{now, until};
 use super::context::Context;
-use super::coordination::{Down, Input, Member, Peer};
+use super::coordination::{Down, Input, Member, Peer, unix_seconds};
 use super::executor::{End, Executor};
 use super::log::Log;
 use super::reporter::Reporter;
 use super::settings::Settings;
 use super::training::Monitor;
 use super::{machine, memory, seat, setup, spare};
-use crate::protocol::{Assignment, Failure, Outcome, Report};
+use crate::protocol::{Assignment, Failure};
 
 pub async fn run() -> Result<u8> {
     // Process 1 ignores a signal that has no handler, so these come first.
@@ -71,7 +71,7 @@ pub async fn run() -> Result<u8> {
         };
         let code = tokio::select! {
             code = spare::stand_by(&context, &reporter) => code?,
-            _ = select_all(stops.iter_mut().map(|stop| Box::pin(stop.recv()))) => 128 + 15,
+            _ = select_all(stops.iter_mut().map(|stop| Box::pin(stop.recv()))) => Failure::TERMINATED as u8,
             () = reap => 1,
         };
         context.flush().await;
@@ -84,9 +84,8 @@ pub async fn run() -> Result<u8> {
     let mut executor = match Executor::open(context.clone(), &reporter, waits) {
         Ok(executor) => executor,
         Err(error) => {
-            let ending = Failure { time: now().as_secs().cast_signed(), ..context.setup_failure(&error) };
-            let failed = Report { outcome: Outcome::Failed, ending: Some(ending), ..member.report().clone() };
-            reporter.publish(&failed);
+            let ending = Failure { time: unix_seconds(now()), ..context.setup_failure(&error) };
+            reporter.publish(&member.report().clone().failed(ending));
             log.flush().await;
             return Ok(1);
         }

@@ -63,8 +63,8 @@ async fn run(context: &Context, setup: &Setup) -> Result<(), Failure> {
     let Context { settings, log, archive, children, .. } = context;
     let mut inherited = settings.environment.clone();
     inherited.retain(|name, _| !setup.hidden.contains(name));
-    let resolved = setup.launch.resolve(&machine::facts(settings, &[], 0), &inherited);
-    let Command { words, env } = resolved.map_err(|error| context.setup_failure(&error.into()))?;
+    let Command { words, env } =
+        context.resolve(&setup.launch, &machine::facts(settings, &[], 0), &inherited)?;
     let cannot_start = |error| {
         let failed = cannot_start(settings.replica, &words, &error);
         failure(failed.cause, settings.replica, format!("in spec.setup, {}", failed.message))

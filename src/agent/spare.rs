@@ -7,7 +7,7 @@ use super::context::Context;
 use super::coordination::Past;
 use super::reporter::Reporter;
 use super::{net, seat, setup};
-use crate::protocol::{Outcome, Report, Sample};
+use crate::protocol::{Report, Sample};
 
 /// Returns the agent's exit code, unless the pod gets a place.
 pub async fn stand_by(context: &Context, reporter: &Reporter) -> Result<u8> {
@@ -30,16 +30,11 @@ pub async fn stand_by(context: &Context, reporter: &Reporter) -> Result<u8> {
     };
     net::listen(&config, channels)?;
     if let Err(failure) = setup::set_up(context).await {
-        reporter.publish(&Report {
-            outcome: Outcome::Failed,
-            ending: Some(failure),
-            alone: true,
-            ..Report::default()
-        });
+        reporter.publish(&Report { alone: true, ..Report::default().failed(failure) });
         return Ok(1);
     }
     is_set_up.send_replace(true);
-    log.say(format_args!("ready as a spare"));
+    log.say("ready as a spare");
     let assignment = seat::await_assignment(settings).await;
     context.flush().await;
     seat::take(settings, assignment, Past::default(), Sample::default())

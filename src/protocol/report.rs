@@ -101,6 +101,8 @@ impl Failure {
     pub const ABORTED: i32 = 128 + 6;
     /// The `exit_code` after SIGKILL.
     pub const KILLED: i32 = 128 + 9;
+    /// The `exit_code` after SIGTERM.
+    pub const TERMINATED: i32 = 128 + 15;
 
     /// The pod in which it showed.
     pub fn member(&self) -> Option<MemberId> {
@@ -123,6 +125,11 @@ impl Report {
     const MAX_ENCODED: usize = 4096;
     /// Starts the line of the ending's suspect. An older operator stops reading at a line that is not JSON.
     const SUSPECT_MARK: &str = "suspect ";
+
+    /// The report once this failure has ended the attempt.
+    pub fn failed(self, ending: Failure) -> Self {
+        Self { outcome: Outcome::Failed, ending: Some(ending), ..self }
+    }
 
     /// Agents hear of a start one after another, so their reports can differ. The greatest of these is the latest.
     pub fn freshness(&self) -> (u32, u32, usize) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::lease::Holding;
-use super::{Arrival, Down, GRACE_AFTER_FAILURE, KILL_PATIENCE, Past, Peer, Time, Up, failure_of};
+use super::{Arrival, Down, GRACE_AFTER_FAILURE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of};
 use crate::protocol::{Cause, Failure, MemberId, Orders, Outcome, Policy, Report};
 
 /// How long what successful ranks left running has between SIGTERM and SIGKILL.
@@ -116,8 +116,6 @@ pub struct Member {
     stopped_launchers: bool,
     actions: Vec<Action>,
 }
-
-type PolicyFn<'a> = &'a dyn Fn() -> Policy;
 
 impl Member {
     pub fn new(replica: u32, orders: &Orders) -> Self {
@@ -325,7 +323,7 @@ impl Member {
     }
 
     fn failed(&self, failure: Failure, alone: bool) -> Report {
-        Report { outcome: Outcome::Failed, ending: Some(failure), alone, pause: None, ..self.report.clone() }
+        Report { alone, pause: None, ..self.report.clone().failed(failure) }
     }
 
     fn leave(&mut self, report: Report, now: Time, policy: PolicyFn) {
@@ -498,7 +496,7 @@ fn grace(cause: Option<Cause>, policy: &Policy) -> Duration {
 fn exit_code(report: &Report) -> u8 {
     match &report.ending {
         _ if report.outcome == Outcome::Succeeded => 0,
-        Some(Failure { cause: Cause::Stopped, .. }) => 128 + 15,
+        Some(Failure { cause: Cause::Stopped, .. }) => Failure::TERMINATED as u8,
         Some(Failure { exit_code: Some(code), .. }) => u8::try_from(*code).unwrap_or(1).max(1),
         _ => 1,
     }

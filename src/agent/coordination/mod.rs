@@ -37,10 +37,12 @@ pub use leader::{Event, Leader};
 pub use lease::heartbeat_period;
 pub use member::{Action, Input, Member, Remains};
 
-use crate::protocol::{Cause, Failure, MemberId, Report, Sample, Stacks, Update};
+use crate::protocol::{Cause, Failure, MemberId, Policy, Report, Sample, Stacks, Update};
 
 /// Time since the Unix epoch, on a clock that never steps.
 pub type Time = Duration;
+/// The policy as it is now. Each call may read a file, so it is made only when the policy is needed.
+type PolicyFn<'a> = &'a dyn Fn() -> Policy;
 
 /// Raise it when a message changes so that an older agent would misread it.
 /// `End` and the first message on a connection must stay readable by every version, for a refusal to be understood.
@@ -174,6 +176,6 @@ fn failure_of(member: MemberId, cause: Cause, now: Time) -> Failure {
     Failure { time: unix_seconds(now), incarnation: member.incarnation, ..failure(cause, member.replica, "") }
 }
 
-fn unix_seconds(time: Time) -> i64 {
+pub fn unix_seconds(time: Time) -> i64 {
     time.as_secs().cast_signed()
 }

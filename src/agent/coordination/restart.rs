@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Time, failure_of, unix_seconds};
+use super::{PolicyFn, Time, failure_of, unix_seconds};
 use crate::protocol::{Cause, Charge, Counters, Failure, MemberId, Policy, Report};
 
 /// A restart in place. It is paid for only when the ranks start again: a pod may yet be lost, or the attempt end.
@@ -89,7 +89,7 @@ pub fn missing_ranks(finished: u32, planned: u32, driver: MemberId, now: Time) -
 }
 
 /// Weighs a later failure of a process against the one that is blamed so far.
-pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy: &dyn Fn() -> Policy) {
+pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy: PolicyFn) {
     // A rank that aborts through its driver has no code but the driver's.
     let exit_code = blamed.exit_code.or(later.exit_code);
     let is_driver = has_driver && blamed.rank.is_none();
@@ -111,7 +111,7 @@ fn guilt(failure: &Failure) -> (u8, bool) {
 }
 
 /// Whether a death by signal is better explained by the exit that came before it.
-fn is_victim(later: &Failure, first: &Failure, policy: &dyn Fn() -> Policy) -> bool {
+fn is_victim(later: &Failure, first: &Failure, policy: PolicyFn) -> bool {
     match (later.cause, later.exit_code) {
         // Collective libraries abort when a peer goes away.
         (Cause::Signal, Some(Failure::ABORTED)) => true,

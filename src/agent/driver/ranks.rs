@@ -158,9 +158,7 @@ fn assign(start: &Start, env: &Environment) -> Result<(u32, Command), Failure> {
     facts.rank = rank;
     let own = start.environment();
     let mut restored = restore(env, start.driver_env.get().unwrap_or(&own), &own);
-    let resolved = ranks.launch.resolve(&facts, &restored);
-    let Command { words, env: added } =
-        resolved.map_err(|error| failure(Cause::Setup, replica, error.to_string()))?;
+    let Command { words, env: added } = start.context.resolve(&ranks.launch, &facts, &restored)?;
     restored.extend(added);
     Ok((rank, Command { words, env: restored }))
 }

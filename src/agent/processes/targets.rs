@@ -127,7 +127,11 @@ pub fn is_filter(process: &Process, pipes: &BTreeSet<PathBuf>) -> bool {
 
 /// Whether it is a shell, a wrapper or one of the agent's own tools.
 pub fn only_starts_others(process: &Process) -> bool {
-    is_shell(process) || is_wrapper(process) || process.executable == fs::read_link("/proc/self/exe").ok()
+    is_shell(process) || is_wrapper(process) || is_agent(process)
+}
+
+fn is_agent(process: &Process) -> bool {
+    process.executable == fs::read_link("/proc/self/exe").ok()
 }
 
 fn is_shell(process: &Process) -> bool {
@@ -140,8 +144,7 @@ fn is_wrapper(process: &Process) -> bool {
 
 /// Its command is stopped by the agent of the replica in which it runs.
 fn is_remote_shell(process: &Process) -> bool {
-    matches!(&*process.program, "ssh" | "muster-rsh")
-        && process.executable == fs::read_link("/proc/self/exe").ok()
+    matches!(&*process.program, "ssh" | "muster-rsh") && is_agent(process)
 }
 
 /// Pausing a wrapper that reads its child's output would block the child.

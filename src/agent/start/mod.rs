@@ -151,7 +151,8 @@ impl Start {
             return Ok(());
         }
         let launch = Launch { command: work.daemon.clone(), env: work.launch.env.clone() };
-        let (pid, exit, mut output) = self.spawn(self.resolve(&launch, &self.facts)?, None)?;
+        let command = self.context.resolve(&launch, &self.facts, &self.context.settings.environment)?;
+        let (pid, exit, mut output) = self.spawn(command, None)?;
         self.daemon.set(Some(pid));
         let start = self.clone();
         spawn_local(async move {
@@ -177,16 +178,10 @@ impl Start {
         Ok((Pid::from_child(&child), exit, self.output(pipes, rank).map_err(cannot_start)?))
     }
 
-    fn resolve(&self, launch: &Launch, facts: &Facts) -> Result<Command, Failure> {
-        let settings = &self.context.settings;
-        let resolved = launch.resolve(facts, &settings.environment);
-        resolved.map_err(|error| failure(Cause::Setup, settings.replica, error.to_string()))
-    }
-
     /// The orders' command for one process of this replica.
     pub fn command(&self, facts: &Facts) -> Result<Command, Failure> {
         let settings = &self.context.settings;
-        let mut command = self.resolve(&settings.orders.work.launch, facts)?;
+        let mut command = self.context.resolve(&settings.orders.work.launch, facts, &settings.environment)?;
         if settings.has_driver() {
             let path = command.env.get("PATH").or(settings.environment.get("PATH"));
             let path =

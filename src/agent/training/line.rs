@@ -143,9 +143,10 @@ impl Line {
         } else if is_counter && (is_step || *last == "epoch") {
             // `train_steps 5000` is likelier a setting.
             let is_amount = !before.is_empty() && last.ends_with('s');
-            let is_mention = is_amount || !before.iter().all(|part| QUALIFIERS.contains(part));
+            let keeps_meaning = before.iter().all(|part| QUALIFIERS.contains(part));
+            let is_mention = is_amount || !keeps_meaning;
             self.is_prose |= is_mention;
-            let is_plain = before.iter().all(|part| QUALIFIERS.contains(part)) || words.len() > 1;
+            let is_plain = keeps_meaning || words.len() > 1;
             let value =
                 value.parse::<f64>().ok().filter(|value| (0.0..Sample::MAX_STEP as f64).contains(value));
             let Some(value) = value.filter(|_| is_plain && evaluation.is_none()) else { return };

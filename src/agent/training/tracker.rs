@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::pace::Pace;
 use super::{Count, Reading, Source};
-use crate::agent::coordination::Time;
+use crate::agent::coordination::{Time, unix_seconds};
 use crate::protocol::{Metrics, Point, Sample, Series, is_name, loss_rank, number};
 
 /// Of two writers that disagree, the greater is believed: the surer source, and then the lower rank.
@@ -72,7 +72,7 @@ impl Tracker {
             self.pace.tick(now);
         }
         if has_changed {
-            self.sample.time = now.as_secs().cast_signed();
+            self.sample.time = unix_seconds(now);
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Leader, Phase, PolicyFn};
-use crate::agent::coordination::{Arrival, Down, Up, failure_of, restart, unix_seconds};
+use super::{Leader, Phase};
+use crate::agent::coordination::{Arrival, Down, PolicyFn, Up, failure_of, restart, unix_seconds};
 use crate::protocol::{Cause, Failure, MemberId, Symptom};
 
 /// How long to wait for more exits after the first, since a victim can exit before the culprit.

@@ -10,9 +10,9 @@ use super::lease::Lease;
 use super::members::Members;
 use super::restart::{self, InPlaceRestart, Response};
 use super::takeover::Takeover;
-use super::{Down, Time, Up, failure_of, unix_seconds};
+use super::{Down, PolicyFn, Time, Up, failure_of, unix_seconds};
 use crate::protocol::{
-    Cause, Charge, Failure, Layout, MemberId, Orders, Outcome, Policy, Report, Stacks, StartMode, Symptom,
+    Cause, Charge, Failure, Layout, MemberId, Orders, Outcome, Report, Stacks, StartMode, Symptom,
 };
 
 /// A failure this soon after a restart in place calls for new pods.
@@ -93,8 +93,6 @@ pub struct Leader {
     now: Time,
     outbox: Vec<(Vec<MemberId>, Down)>,
 }
-
-type PolicyFn<'a> = &'a dyn Fn() -> Policy;
 
 impl Leader {
     pub fn new(orders: &Orders) -> Self {
