@@ -49,7 +49,7 @@ impl Executor {
     pub fn open(context: Context, reporter: &Reporter, waits: watch::Sender<()>) -> Result<Self> {
         let settings = &context.settings;
         let rendezvous = settings.orders.rendezvous.clone();
-        let has_peers = rendezvous.replicas > 1 || settings.has_driver();
+        let has_peers = rendezvous.replicas > 1 || settings.has_remote_shell();
         let tls =
             has_peers.then(|| net::Tls::new(&settings.keys()?, &settings.orders.gang_id())).transpose()?;
         let config = net::Config { rendezvous, address: settings.own_address(), tls };
@@ -70,12 +70,12 @@ impl Executor {
             polls,
             waits,
             joins: is_leader.then(|| joins.clone()),
-            shells: settings.has_driver().then_some(shells),
+            shells: settings.has_remote_shell().then_some(shells),
         };
         net::listen(&config, channels)?;
         let start = watch::Sender::default();
         if let Some(tls) = &config.tls
-            && settings.has_driver()
+            && settings.has_remote_shell()
         {
             driver::serve(settings, tls.clone(), start.subscribe(), shell_requests)?;
         }

@@ -29,13 +29,13 @@ pub fn connection_silence(replicas: u32) -> Duration {
 }
 
 /// Each session's sender goes to `sessions`, and then the member gets its [`Input::Joined`].
-pub async fn follow(member: Context, mut route: Route, sessions: UnboundedSender<UnboundedSender<Bytes>>) {
-    let orders = &member.settings.orders;
+pub async fn follow(context: Context, mut route: Route, sessions: UnboundedSender<UnboundedSender<Bytes>>) {
+    let orders = &context.settings.orders;
     let silence = connection_silence(orders.rendezvous.replicas);
     let mut join = Join {
-        replica: member.settings.replica,
+        replica: context.settings.replica,
         version: Some(VERSION),
-        incarnation: orders.replacements.member(member.settings.replica).incarnation,
+        incarnation: orders.replacements.member(context.settings.replica).incarnation,
         process: fastrand::u64(..),
         least_leader: orders.replacements.member(0).incarnation,
         resume: None,
@@ -59,16 +59,16 @@ pub async fn follow(member: Context, mut route: Route, sessions: UnboundedSender
             continue;
         };
         if join.resumes(welcome.process) {
-            member.input(Input::Connected(true));
+            context.input(Input::Connected(true));
         } else {
             let (sender, fresh) = Session::new(silence);
             session = fresh;
             sessions.send(sender).ok();
-            member.input(Input::Joined(MemberId { replica: 0, incarnation: welcome.incarnation }));
+            context.input(Input::Joined(MemberId { replica: 0, incarnation: welcome.incarnation }));
             join.least_leader = welcome.incarnation.saturating_add(1);
         }
-        session.converse(connection, welcome.received, |told| member.input(Input::Told(told))).await;
+        session.converse(connection, welcome.received, |told| context.input(Input::Told(told))).await;
         join.resume = Some((welcome.process, session.received()));
-        member.input(Input::Connected(false));
+        context.input(Input::Connected(false));
     }
 }

@@ -21,7 +21,7 @@ pub fn facts(settings: &Settings, peers: &[Peer], restarts: u32) -> Facts {
     facts.user = user().unwrap_or(facts.user);
     facts.interface = interface(settings).unwrap_or(facts.interface);
     let mut folders = settings.environment.get("PATH").into_iter().flat_map(std::env::split_paths);
-    facts.open_mpi_4 = settings.has_driver() && folders.any(|folder| folder.join("orted").exists());
+    facts.open_mpi_4 = settings.has_remote_shell() && folders.any(|folder| folder.join("orted").exists());
     facts.at(settings.replica, 0, settings.slots())
 }
 

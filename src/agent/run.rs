@@ -151,7 +151,7 @@ async fn describe(context: &Context) -> Result<Peer, Failure> {
     if settings.seat.is_none() {
         setup::set_up(context).await?;
     }
-    let hostname = settings.has_driver().then(machine::hostname);
+    let hostname = settings.has_remote_shell().then(machine::hostname);
     let share = settings.share().await.map_err(|error| context.setup_failure(&error))?;
     Ok(Peer { address: settings.address.clone(), hostname, share })
 }

@@ -80,7 +80,8 @@ impl Settings {
         self.root.is_empty()
     }
 
-    pub fn has_driver(&self) -> bool {
+    /// Whether it has a driver such as `mpirun`. One with a daemon reaches the other replicas through that.
+    pub fn has_remote_shell(&self) -> bool {
         self.orders.work.start == StartMode::Leader && self.orders.work.daemon.is_empty()
     }
 

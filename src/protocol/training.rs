@@ -181,7 +181,7 @@ impl Sample {
 }
 
 impl Series {
-    pub const MAX_POINTS: usize = 64;
+    const MAX_POINTS: usize = 64;
     pub const MAX_AT_STEPS: usize = 16;
 
     /// Adds a value to the curve. A step that has come before means that the training has gone back to it.

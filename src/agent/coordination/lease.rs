@@ -117,7 +117,7 @@ impl Lease {
     }
 
     /// Whether each of these holders is likely dead.
-    pub fn doubts(&self, holders: &BTreeSet<MemberId>, now: Time) -> bool {
+    pub fn seem_dead(&self, holders: &BTreeSet<MemberId>, now: Time) -> bool {
         self.doubt_time().is_some_and(|time| now >= time) && holders.is_subset(&self.awaited)
     }
 

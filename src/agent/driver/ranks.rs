@@ -23,7 +23,7 @@ use crate::protocol::{Cause, Command, Environment, Failure};
 
 /// The agent's answer to a wrapper.
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub enum Instruction {
     /// With the replica's index. The command has all its variables.
     Run(u32, Command),
     /// With the root of the replica to call instead.
@@ -52,16 +52,16 @@ pub async fn supervise(
         return hold(wrapper.get_mut()).await;
     }
     if let Some(root) = neighbour_for(start, &env) {
-        return send(wrapper.get_mut(), &Answer::Elsewhere(root)).await;
+        return send(wrapper.get_mut(), &Instruction::Elsewhere(root)).await;
     }
     let (rank, command) = match assign(start, &env) {
         Ok(assigned) => assigned,
         Err(failure) => {
             start.fail(failure.clone());
-            return send(wrapper.get_mut(), &Answer::Refused(failure.message)).await;
+            return send(wrapper.get_mut(), &Instruction::Refused(failure.message)).await;
         }
     };
-    send(wrapper.get_mut(), &Answer::Run(start.facts.replica, command)).await?;
+    send(wrapper.get_mut(), &Instruction::Run(start.facts.replica, command)).await?;
     let mut output = start.output(take_pipes(wrapper.get_ref()).await?, Some(rank))?;
     let group = match receive(&mut wrapper).await? {
         RankEvent::Started(group @ 2..) => Pid::from_raw(group),

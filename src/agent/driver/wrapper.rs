@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
-use super::ranks::{Answer, RankEvent};
+use super::ranks::{Instruction, RankEvent};
 use super::{Call, call, catch_signals, own_root};
 use crate::agent::net::{frames, receive, send};
 use crate::agent::settings::environment;
@@ -29,9 +29,9 @@ pub async fn wrap_rank() -> Result<u8> {
         let mut agent = call(&root, &Call::Rank { env: environment() }).await?;
         // The agent says nothing after its answer, so the reader can take no more than that.
         match receive(&mut frames(&mut agent)).await.context("the agent hung up")? {
-            Answer::Run(replica, command) => break (agent, replica, command),
-            Answer::Elsewhere(other) => root = other,
-            Answer::Refused(why) => bail!(why),
+            Instruction::Run(replica, command) => break (agent, replica, command),
+            Instruction::Elsewhere(other) => root = other,
+            Instruction::Refused(why) => bail!(why),
         }
     };
 

@@ -46,7 +46,7 @@ pub struct Channels {
     pub waits: watch::Sender<()>,
     /// Only a leader takes these.
     pub joins: Option<Joins>,
-    /// Only a job with a driver takes these.
+    /// Only a job with a remote shell takes these.
     pub shells: Option<mpsc::UnboundedSender<(ShellRequest, Connection)>>,
 }
 

@@ -128,9 +128,9 @@ impl Tree {
 }
 
 /// A wait for a child is as good as a call, so the child's frames go on top of its parent's.
-fn on_top(childs: &[Frame], parents: &[Frame]) -> Vec<Frame> {
-    let own = childs.iter().take_while(|frame| !is_at(std::slice::from_ref(frame), CHILD_START));
-    own.chain(parents).cloned().collect()
+fn on_top(child: &[Frame], parent: &[Frame]) -> Vec<Frame> {
+    let own = child.iter().take_while(|frame| !is_at(std::slice::from_ref(frame), CHILD_START));
+    own.chain(parent).cloned().collect()
 }
 
 async fn find_in<'a>(trees: impl IntoIterator<Item = &'a Tree>, deadline: Instant) -> Vec<Found> {

@@ -56,18 +56,21 @@ impl Tree {
         let mut has_siblings = false;
         let alive = process.children.iter().filter(|child| !child.stat.ended);
         let children = Vec::from_iter(alive.map(|child| (child, Place::of(child.pid))));
-        let gives_ranks =
-            children.iter().any(|(_, childs)| childs.rank.is_some() && childs.rank != place.rank);
-        let child = |(child, childs): (&Process, Place)| {
+        let gives_ranks = children
+            .iter()
+            .any(|(_, child_place)| child_place.rank.is_some() && child_place.rank != place.rank);
+        let child = |(child, child_place): (&Process, Place)| {
             // A launcher's own `RANK` may happen to be that of its first child.
-            let by_variable =
-                childs.rank.filter(|rank| childs.rank != place.rank || (gives_ranks && *rank == first_rank));
-            let by_slot =
-                childs.local_rank.filter(|_| by_variable.is_none() && childs.local_rank != place.local_rank);
+            let by_variable = child_place
+                .rank
+                .filter(|rank| child_place.rank != place.rank || (gives_ranks && *rank == first_rank));
+            let by_slot = child_place
+                .local_rank
+                .filter(|_| by_variable.is_none() && child_place.local_rank != place.local_rank);
             // Lightning's first rank starts the replica's others, and gives them only a local rank.
             has_siblings |= by_slot > Some(0);
             let given = by_variable.or(by_slot.map(|slot| first_rank.saturating_add(slot)));
-            Self { is_placed: given.is_some(), ..Self::new(child, childs, given.or(rank), first_rank) }
+            Self { is_placed: given.is_some(), ..Self::new(child, child_place, given.or(rank), first_rank) }
         };
         let children = children.into_iter().map(child).collect();
         Self {

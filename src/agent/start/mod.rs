@@ -182,7 +182,7 @@ impl Start {
     pub fn command(&self, facts: &Facts) -> Result<Command, Failure> {
         let settings = &self.context.settings;
         let mut command = self.context.resolve(&settings.orders.work.launch, facts, &settings.environment)?;
-        if settings.has_driver() {
+        if settings.has_remote_shell() {
             let path = command.env.get("PATH").or(settings.environment.get("PATH"));
             let path =
                 format!("{}:{}", settings.path(TOOLS).display(), path.map_or(DEFAULT_PATH, String::as_str));
@@ -276,7 +276,7 @@ impl Start {
         let (settings, groups) = (&self.context.settings, self.wrapped.groups());
         let starter = match settings.orders.work.ranks {
             Some(_) => Starter::Wrapper(&groups),
-            None if settings.has_driver() => Starter::Driver,
+            None if settings.has_remote_shell() => Starter::Driver,
             None => self.daemon.get().map_or(Starter::Agent, Starter::AgentWithDaemon),
         };
         stop.advance(&self.context.children, starter)

@@ -136,13 +136,14 @@ impl Tracker {
         }
         if writer.is_none() && self.writers.len() >= Sample::MAX_METRICS {
             let kept = self.sample.series.as_ref().map(|series| &series.name);
-            let spare = self.writers.keys().rfind(|name| Some(*name) != kept).cloned();
+            let evicted = self.writers.keys().rfind(|name| Some(*name) != kept).cloned();
             // What the user has asked for takes the place of what was only found.
-            let Some(spare) = spare.filter(|spare| is_tracked || self.writers[spare].0 < authority.0) else {
+            let Some(evicted) = evicted.filter(|evicted| is_tracked || self.writers[evicted].0 < authority.0)
+            else {
                 return false;
             };
-            self.writers.remove(&spare);
-            self.sample.metrics.remove(&spare);
+            self.writers.remove(&evicted);
+            self.sample.metrics.remove(&evicted);
         }
         // The endpoint only repeats what has been printed, with more digits and some steps late.
         let is_echo = authority.0 == Source::Endpoint && writer.is_some_and(|writer| writer < authority);
@@ -158,12 +159,12 @@ impl Tracker {
     fn is_tracked(&self, name: &str) -> bool {
         match &self.settings.track.name {
             Some(tracked) => name == tracked,
-            None => loss_rank(name).is_some_and(|rank| {
+            None => loss_rank(name).is_some_and(|place| {
                 self.sample
                     .series
                     .as_ref()
                     .and_then(|series| loss_rank(&series.name))
-                    .is_none_or(|best| rank <= best)
+                    .is_none_or(|best| place <= best)
             }),
         }
     }

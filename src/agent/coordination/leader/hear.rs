@@ -15,7 +15,7 @@ impl Leader {
             (_, Up::Alive(round)) => self.lease.hear(member, round),
             (_, Up::Inspected(round, stacks)) => self.diagnosis.hear(member, round, stacks),
             (Phase::Running | Phase::Collecting { .. }, Up::TimedOut) => {
-                self.inspect(Some(Symptom::Timeout(self.slots)))
+                self.inspect(Some(Symptom::Timeout(self.readable_ranks)))
             }
             (Phase::Saving(_) | Phase::Ending, Up::Saved) => {
                 self.saving.remove(&member);

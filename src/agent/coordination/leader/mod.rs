@@ -66,8 +66,10 @@ pub struct Leader {
     replicas: u32,
     replaceable: bool,
     has_driver: bool,
+    /// How many ranks the driver must start through the rank wrapper.
     planned_ranks: u32,
-    slots: usize,
+    /// How many ranks of the whole gang can have their stacks read.
+    readable_ranks: usize,
     phase: Phase,
     report: Report,
     members: Members,
@@ -105,7 +107,7 @@ impl Leader {
             has_driver: orders.work.start == StartMode::Leader,
             planned_ranks: orders.work.ranks.as_ref().map_or(0, |ranks| ranks.total),
             // A daemon's workers are not read.
-            slots: if orders.work.daemon.is_empty() {
+            readable_ranks: if orders.work.daemon.is_empty() {
                 Layout::new(orders.work.slots).rank(replicas, 0) as usize
             } else {
                 0
@@ -292,7 +294,7 @@ impl Leader {
         let answered = self.awaited.is_empty();
         let resigns = self.disbands || self.members.dismissed().contains(&self.own);
         // A leader that is to exit stays for the others' last checkpoint, but not for pods that seem dead.
-        let is_last = |awaited: &BTreeSet<_>| awaited.is_empty() || self.lease.doubts(awaited, self.now);
+        let is_last = |awaited: &BTreeSet<_>| awaited.is_empty() || self.lease.seem_dead(awaited, self.now);
         match &mut self.phase {
             Phase::Saving(_) | Phase::Gathering(_) if resigns && is_last(&self.awaited) => self.part(),
             Phase::Ending if is_last(&self.saving) => self.part(),
@@ -321,7 +323,7 @@ impl Leader {
             }
             Phase::Collecting { inspect_at, .. } if inspect_at.is_some_and(|time| self.now >= time) => {
                 *inspect_at = None;
-                self.inspect(Some(Symptom::Crash(self.slots)));
+                self.inspect(Some(Symptom::Crash(self.readable_ranks)));
             }
             Phase::Halting(restart) if answered && self.lease.is_fresh(self.now) => {
                 let restart = restart.clone();
