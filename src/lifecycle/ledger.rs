@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::blame::Blame;
 use super::reason::Remedy;
 use super::remedy::History;
-use super::roster::Roster;
+use super::roster::{Roster, is_of_last_gang};
 use super::{Inputs, MAX_COUNT, Pod, Reason, Seconds, Trainer, nodes, seconds, time};
 use crate::api::{FailureRecord, Ledger, Stage, TrainingJobStatus};
 use crate::protocol::{Counters, Report};
@@ -76,10 +76,8 @@ pub fn freshest_report<'a>(pods: impl Iterator<Item = &'a Arc<Pod>>) -> Option<&
 /// Adds the starts and restarts that the agents have made on their own since they were last heard.
 pub fn absorb_reports(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) {
     // A gang that was told to stop reports only when it has stopped, which is after its attempt has ended.
-    let has_ended = status.progress.stage == Stage::Waiting;
-    let attempt = (status.run, status.attempt.saturating_sub(has_ended.into()));
     let pods = roster.gang.iter().chain(&roster.leaving).copied();
-    let pods = Vec::from_iter(pods.filter(|pod| (pod.run, pod.attempt) == attempt));
+    let pods = Vec::from_iter(pods.filter(|pod| is_of_last_gang(pod, status)));
     let Some(report) = freshest_report(pods.iter().copied()) else { return };
 
     let (known, heard, told) = (counters(status), reported(status), report.counters);
@@ -111,7 +109,7 @@ pub fn absorb_reports(inputs: Inputs, roster: &Roster, status: &mut TrainingJobS
     set_counters(status, sum);
     if let Some(started) = report.started_at
         && told.starts > known.starts
-        && !has_ended
+        && status.progress.stage != Stage::Waiting
         && status.progress.replacing_time.is_none()
     {
         record_start(status, started.min(inputs.now));

@@ -147,11 +147,19 @@ pub fn resizes(status: &TrainingJobStatus) -> u32 {
 
 /// Whether a pod of the attempt comes from a later status than this.
 pub fn is_later(pod: &Pod, status: &TrainingJobStatus) -> bool {
-    let spares = status.progress.spares.as_ref();
-    let is_waiting = |number| spares.is_some_and(|spares| spares.waiting.contains(&number));
-    let is_unknown = |number| number >= spares.map_or(0, |spares| spares.next);
+    let next_spare = status.progress.spares.as_ref().map_or(0, |spares| spares.next);
     pod.seating > resizes(status)
-        || pod
-            .spare
-            .is_some_and(|number| is_unknown(number) || (pod.role == Role::Replica && is_waiting(number)))
+        || pod.spare.is_some_and(|number| number >= next_spare)
+        || (pod.role == Role::Replica && is_waiting_spare(pod, status))
+}
+
+pub fn is_waiting_spare(pod: &Pod, status: &TrainingJobStatus) -> bool {
+    let spares = status.progress.spares.as_ref();
+    spares.zip(pod.spare).is_some_and(|(spares, number)| spares.waiting.contains(&number))
+}
+
+/// Whether a pod is of the current attempt or, while that has no pods yet, of the one before.
+pub fn is_of_last_gang(pod: &Pod, status: &TrainingJobStatus) -> bool {
+    let attempt = status.attempt.saturating_sub((status.progress.stage == Stage::Waiting).into());
+    (pod.run, pod.attempt) == (status.run, attempt)
 }

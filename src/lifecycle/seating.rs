@@ -8,12 +8,12 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::roster::{Roster, is_later, resizes};
+use super::roster::{Roster, is_later, is_of_last_gang, is_waiting_spare, resizes};
 use super::{
     Action, Inputs, NEVER, NO_REPLICA, Observed, Pod, Role, Seconds, Todo, Trainer, remedy, replacement,
     seconds, time, wording,
 };
-use crate::api::{Stage, TrainingJobStatus};
+use crate::api::TrainingJobStatus;
 use crate::protocol::{Cause, MemberId, Report};
 
 /// After this long, a leader that does not answer is taken to be behind a NetworkPolicy, and to have started.
@@ -39,49 +39,49 @@ pub fn view<'a>(inputs: Inputs<'a>, status: &TrainingJobStatus) -> Cow<'a, Obser
 }
 
 fn placed<'a>(Inputs { job, observed, .. }: Inputs<'a>, status: &TrainingJobStatus) -> Cow<'a, Observed> {
-    let progress = &status.progress;
+    let (progress, mut placed) = (&status.progress, Cow::Borrowed(observed));
     if progress.seating.is_none() && progress.spares.is_none() {
-        return Cow::Borrowed(observed);
+        return placed;
     }
-    // Between two attempts, the seating is still that of the one before.
-    let attempt = status.attempt.saturating_sub((progress.stage == Stage::Waiting).into());
     let firsts: HashMap<_, _> =
         progress.seating.iter().flat_map(|seating| &seating.pods).map(String::as_str).zip(0..).collect();
-    let mut observed = observed.clone();
-    for pod in observed.pods.iter_mut().filter(|pod| *pod.job_uid == job.uid) {
-        if (pod.run, pod.attempt) == (status.run, attempt) && !is_later(pod, status) {
-            place(pod, firsts.get(pod.short_name()).copied(), status);
+    for (index, pod) in observed.pods.iter().enumerate().filter(|(_, pod)| *pod.job_uid == job.uid) {
+        if is_of_last_gang(pod, status)
+            && !is_later(pod, status)
+            && let Some(pod) = corrected(pod, firsts.get(pod.short_name()).copied(), status)
+        {
+            placed.to_mut().pods[index] = Arc::new(pod);
         }
     }
-    Cow::Owned(observed)
+    placed
 }
 
-/// `first_of` is the replica that the last resize gave it.
-fn place(pod: &mut Arc<Pod>, first_of: Option<u32>, status: &TrainingJobStatus) {
+/// The pod as the status has it, if that differs. `first_of` is the replica that the last resize gave it.
+fn corrected(pod: &Pod, first_of: Option<u32>, status: &TrainingJobStatus) -> Option<Pod> {
     let (progress, seating) = (&status.progress, resizes(status));
     let own = (pod.role == Role::Replica && pod.seating == seating).then(|| pod.member());
     let as_spare = progress.seats.iter().find(|seat| seat.spare.is_some() && seat.spare == pod.spare);
     let member = (as_spare.map(|seat| MemberId { replica: seat.replica, incarnation: seat.incarnation }))
         .or(first_of.map(|replica| MemberId { replica, incarnation: 0 }))
         .or(own);
-    let is_waiting = |number| progress.spares.as_ref().is_some_and(|spares| spares.waiting.contains(&number));
     let role = match member {
         Some(_) if member == own => Role::Replica,
         Some(_) => Role::Unassigned,
-        None if pod.spare.is_some_and(is_waiting) => Role::Spare,
+        None if is_waiting_spare(pod, status) => Role::Spare,
         None => Role::Unseated,
     };
     // A report of an earlier size names pods by the places that they had then.
     let is_stale = |report: &Report| report.seating != seating && !report.silent.is_empty();
-    if role != pod.role || pod.report.as_deref().is_some_and(is_stale) {
-        let pod = Arc::make_mut(pod);
-        let MemberId { replica, incarnation } =
-            member.unwrap_or(MemberId { replica: NO_REPLICA, incarnation: 0 });
-        (pod.role, pod.replica, pod.incarnation) = (role, replica, incarnation);
-        if let Some(report) = pod.report.as_deref_mut().filter(|report| is_stale(report)) {
-            report.silent.clear();
-        }
+    if role == pod.role && !pod.report.as_deref().is_some_and(is_stale) {
+        return None;
     }
+    let MemberId { replica, incarnation } =
+        member.unwrap_or(MemberId { replica: NO_REPLICA, incarnation: 0 });
+    let mut pod = Pod { role, replica, incarnation, ..pod.clone() };
+    if let Some(report) = pod.report.as_deref_mut().filter(|report| is_stale(report)) {
+        report.silent.clear();
+    }
+    Some(pod)
 }
 
 /// Notes that the ranks have started in their new places. No probe shows that, since each has passed before.
