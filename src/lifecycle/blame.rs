@@ -156,13 +156,13 @@ fn over_limit(pod: &Pod, policy: &Policy) -> Option<Blame> {
         return Some(Blame::of_pod(pod, Reason::StorageExceeded, Charge::Charged, &eviction.message));
     }
     // The runtime says OOMKilled if any process of the container ever was. An agent that lived to report knows better.
-    let exit = pod.exit().filter(|exit| exit.out_of_memory && exit.code != 0 && ending(pod).is_none())?;
+    let exit = pod.exit().filter(|exit| exit.out_of_memory && exit.code != 0 && pod.ending().is_none())?;
     Some(Blame::of_exit(pod, Cause::OutOfMemory, exit.code, last_lines(pod), policy))
 }
 
 fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
     // An agent that missed the verdict knows only that it lost its leader.
-    let endings = gang.iter().filter_map(|pod| ending(pod));
+    let endings = gang.iter().filter_map(|pod| pod.ending());
     let failure = endings.min_by_key(|failure| (failure.cause == Cause::Lost, failure.message.is_empty()))?;
     let mut blame = Blame::reported(failure, policy);
     let named = gang.iter().find(|pod| Some(pod.replica) == failure.replica);
@@ -182,9 +182,9 @@ fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
         (Cause::Lost, Some(pod)) if !pod.has_ended() => blame = Blame::of_silent(pod),
         (Cause::Lost | Cause::Stopped, Some(pod)) => {
             // An agent that left no ending was killed, and its exit code says how.
-            blame.exit_code = if ending(pod).is_none() { pod.exit().map(|exit| exit.code) } else { None };
+            blame.exit_code = if pod.ending().is_none() { pod.exit().map(|exit| exit.code) } else { None };
             // Agents that have each lost the other were only cut off.
-            if ending(pod).is_some_and(|own| own.cause == Cause::Lost && own.replica != failure.replica) {
+            if pod.ending().is_some_and(|own| own.cause == Cause::Lost && own.replica != failure.replica) {
                 blame.charge = Charge::Excused;
             }
             if !pod.finished {
@@ -233,8 +233,4 @@ fn last_lines(pod: &Pod) -> &str {
         Some(report) => &report.last_lines,
         None => pod.exit().map_or("", |exit| &exit.message),
     }
-}
-
-fn ending(pod: &Pod) -> Option<&Failure> {
-    pod.report.as_ref()?.ending.as_ref()
 }

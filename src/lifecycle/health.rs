@@ -110,15 +110,16 @@ fn starting(
         }
     };
     let (gang, scheduled) = (&roster.gang, roster.gang.iter().filter_map(scheduled));
-    let since = if gang.iter().all(|pod| pod.node.is_some()) { scheduled.max() } else { scheduled.min() };
+    let all_have_nodes = gang.iter().all(|pod| pod.node.is_some());
+    let since = if all_have_nodes { scheduled.max() } else { scheduled.min() };
     let has_setup = plan.is_ok_and(|plan| plan.work.setup.is_some());
     let timeout = job.controls.start_timeout_seconds();
     // No replacement can start while the ranks still save.
-    let grace = gang.iter().map(|pod| Seconds::from(pod.grace_seconds)).max().unwrap_or(0);
+    let grace = roster.grace_seconds().map_or(0, Seconds::from);
     let due =
         since.map(|since| since.max(replacing_time.map_or(0, |loss| loss + grace)) + Seconds::from(timeout));
     if due.is_some_and(|due| now >= due) {
-        let is_scheduled = roster.unmade().next().is_none() && gang.iter().all(|pod| pod.node.is_some());
+        let is_scheduled = roster.unmade().next().is_none() && all_have_nodes;
         return Health::Broken(blame::start_timeout(gang, is_scheduled, timeout, has_setup), BTreeSet::new());
     }
     let slow_since = since.filter(|since| now >= since + SLOW_START_SECONDS);

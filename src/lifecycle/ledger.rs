@@ -9,7 +9,7 @@ use super::blame::Blame;
 use super::reason::Remedy;
 use super::remedy::History;
 use super::roster::{Roster, is_of_last_gang};
-use super::{Inputs, MAX_COUNT, Pod, Reason, Seconds, Trainer, nodes, seconds, time};
+use super::{Inputs, MAX_COUNT, Pod, Reason, Seconds, nodes, seconds, time};
 use crate::api::{FailureRecord, Ledger, Stage, TrainingJobStatus};
 use crate::protocol::{Counters, Report};
 
@@ -119,10 +119,7 @@ pub fn absorb_reports(inputs: Inputs, roster: &Roster, status: &mut TrainingJobS
 /// Counts the attempt's first start if a pod shows one, and no report has told of it.
 pub fn notice_first_start(roster: &Roster, status: &mut TrainingJobStatus, now: Seconds) {
     let agent = status.progress.agent;
-    let has_run = roster
-        .gang
-        .iter()
-        .any(|pod| pod.trainer == Trainer::Running || pod.exited_zero() || (!agent && pod.exit().is_some()));
+    let has_run = roster.gang.iter().any(|pod| pod.has_started() || (!agent && pod.exit().is_some()));
     if has_run && status.progress.running_time.is_none() && status.progress.replacing_time.is_none() {
         record_start(status, now);
         status.progress.starts = status.progress.starts.saturating_add(1);

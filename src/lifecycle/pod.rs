@@ -193,6 +193,16 @@ impl Pod {
         self.exit().is_some_and(|exit| exit.code == 0)
     }
 
+    /// Whether its ranks run, or have succeeded.
+    pub fn has_started(&self) -> bool {
+        self.trainer == Trainer::Running || self.exited_zero()
+    }
+
+    /// Why its agent exited, if it has said.
+    pub fn ending(&self) -> Option<&Failure> {
+        self.report.as_ref()?.ending.as_ref()
+    }
+
     /// What ended its attempt, if its agent has exited on that and not on an ending of its own.
     pub fn verdict(&self) -> Option<&Failure> {
         self.report.as_ref().filter(|report| !report.alone)?.ending.as_ref()
@@ -226,7 +236,7 @@ impl Pod {
 
     /// Whether its ranks have started, and not failed.
     pub fn is_ready(&self) -> bool {
-        !self.was_interrupted() && (self.trainer == Trainer::Running || self.exited_zero())
+        !self.was_interrupted() && self.has_started()
     }
 
     /// When to give up on its node, if that has gone silent.

@@ -93,7 +93,7 @@ fn note_ends(roster: &Roster, status: &mut TrainingJobStatus) {
 pub fn notice_starts(roster: &Roster, status: &mut TrainingJobStatus, now: Seconds) {
     let progress = &mut status.progress;
     for seat in &mut progress.seats {
-        if roster.pod(seat.replica).is_some_and(|pod| pod.trainer == Trainer::Running || pod.exited_zero()) {
+        if roster.pod(seat.replica).is_some_and(|pod| pod.has_started()) {
             // A spare's start may only have been presumed.
             let ended = if seat.spare.is_some() { seat.ended } else { seat.incarnation };
             *seat = Seat { started: true, ended, lost: false, ..*seat };

@@ -127,6 +127,11 @@ impl<'a> Roster<'a> {
         self.gang.iter().filter(|pod| pod.is_ready()).count() as u32
     }
 
+    /// The longest grace period among the gang's pods.
+    pub fn grace_seconds(&self) -> Option<u32> {
+        self.gang.iter().map(|pod| pod.grace_seconds).max()
+    }
+
     /// From when no trainer of this job's name can be running.
     pub fn vacant_time(&self) -> Seconds {
         let pods = self.gang.iter().chain(&self.leaving).chain(&self.foreign);

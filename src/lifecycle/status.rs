@@ -104,7 +104,7 @@ pub fn end_attempt(inputs: Inputs, status: &mut TrainingJobStatus) {
             0
         };
         let pods = (roster.gang.len() + roster.replaced.len() + vanished).min(MAX_COUNT as usize) as u32;
-        let grace_seconds = roster.gang.iter().map(|pod| pod.grace_seconds).max();
+        let grace_seconds = roster.grace_seconds().or(inputs.plan.ok().map(|plan| plan.policy.grace_seconds));
         progress.stopping = Some(Stopping {
             run: status.run,
             attempt: status.attempt,
@@ -113,10 +113,7 @@ pub fn end_attempt(inputs: Inputs, status: &mut TrainingJobStatus) {
                 .starts
                 .saturating_add(u32::from(progress.running_time.is_none() && !was_replacing)),
             time: time(inputs.now),
-            grace_seconds: grace_seconds
-                .or(inputs.plan.ok().map(|plan| plan.policy.grace_seconds))
-                .unwrap_or(0)
-                .min(MAX_COUNT),
+            grace_seconds: grace_seconds.unwrap_or(0).min(MAX_COUNT),
             superseded: false,
         });
     }

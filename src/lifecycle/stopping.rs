@@ -69,9 +69,8 @@ fn note_vanished_after_failure(inputs: Inputs, status: &mut TrainingJobStatus) {
         && let roster = Roster::new(inputs, status)
         && roster.vanished().next().is_some()
     {
-        let graces = roster.gang.iter().map(|pod| pod.grace_seconds);
-        let grace = graces.chain(inputs.plan.map(|plan| plan.policy.grace_seconds)).max().unwrap_or(0);
-        note_straggler(&mut status.progress, end + Seconds::from(grace), inputs.now);
+        let grace = roster.grace_seconds().max(inputs.plan.ok().map(|plan| plan.policy.grace_seconds));
+        note_straggler(&mut status.progress, end + grace.map_or(0, Seconds::from), inputs.now);
     }
 }
 

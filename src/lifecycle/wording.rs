@@ -54,8 +54,7 @@ pub fn resizing(size: u32) -> String {
 }
 
 pub fn spare_failed(spare: &Pod) -> String {
-    let ending =
-        spare.report.as_ref().and_then(|report| report.ending.as_ref()).map(|ending| &ending.message);
+    let ending = spare.ending().map(|ending| &ending.message);
     let texts =
         [ending, spare.rejection.as_ref().map(|note| &note.message), spare.exit().map(|exit| &exit.message)];
     match texts.into_iter().flatten().find_map(|text| telling_line(text)) {
