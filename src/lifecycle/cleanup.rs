@@ -1,4 +1,4 @@
-//! The last part of a decision: earlier pods, a finished gang's containers and reservations are got rid of.
+//! The last part of a decision: it removes earlier pods, a finished gang's containers, and reservations.
 
 use std::sync::Arc;
 

@@ -256,7 +256,7 @@ pub fn decide(job: &Job, plan: Result<&Plan, &[Problem]>, observed: &Observed, n
     let after = seating::view(inputs, &status);
     let inputs = Inputs { observed: &after, ..inputs };
     let launch = launch::launch(inputs, &mut status);
-    // Clean-up goes first, since what it frees may be what the rest needs.
+    // Clean-up is decided last, but its actions go first: the others may need what it frees.
     let todo = [start, supervision, stopping, resize, launch]
         .into_iter()
         .fold(cleanup::clean_up(inputs, &mut status), Todo::and);

@@ -15,7 +15,7 @@ const NODE_MONITOR_SECONDS: Seconds = 40;
 /// How long a pod may stay unready before its node counts as lost. A kubelet that only restarts is back sooner.
 const UNREACHABLE_SECONDS: Seconds = 45;
 
-/// The `replica` of a pod that is none.
+/// The `replica` of a spare or an unseated pod.
 pub const NO_REPLICA: u32 = u32::MAX;
 
 /// What a pod is to its gang. Its own metadata shows the first two, and only its job's status the others.
@@ -70,7 +70,7 @@ pub struct Pod {
     pub gone: bool,
     /// Since when its node has not been heard from.
     pub unreachable_time: Option<Seconds>,
-    /// Its `DisruptionTarget` condition, or Kueue's like of it.
+    /// Its `DisruptionTarget` or `TerminatedByKueue` condition.
     pub disruption: Option<Box<Note>>,
     /// Why the kubelet refused or ended it.
     pub rejection: Option<Box<Note>>,
@@ -78,7 +78,7 @@ pub struct Pod {
     pub report: Option<Box<Report>>,
     /// Whether its agent answered when it was last asked. Only a leader's is noted.
     pub answers: bool,
-    /// The gang's training, from the same two places.
+    /// The gang's training progress, which comes the same ways as `report`.
     pub sample: Option<Box<Sample>>,
     /// Where its agent answers, if it has one.
     pub address: Option<std::net::IpAddr>,
@@ -86,9 +86,9 @@ pub struct Pod {
     pub policy: Option<Box<Policy>>,
     /// The image that its agent comes from.
     pub agent_image: Option<Box<str>>,
-    /// Of what was rendered, if its agent can wait for a replacement.
+    /// The hash of its template. Only a pod whose agent can wait for a replacement has one.
     pub template_hash: Option<Box<str>>,
-    /// Tells the images that one tag has stood for apart.
+    /// Shows when its image's tag has moved to another image.
     pub image_id: Option<Box<str>>,
 }
 

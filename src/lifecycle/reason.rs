@@ -75,6 +75,7 @@ pub enum Remedy {
 }
 
 impl Remedy {
+    /// As a failure's `remedy` holds it.
     pub fn name(self) -> Option<String> {
         Some(format!("{self:?}"))
     }

@@ -1,6 +1,6 @@
 //! Replacing some of a gang's pods while the others keep their nodes.
 //!
-//! The operator only says who sits where. That no old rank runs beside a new one is the agents' lease's doing, so a
+//! The operator only says who sits where. The agents' lease keeps old ranks from running beside new ones, so a
 //! replacement can be made while the pod before it still saves, or while nothing is known of that pod.
 
 use std::collections::BTreeSet;
@@ -80,7 +80,7 @@ pub fn observe(roster: &Roster, status: &mut TrainingJobStatus) {
 
 fn note_ends(roster: &Roster, status: &mut TrainingJobStatus) {
     for seat in &mut status.progress.seats {
-        while let Some(pod) = roster.replaced(seat.replica, seat.ended)
+        while let Some(pod) = roster.earlier_pod(seat.replica, seat.ended)
             && pod.has_ended()
             && !pod.is_unconfirmed()
         {
@@ -120,8 +120,8 @@ pub fn tells_of_last_start(report: &Report, status: &TrainingJobStatus) -> bool 
     report.started_at.is_some() && (report.seating, report.replacements) == (resizes(status), count(status))
 }
 
-/// For an attempt that is ending. A replaced pod that is cut off only from its kubelet's news stays in the gang
-/// until its replacement has started, so the time since its deletion says nothing.
+/// Notes how long the replaced pods of an ending attempt may still run. One that never heard of its deletion works
+/// with the others until its replacement has started, so the wait counts from now and not from the deletion.
 pub fn note_unfenced(roster: &Roster, status: &mut TrainingJobStatus, now: Seconds) {
     let progress = &mut status.progress;
     let is_unfenced = |pod: &Pod| match pod.role {

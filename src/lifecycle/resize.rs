@@ -21,25 +21,18 @@ struct Resize<'a> {
     due: Seconds,
 }
 
-/// Seats spares, or changes the size. `inputs` is a [`super::seating::view`], which this outdates.
+/// Seats spares, or changes the size. Either moves pods, so the caller needs a new [`super::seating::view`].
 pub fn adjust(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     let Some(plan) = inputs.plan.ok().filter(|_| has_gang(inputs, status)) else { return Todo::default() };
     let (roster, room) = (Roster::new(inputs, status), Room::new(inputs, plan));
-    let waiting =
-        |status: &TrainingJobStatus| status.progress.spares.as_ref().map(|spares| spares.waiting.len());
-    let before = waiting(status);
-    spares::fill_seats(inputs, &roster, status);
-    if waiting(status) != before {
+    if spares::fill_seats(inputs, &roster, status) {
         return Todo::default();
     }
 
     if let Some(size) = room.largest().filter(|_| needs_new_pods(inputs, plan, &roster, &room, status)) {
-        abandon_attempt(inputs, status, "");
-        show(
-            status,
-            restarting(status),
-            &format!("Making all new pods, to resize to {}", wording::replicas(size)),
-        );
+        let why = format!("Making all new pods, to resize to {}", wording::replicas(size));
+        abandon_attempt(inputs, status, &why);
+        status.phase = Some(resizing_phase(status));
         return Todo::default();
     }
     let resize =
@@ -83,7 +76,7 @@ fn has_gang(inputs: Inputs, status: &TrainingJobStatus) -> bool {
         && matches!(inputs.observed.admission, None | Some(Admission::Admitted))
 }
 
-fn restarting(status: &TrainingJobStatus) -> Phase {
+fn resizing_phase(status: &TrainingJobStatus) -> Phase {
     if status.start_time.is_some() { Phase::Restarting } else { Phase::Starting }
 }
 
@@ -132,7 +125,7 @@ fn growing<'a>(
     let running_time =
         seconds(&status.progress.running_time).filter(|_| status.phase == Some(Phase::Running))?;
     let scheduled = spares::usable(roster, status);
-    let ready = scheduled.iter().filter(|pod| spares::is_ready(pod));
+    let ready = scheduled.iter().filter(|pod| spares::is_set_up(pod));
     let pods: Vec<_> = roster.gang.iter().chain(ready).copied().collect();
     let size = room.filled_by(pods.len()).filter(|size| *size > roster.replicas)?;
     let mut due = running_time + Seconds::from(plan.elastic.grow_after_seconds);
@@ -173,7 +166,7 @@ fn begin(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, resize
     progress.replacing_time = progress.replacing_time.take().or(time(now));
     progress.running_time = None;
     progress.retry_time = None;
-    show(status, restarting(status), &wording::resizing(size));
+    show(status, resizing_phase(status), &wording::resizing(size));
 }
 
 /// The pods of the new size, by replica. Those that have run are kept first, and keep their replicas where they can.

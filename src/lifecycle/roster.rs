@@ -105,8 +105,7 @@ impl<'a> Roster<'a> {
         self.seat(replica).is_some_and(|seat| !seat.started)
     }
 
-    /// An earlier pod of this replica.
-    pub fn replaced(&self, replica: u32, incarnation: u32) -> Option<&'a Arc<Pod>> {
+    pub fn earlier_pod(&self, replica: u32, incarnation: u32) -> Option<&'a Arc<Pod>> {
         self.replaced.iter().copied().find(|pod| (pod.replica, pod.incarnation) == (replica, incarnation))
     }
 

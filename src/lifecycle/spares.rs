@@ -14,7 +14,7 @@ use crate::api::{Spares, TrainingJobStatus};
 const RETRY_SECONDS: Seconds = 30;
 
 /// Whether a spare has its image, and has run its `setup`.
-pub fn is_ready(spare: &Pod) -> bool {
+pub fn is_set_up(spare: &Pod) -> bool {
     spare.trainer == Trainer::Running
 }
 
@@ -32,7 +32,7 @@ pub fn usable<'a>(roster: &Roster<'a>, status: &TrainingJobStatus) -> Vec<&'a Ar
         pod.node.is_some() && !is_spoilt(pod) && !lost_nodes.contains(&pod.node) && !has_other_image(pod)
     });
     let is_avoided = |pod: &Pod| status.avoided_nodes.iter().any(|node| Some(&**node) == pod.node.as_deref());
-    spares.sort_by_key(|pod| (is_avoided(pod), !is_ready(pod), pod.spare));
+    spares.sort_by_key(|pod| (is_avoided(pod), !is_set_up(pod), pod.spare));
     spares
 }
 
@@ -40,16 +40,17 @@ fn is_spoilt(spare: &Pod) -> bool {
     spare.was_interrupted() || spare.has_ended() || spare.unreachable_time.is_some()
 }
 
-/// Gives a spare to each replica whose replacement has no node yet.
-pub fn fill_seats(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) {
+/// Gives a spare to each replica whose replacement has no node yet. Returns whether it gave any.
+pub fn fill_seats(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> bool {
     let is_open = |replica: &u32| {
         roster.is_awaited(*replica) && roster.pod(*replica).is_none_or(|pod| pod.node.is_none())
     };
     let open: Vec<_> = status.progress.seats.iter().map(|seat| seat.replica).filter(is_open).collect();
     if open.is_empty() {
-        return;
+        return false;
     }
-    for (replica, spare) in open.into_iter().zip(usable(roster, status)) {
+    let spares = usable(roster, status);
+    for (replica, spare) in open.into_iter().zip(&spares) {
         // Once an incarnation has been saved its pod may have been made, and no two pods may have the same.
         let saved = inputs.job.status.progress.seats.iter().find(|seat| seat.replica == replica);
         if saved.is_some_and(|seat| seat.incarnation == roster.incarnation(replica)) {
@@ -65,6 +66,7 @@ pub fn fill_seats(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatu
             status.message = wording::line(&wording::restarting(failure, status));
         }
     }
+    !spares.is_empty()
 }
 
 /// Notes that a waiting spare has a place now.
@@ -110,7 +112,7 @@ pub fn replenish(inputs: Inputs, roster: &Roster, room: &Room, status: &mut Trai
     if !missing.is_empty() {
         return Todo::act(Action::CreateSpares(missing));
     }
-    if roster.spares.iter().all(|pod| is_ready(pod)) {
+    if roster.spares.iter().all(|pod| is_set_up(pod)) {
         spares.problem = None;
     }
     Todo::default()
@@ -121,14 +123,14 @@ fn drop_unwanted(roster: &Roster, spares: &mut Spares, wanted: usize, now: Secon
     for pod in roster.spares.iter().filter(|pod| is_spoilt(pod)) {
         spares.waiting.retain(|number| Some(*number) != pod.spare);
         // Whatever removed one that was never ready is likely to remove the next.
-        if !is_ready(pod) {
+        if !is_set_up(pod) {
             back_off(spares, &wording::spare_failed(pod), now);
         }
     }
     if spares.waiting.len() > wanted {
         let pod = |number: u32| roster.spares.iter().find(|pod| pod.spare == Some(number));
         spares.waiting.sort_by_cached_key(|number| {
-            pod(*number).map_or((true, true), |pod| (!is_ready(pod), pod.node.is_none()))
+            pod(*number).map_or((true, true), |pod| (!is_set_up(pod), pod.node.is_none()))
         });
         spares.waiting.truncate(wanted);
     }

@@ -128,7 +128,7 @@ pub fn end_attempt(inputs: Inputs, status: &mut TrainingJobStatus) {
     status.attempt = status.attempt.saturating_add(1);
 }
 
-/// Ends an attempt that cannot go on for no new failure. One that was to get a replacement gets all new pods.
+/// Ends the attempt without recording a failure. Failures that awaited a replacement now show new pods as their remedy.
 pub fn abandon_attempt(inputs: Inputs, status: &mut TrainingJobStatus, why: &str) {
     change_remedy(status, Remedy::NewPods);
     end_attempt(inputs, status);
@@ -161,7 +161,7 @@ pub fn summarise(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus
     let replicas = planned.map_or(status.progress.replicas, |plan| plan.replicas);
     let wanted = plan.map_or(0, |plan| plan.elastic.spares as usize);
     let ready =
-        spares::usable(roster, status).into_iter().filter(|pod| spares::is_ready(pod)).count().min(wanted);
+        spares::usable(roster, status).into_iter().filter(|pod| spares::is_set_up(pod)).count().min(wanted);
     status.spares = (wanted > 0 && !status.is_finished()).then(|| format!("{ready}/{wanted}"));
     if replicas > 0 {
         let ready = if status.is_finished() { 0 } else { roster.ready() };

@@ -50,7 +50,8 @@ pub fn supervise(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     let health = health::assess(inputs, &roster, status);
     let broken_time = seconds(&status.progress.broken_time.take()).unwrap_or(now);
     // A pod may seem silent because the cache has yet to show its end.
-    let is_silent = matches!(&health, Health::Broken(blame, _) if blame.reason == Reason::NodeLost && now >= broken_time + blame.patience);
+    let is_silent = matches!(&health, Health::Broken(blame, _)
+        if blame.reason == Reason::NodeLost && now >= broken_time + blame.patience);
     let needs_live_view = is_silent || (status.progress.stage == Stage::Created && !is_whole);
     let mut todo = Todo::wait_until(roster.gang.iter().filter_map(|pod| pod.lost_time()).min());
     match (health, interruption(inputs, status)) {
@@ -152,10 +153,11 @@ fn recover(
     replacement::notice_starts(roster, status, now);
     let roster = &Roster::new(inputs, status);
     let can_replace = replacement::is_possible(inputs, roster, status, lost, blame);
-    let pods = lost.iter().filter_map(|replica| roster.pod(*replica));
-    let lost_nodes =
-        pods.filter(|pod| blame.reason == Reason::NodeLost && replacement::is_lost_by_silence(pod));
-    lost_nodes.filter_map(|pod| pod.node.as_deref()).for_each(|node| nodes::avoid(status, node));
+    if blame.reason == Reason::NodeLost {
+        let pods = lost.iter().filter_map(|replica| roster.pod(*replica));
+        let silent = pods.filter(|pod| replacement::is_lost_by_silence(pod));
+        silent.filter_map(|pod| pod.node.as_deref()).for_each(|node| nodes::avoid(status, node));
+    }
 
     // A drain takes a node's pods one after another, which is one disruption.
     let were_all_running = !lost.is_empty() && !lost.iter().any(|replica| roster.is_awaited(*replica));
@@ -180,12 +182,8 @@ fn recover(
         remedy::remedy(blame, history, uptime, can_replace, &budget)
     else {
         let failure = ledger::record_failure(status, record, pod, Remedy::None, now);
-        return finish(
-            inputs,
-            status,
-            Some(blame.reason),
-            &wording::failed(&failure, blame.charge, budget.max_restarts),
-        );
+        let message = wording::failed(&failure, blame.charge, budget.max_restarts);
+        return finish(inputs, status, Some(blame.reason), &message);
     };
     let delay = remedy::jittered(inputs, status, delay);
     ledger::pay(status, history.counters);
