@@ -1,7 +1,7 @@
 //! How trials compare: at their ends, and at the rungs of asynchronous successive halving.
 
 use super::plan::SweepPlan;
-use super::search::Standing;
+use super::search::{Standing, ranked};
 use crate::api::{Trial, TrialState};
 
 /// A trial that ran to its end beats any that was stopped, and of those the one that came further is the better.
@@ -19,13 +19,8 @@ pub fn standing(plan: &SweepPlan, trial: &Trial) -> Option<Standing> {
 
 /// The indices of the trials. Those with no standing come last, the active ones first among them.
 pub fn best_first(plan: &SweepPlan, trials: &[Trial]) -> Vec<usize> {
-    let key = |trial: &Trial| match standing(plan, trial) {
-        Some(Standing { shortfall, loss }) => (shortfall, loss),
-        None => (usize::MAX, if trial.state.is_active() { 0.0 } else { 1.0 }),
-    };
-    let mut keys = Vec::from_iter(trials.iter().map(key).enumerate());
-    keys.sort_by(|(_, one), (_, other)| one.0.cmp(&other.0).then(one.1.total_cmp(&other.1)));
-    keys.into_iter().map(|(index, _)| index).collect()
+    let last = |trial: &Trial| Standing { shortfall: usize::MAX, loss: (!trial.state.is_active()).into() };
+    ranked(trials.iter().map(|trial| standing(plan, trial).unwrap_or_else(|| last(trial))).enumerate())
 }
 
 /// The best trial that ran to its end with a finite value.

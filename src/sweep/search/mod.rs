@@ -26,12 +26,21 @@ pub struct Tried {
     pub standing: Option<Standing>,
 }
 
-/// The lesser is the better.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+/// How well a trial did.
+#[derive(Clone, Copy)]
 pub struct Standing {
     /// How many comparisons it was stopped short of: 0 if it ran to its end.
     pub shortfall: usize,
     pub loss: f64,
+}
+
+/// The indices, from the best standing to the worst. Equals keep their order.
+pub fn ranked(standings: impl Iterator<Item = (usize, Standing)>) -> Vec<usize> {
+    let mut all = Vec::from_iter(standings);
+    all.sort_by(|(_, one), (_, other)| {
+        one.shortfall.cmp(&other.shortfall).then(one.loss.total_cmp(&other.loss))
+    });
+    all.into_iter().map(|(index, _)| index).collect()
 }
 
 /// The number of combinations, if it is finite. A huge one saturates.
@@ -55,7 +64,7 @@ pub fn grid(axes: &[Axis], mut index: u64) -> Point {
 pub fn random(axes: &[Axis], history: &[Tried], seed: u64) -> Point {
     let mut random = generator(seed, history);
     let mut draw = || Point::from_iter(axes.iter().map(|axis| axis.value(random.f64())));
-    // Few are left, then, and one of the first in the grid must be among them.
+    // When nearly all have been tried, draws may miss the rest. Of n + 1 grid points, n trials leave one.
     let in_order = (0..=history.len() as u64).map(|index| grid(axes, index));
     let untried =
         std::iter::repeat_with(&mut draw).take(REDRAWS).chain(in_order).find(|point| is_new(point, history));
@@ -66,16 +75,11 @@ pub fn random(axes: &[Axis], history: &[Tried], seed: u64) -> Point {
 ///
 /// A running trial counts as a poor one, which keeps the trials that run at once apart.
 pub fn bayes(axes: &[Axis], history: &[Tried], seed: u64) -> Point {
-    let mut ranked = Vec::from_iter((0..history.len()).filter(|index| history[*index].standing.is_some()));
+    let mut ranked =
+        ranked(history.iter().enumerate().filter_map(|(index, tried)| Some((index, tried.standing?))));
     if ranked.len() < RANDOM_TRIALS {
         return random(axes, history, seed);
     }
-    let standing =
-        |index: &usize| history[*index].standing.map(|it| (it.shortfall, it.loss)).unwrap_or_default();
-    ranked.sort_by(|one, other| {
-        let (one, other) = (standing(one), standing(other));
-        one.0.cmp(&other.0).then(one.1.total_cmp(&other.1))
-    });
     ranked.truncate(ranked.len().div_ceil(10).min(MAX_GOOD));
     let others = (0..history.len()).filter(|index| !ranked.contains(index));
     let good = Density::of_good(axes, &Vec::from_iter(ranked.iter().map(|index| &history[*index].point)));
