@@ -63,7 +63,8 @@ pub fn decide(plan: &SweepPlan, before: &TrainingSweepStatus, observed: &Observe
     for (index, earlier) in before.trials.iter().enumerate() {
         let (trial, job) = (&trials[index], job_of(earlier));
         // A trial is judged once at each rung, when it gets there.
-        let is_poor = || trial.rungs.len() > earlier.rungs.len() && !ranking::goes_on(plan, trial, trials);
+        let is_poor =
+            || trial.rungs.len() > earlier.rungs.len() && !ranking::passes_rung(plan, trial, trials);
         match (trial.state, job) {
             (TrialState::Pending, _) if has_met_target => trials[index].state = TrialState::Stopped,
             (TrialState::Running, Some(job)) if !job.signals.is_complete && (has_met_target || is_poor()) => {
@@ -87,11 +88,12 @@ pub fn decide(plan: &SweepPlan, before: &TrainingSweepStatus, observed: &Observe
 /// Brings an active trial in line with its job.
 fn follow(plan: &SweepPlan, trial: &mut Trial, job: Option<&TrialJob>) {
     let Some(job) = job else {
-        return trial.state = match trial.state {
-            TrialState::Running => TrialState::Lost,
-            TrialState::Stopping => TrialState::Stopped,
-            state => state,
-        };
+        match trial.state {
+            TrialState::Running => trial.state = TrialState::Lost,
+            TrialState::Stopping => trial.state = TrialState::Stopped,
+            _ => {}
+        }
+        return;
     };
     // The rung at which it was stopped stays its last, however far it gets while it saves.
     if trial.state != TrialState::Stopping && job.signals.rungs.len() > trial.rungs.len() {
@@ -118,14 +120,16 @@ fn follow(plan: &SweepPlan, trial: &mut Trial, job: Option<&TrialJob>) {
 }
 
 fn record(plan: &SweepPlan, trial: &mut Trial, state: TrialState, job: &TrialJob) {
-    (trial.state, trial.value, trial.step, trial.curve) =
-        (state, job.value(plan.take), job.step, job.curve.clone());
+    trial.state = state;
+    trial.value = job.value(plan.take);
+    trial.step = job.step;
+    trial.curve.clone_from(&job.curve);
 }
 
 fn add_trials(plan: &SweepPlan, trials: &mut Vec<Trial>) {
     let room =
         plan.parallel_trials.saturating_sub(trials.iter().filter(|trial| trial.state.is_active()).count());
-    if plan.suspend || room == 0 || !summary::goes_on(plan, trials) {
+    if plan.suspend || room == 0 || !summary::wants_more_trials(plan, trials) {
         return;
     }
     let axes = &plan.space.axes;

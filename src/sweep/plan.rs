@@ -68,8 +68,8 @@ pub fn plan(
     let mut findings = Findings::default();
     check(name, &spec, &mut findings);
     let space = Space::new(&spec.parameters, &mut findings);
-    let is_listed = spec.parameters.values().all(|parameter| parameter.values.is_some());
-    let inferred = if is_listed && spec.max_trials.is_none() { Method::Grid } else { Method::Bayes };
+    let inferred =
+        if lists_all_values(&spec) && spec.max_trials.is_none() { Method::Grid } else { Method::Bayes };
     let method = spec.method.or(status.method).unwrap_or(inferred);
 
     let factor = spec.early_stopping.as_ref().and_then(|early| early.factor).unwrap_or(3).max(2);
@@ -108,6 +108,10 @@ pub fn plan(
     })
 }
 
+fn lists_all_values(spec: &TrainingSweepSpec) -> bool {
+    spec.parameters.values().all(|parameter| parameter.values.is_some())
+}
+
 /// No combination is tried twice, so there are never more trials than combinations.
 fn trials(spec: &TrainingSweepSpec, method: Method, space: &Space, findings: &mut Findings) -> usize {
     let combinations = grid_size(&space.axes);
@@ -118,7 +122,7 @@ fn trials(spec: &TrainingSweepSpec, method: Method, space: &Space, findings: &mu
                 "a grid cannot hold a real range: give that parameter values or a step",
             );
         }
-        (Method::Grid, Some(size @ 1001..), _) => {
+        (Method::Grid, Some(size), _) if size > MAX_TRIALS => {
             let size = if size == u64::MAX { "too many".into() } else { size.to_string() };
             let fix = "list fewer values, or set maxTrials with the method Bayes or Random";
             findings.refuse(
@@ -128,8 +132,7 @@ fn trials(spec: &TrainingSweepSpec, method: Method, space: &Space, findings: &mu
         }
         (Method::Grid, ..) | (.., Some(_)) => {}
         // The method was inferred from a `maxTrials` that has since been removed.
-        (_, Some(_), None)
-            if spec.method.is_none() && spec.parameters.values().all(|it| it.values.is_some()) => {}
+        (_, Some(_), None) if spec.method.is_none() && lists_all_values(spec) => {}
         (.., None) => {
             findings.refuse("spec.maxTrials", "only a grid ends by itself: say how many trials to run")
         }

@@ -30,7 +30,7 @@ pub fn best<'a>(plan: &SweepPlan, trials: &'a [Trial]) -> Option<&'a Trial> {
 }
 
 /// Whether a trial is among the best of those that have reached its last rung: one in `factor`, and at least one.
-pub fn goes_on(plan: &SweepPlan, trial: &Trial, trials: &[Trial]) -> bool {
+pub fn passes_rung(plan: &SweepPlan, trial: &Trial, trials: &[Trial]) -> bool {
     let Some(rung) = trial.rungs.len().checked_sub(1) else { return true };
     let Some(own) = plan.loss(&trial.rungs[rung]) else { return false };
     // One that led and then broke down must not go on to stop all the sound ones.

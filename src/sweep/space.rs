@@ -66,7 +66,7 @@ impl Space {
         self.parameters.iter().map(coordinate).collect()
     }
 
-    /// The keys whose values keep a point even when they are whole.
+    /// The keys whose values keep a decimal point even when they are whole.
     pub fn floats(&self) -> impl Iterator<Item = &str> {
         let is_real = |parameter: &Parameter| match &parameter.values {
             Some(values) => values.iter().all(Value::is_number) && values.iter().any(Value::is_f64),
@@ -94,13 +94,8 @@ impl Space {
             _ => random.u64(..),
         });
         let end = |axis: &Axis, is_last: bool| match (*axis, axis.levels()) {
-            (Axis::Range { min, max, .. }, None) => {
-                if is_last {
-                    max
-                } else {
-                    min
-                }
-            }
+            (Axis::Range { max, .. }, None) if is_last => max,
+            (Axis::Range { min, .. }, None) => min,
             (_, levels) => axis.level(if is_last { levels.unwrap_or(1) - 1 } else { 0 }),
         };
         let corner = |pattern: u64| {

@@ -6,7 +6,7 @@ use crate::api::{BestTrial, Phase, TrainingSweepStatus, Trial, TrialState};
 use crate::lifecycle::{self, Seconds, conditions_for, time};
 use crate::plan::Problem;
 
-pub fn count(trials: &[Trial], state: TrialState) -> u32 {
+fn count(trials: &[Trial], state: TrialState) -> u32 {
     trials.iter().filter(|trial| trial.state == state).count() as u32
 }
 
@@ -15,12 +15,12 @@ pub fn has_met_target(plan: &SweepPlan, trials: &[Trial]) -> bool {
     best.zip(plan.target).is_some_and(|(best, target)| best <= plan.signed(target))
 }
 
-pub fn has_failed_too_often(plan: &SweepPlan, trials: &[Trial]) -> bool {
+fn has_failed_too_often(plan: &SweepPlan, trials: &[Trial]) -> bool {
     count(trials, TrialState::Failed) > plan.max_failed_trials
 }
 
 /// Whether more trials are to come, now or when there is room.
-pub fn goes_on(plan: &SweepPlan, trials: &[Trial]) -> bool {
+pub fn wants_more_trials(plan: &SweepPlan, trials: &[Trial]) -> bool {
     trials.len() < plan.trials && !has_met_target(plan, trials) && !has_failed_too_often(plan, trials)
 }
 
@@ -41,7 +41,7 @@ pub fn summarise(plan: &SweepPlan, status: &mut TrainingSweepStatus, observed: &
         status.method = Some(plan.method);
         status.start_time = status.start_time.take().or(time(now));
     }
-    let is_over = status.pending + status.running == 0 && !goes_on(plan, trials);
+    let is_over = status.pending + status.running == 0 && !wants_more_trials(plan, trials);
     let (phase, reason, message) =
         if is_over { verdict(plan, status) } else { progress(plan, status, observed) };
     conclude(status, phase, reason, message, now);
@@ -105,20 +105,14 @@ fn verdict(plan: &SweepPlan, status: &TrainingSweepStatus) -> (Phase, &'static s
         return (Phase::Failed, "TooManyFailures", format!("Stopped, since {}", failures(plan, status)));
     }
     let Some(BestTrial { trial, value, .. }) = &status.best else {
-        return (
-            Phase::Failed,
-            "NoResult",
-            format!("No trial succeeded with a finite {metric}{}", last_failure(trials)),
-        );
+        let message = format!("No trial succeeded with a finite {metric}{}", last_failure(trials));
+        return (Phase::Failed, "NoResult", message);
     };
+    if has_met_target {
+        let message = format!("{trial} has reached the target, with {metric} {value}");
+        return (Phase::Succeeded, "TargetReached", message);
+    }
     let among = match trials.len() {
-        _ if has_met_target => {
-            return (
-                Phase::Succeeded,
-                "TargetReached",
-                format!("{trial} has reached the target, with {metric} {value}"),
-            );
-        }
         all if search::grid_size(&plan.space.axes) == Some(all as u64) => format!("all {all} combinations"),
         some => format!("{some} trials"),
     };
