@@ -22,14 +22,14 @@ use crate::sweep::{self, Action, Decision, Observed, SweepPlan, Switch, TrialJob
 
 const RETRY_AFTER_CONFLICT: Duration = Duration::from_millis(200);
 const RETRY_AFTER_ERROR: Duration = Duration::from_secs(10);
-/// A trial that has lost its label is no longer watched, and is then found by this.
+/// A trial that has lost its label is no longer watched, so a sweep with active trials is also reconciled this often.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Reconciler {
     pub api: Api,
     pub trials: Trials,
     metrics: Metrics,
-    /// Each sweep's latest, until a trial has been created.
+    /// Each sweep's latest refusal, until a trial has been created.
     refusals: Mutex<HashMap<Key, Refusal>>,
     /// Parsing a spec takes many times its size, so one sweep is planned at a time.
     planning: tokio::sync::Mutex<()>,
@@ -68,17 +68,12 @@ impl Reconciler {
         status: &TrainingSweepStatus,
     ) -> Result<BTreeMap<String, Seen>> {
         let (namespace, mut jobs) = (&sweep.metadata.namespace, BTreeMap::new());
+        let api = self.api.of::<StoredJob>(namespace.as_deref());
         let is_own = |seen: &Seen| Some(&seen.sweep_uid) == sweep.metadata.uid.as_ref();
         for name in status.trials.iter().filter(|trial| trial.state.is_active()).map(|trial| &trial.trial) {
             let seen = match self.trials.get(namespace, name).filter(is_own) {
                 Some(seen) => Some(seen),
-                None => self
-                    .api
-                    .of::<StoredJob>(namespace.as_deref())
-                    .find(name)
-                    .await?
-                    .as_ref()
-                    .and_then(Seen::new),
+                None => api.find(name).await?.as_ref().and_then(Seen::new),
             };
             jobs.extend(seen.filter(is_own).map(|seen| (name.clone(), seen)));
         }
@@ -102,6 +97,7 @@ impl Reconciler {
                 let is_final = matches!(status.code, 400 | 422);
                 refusals
                     .insert(key, Refusal { sweep_uid: sweep.uid(), trial: name, why: why.clone(), is_final });
+                // A conflict brings the next pass at once, which fails the trial.
                 Err(if is_final { Error::Outdated } else { Error::Failed(why) })
             }
             // The version keeps a request that has been delayed from undoing a later one.
@@ -121,8 +117,8 @@ enum Request {
 }
 
 pub async fn reconcile(known: Arc<StoredSweep>, reconciler: Arc<Reconciler>) -> Result<controller::Action> {
-    let (key, sweeps) =
-        (Key::from_obj(&known), reconciler.api.of::<StoredSweep>(known.metadata.namespace.as_deref()));
+    let key = Key::from_obj(&known);
+    let sweeps = reconciler.api.of::<StoredSweep>(known.metadata.namespace.as_deref());
     let found = sweeps.find::<StoredSweep>(&key.name).await?;
     let Some(sweep) = found.filter(|sweep| sweep.metadata.deletion_timestamp.is_none()).map(Arc::new) else {
         return Ok(controller::Action::await_change());
@@ -145,10 +141,9 @@ pub async fn reconcile(known: Arc<StoredSweep>, reconciler: Arc<Reconciler>) -> 
         waiting => observed.refusal = waiting.map(|refusal| refusal.why),
     }
     let (status, requests) = {
-        let (_turn, sweep, before, now) =
-            (reconciler.planning.lock().await, sweep.clone(), before.clone(), now());
-        let deciding =
-            tokio::task::spawn_blocking(move || decide(&sweep, &before, &observed, now.as_second()));
+        let _turn = reconciler.planning.lock().await;
+        let (sweep, before, now) = (sweep.clone(), before.clone(), now().as_second());
+        let deciding = tokio::task::spawn_blocking(move || decide(&sweep, &before, &observed, now));
         deciding.await.map_err(Error::other)?
     };
     if status != *before {
@@ -167,7 +162,7 @@ pub async fn reconcile(known: Arc<StoredSweep>, reconciler: Arc<Reconciler>) -> 
         }
     }
     reconciler.metrics.set_phase(&key, status.phase);
-    // One that fails must not keep another trial from being stopped or released.
+    // After a failed request no more jobs are created, but other trials are still stopped or released.
     let mut outcome = Ok(());
     for request in requests {
         if outcome.is_ok() || matches!(request, Request::Switch { .. }) {

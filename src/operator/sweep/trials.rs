@@ -55,7 +55,7 @@ impl Trials {
     pub async fn follow(&self, api: &Api, scope: &Scope, changed: impl Fn(Key)) {
         let handle = |event: Event<StoredJob>| {
             let mut jobs = lock(&self.0);
-            let (job, now) = match event {
+            let (job, after) = match event {
                 Event::Changed(job) => (job.metadata.clone(), Seen::new(&job)),
                 Event::Deleted(job) => (job.metadata, None),
                 Event::Listed(listing) => {
@@ -66,13 +66,13 @@ impl Trials {
                 }
             };
             let key = (job.namespace, job.name.unwrap_or_default());
-            let before = match &now {
+            let before = match &after {
                 Some(seen) => jobs.insert(key, seen.clone()),
                 None => jobs.remove(&key),
             };
             let signals = |seen: &Seen| (seen.uid.clone(), seen.job.signals.clone());
-            if before.as_ref().map(signals) != now.as_ref().map(signals) {
-                before.into_iter().chain(now).for_each(|seen| changed(seen.sweep));
+            if before.as_ref().map(signals) != after.as_ref().map(signals) {
+                before.into_iter().chain(after).for_each(|seen| changed(seen.sweep));
             }
         };
         watch::follow(api.of::<StoredJob>(scope.as_deref()), SWEEP_LABEL, handle).await;
