@@ -27,9 +27,9 @@ pub enum End {
 
 pub struct Executor {
     context: Context,
-    /// Of the session that the member knows of.
+    /// The sender of the session that the member is in.
     to_leader: Option<mpsc::UnboundedSender<Bytes>>,
-    /// The same for those that it has yet to hear of.
+    /// The senders of later sessions, of which it has yet to hear.
     sessions: mpsc::UnboundedReceiver<mpsc::UnboundedSender<Bytes>>,
     /// The only address to dial, if there is one.
     only_leader: watch::Sender<Option<IpAddr>>,
@@ -187,6 +187,7 @@ impl Executor {
         spawn_local(start.prepare(is_restart));
     }
 
+    /// While `stays`, only the present leader is dialled, so that the member cannot join its replacement.
     pub fn stay_with_leader(&self, stays: bool) {
         let address = self.peers.first().filter(|_| stays).and_then(|leader| leader.address.parse().ok());
         self.only_leader.send_if_modified(|only| std::mem::replace(only, address) != address);

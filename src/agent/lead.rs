@@ -104,10 +104,9 @@ pub async fn lead(
         if let Some((symptom, stacks)) = leader.take_stacks() {
             callers.answer(&stacks);
             if matches!(symptom, Some(Symptom::Hang | Symptom::Timeout(_))) {
-                let groups = stacks.groups.iter().take(LOGGED_GROUPS);
-                groups.for_each(|group| {
-                    log.say(format_args!("{}: {}", group.members(), group.stack.location()))
-                });
+                for group in stacks.groups.iter().take(LOGGED_GROUPS) {
+                    log.say(format_args!("{}: {}", group.members(), group.stack.location()));
+                }
             }
         }
     }

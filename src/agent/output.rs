@@ -56,7 +56,9 @@ pub enum Unfinished {
 
 impl Sink {
     fn write(&self, stream: Stream, bytes: Vec<u8>, permit: Permit) {
-        if let Some(file) = self.file.as_ref().filter(|_| !bytes.is_empty()) {
+        if !bytes.is_empty()
+            && let Some(file) = &self.file
+        {
             file.write(&bytes);
         }
         self.log.write(stream, self.author, bytes, permit);

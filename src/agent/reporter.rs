@@ -44,7 +44,7 @@ impl Reporter {
         }
     }
 
-    /// Keeps the termination message's last lines and sample fresh, since a pod that runs out of memory may be killed whole.
+    /// Saves the last lines and the sample as they change, since a pod that runs out of memory may be killed whole.
     pub async fn keep_fresh(self) {
         const PERIOD: Duration = Duration::from_secs(1);
         /// Quiet time earns a few early saves, since a rank often prints several lines just before it dies.
@@ -61,7 +61,8 @@ impl Reporter {
         }
     }
 
-    /// Writes the termination message. The operator holds every pod's, so most replicas leave out others' failures.
+    /// Writes the termination message. The operator keeps every pod's in memory, so replicas after the first two
+    /// leave out the curve, and the details of a failure that does not name them.
     pub fn save(&self) -> io::Result<()> {
         let (mut report, replica) = (self.report.borrow().clone(), self.settings.replica);
         let latest = report.ending.as_ref().or(report.recovered.last());
@@ -74,7 +75,9 @@ impl Reporter {
             report.last_lines = last_lines(&self.log.tail.borrow());
         }
         let mut sample = self.sample.borrow().clone();
-        if let Some(series) = sample.series.as_mut().filter(|_| replica >= 2) {
+        if replica >= 2
+            && let Some(series) = &mut sample.series
+        {
             series.curve.clear();
         }
         let encoded = report.encode(&sample);

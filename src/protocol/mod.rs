@@ -39,7 +39,7 @@ pub const REPLICA_VARIABLE: &str = "MUSTER_REPLICA";
 pub const SPARE_VARIABLE: &str = "MUSTER_SPARE";
 /// The variable that holds the address at which peers reach this replica.
 pub const ADDRESS_VARIABLE: &str = "MUSTER_ADDRESS";
-/// The variable that moves every path below under a folder. It is set only outside a pod,
+/// The variable that puts each path of this module under a folder. It is set only outside a pod,
 /// where the replicas' folders stand side by side, each named by its index.
 pub const ROOT_VARIABLE: &str = "MUSTER_ROOT";
 

@@ -48,7 +48,8 @@ impl Diagnosis {
     }
 
     pub fn hear(&mut self, member: MemberId, round: u64, stacks: Stacks) {
-        if let Some(survey) = self.open.as_mut().filter(|_| round == self.round)
+        if round == self.round
+            && let Some(survey) = &mut self.open
             && survey.awaited.remove(&member)
         {
             stacks.groups.into_iter().for_each(|group| survey.stacks.add(group));

@@ -8,11 +8,11 @@ use crate::protocol::{Cause, Failure, MemberId, Orders, Outcome, Policy, Report}
 
 /// How long what successful ranks left running has between SIGTERM and SIGKILL.
 const GRACE_AFTER_SUCCESS: Duration = Duration::from_secs(1);
-/// The same for ranks whose peer is lost, and who therefore cannot save together.
+/// How long ranks have whose peer is lost, and who therefore cannot save together.
 const GRACE_AFTER_LOSS: Duration = Duration::from_secs(5);
 /// How long a member holds its devices for a replacement of which it hears nothing.
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(120);
-/// The leader is the last to get its new place. A member that has its own waits this long for that, while its ranks run on.
+/// How long a member with a new place lets its ranks run on, since the leader is the last to get its own.
 const DISBAND_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
@@ -93,6 +93,7 @@ pub struct Member {
     is_survivor: bool,
     /// Whether it comes from a gang of another size, whose ranks may run until their leases end.
     has_moved: bool,
+    /// Whether it has a place in the next gang, which it has yet to take.
     is_reassigned: bool,
     /// When to ask the leader to stop this gang for the next.
     disband_at: Option<Time>,
@@ -198,7 +199,7 @@ impl Member {
             Input::Local(answer @ Up::Inspected(..)) => self.tell(answer),
             Input::Local(news) if self.phase == Phase::Working => self.tell(news),
             Input::Remaining(remains) => self.remains = remains,
-            // Exits that we caused do not count.
+            // Local news is dropped during a stop, since the stop itself causes exits.
             Input::Stop | Input::Wait | Input::Local(_) | Input::Tick => {}
         }
         self.check_lease(now, policy);
@@ -304,7 +305,8 @@ impl Member {
         if self.phase != Phase::Idle && !self.killed {
             self.stop(Phase::Halting, now);
             // At once, since the input that is being taken in may offer the ranks a grace period.
-            (self.kill_at, self.killed) = (now, true);
+            self.kill_at = now;
+            self.killed = true;
             self.actions.push(Action::Kill);
         }
     }

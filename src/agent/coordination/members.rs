@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Down, Peer};
 use crate::protocol::{MemberId, Orders};
 
+#[derive(Default)]
 pub struct Members {
     replicas: u32,
     /// No pod before these may join.
@@ -19,9 +20,8 @@ pub struct Members {
 
 impl Members {
     pub fn new(orders: &Orders) -> Self {
-        let (all, peers, introduced, dismissed) = Default::default();
         let least_incarnations = orders.replacements.incarnations.clone();
-        Self { replicas: orders.rendezvous.replicas, least_incarnations, all, peers, introduced, dismissed }
+        Self { replicas: orders.rendezvous.replicas, least_incarnations, ..Self::default() }
     }
 
     /// Whether this pod may begin a session. One that is known to have been replaced may not.
@@ -79,7 +79,8 @@ impl Members {
         self.all.range(first..=last).copied()
     }
 
-    /// Whether each replica has one member, which is ready. A member that is ready has had the earlier pods of its replica dismissed.
+    /// Whether each replica has one member, which is ready. Counting is enough, since a member's `Ready` dismisses
+    /// the earlier pods of its replica.
     pub fn is_whole(&self) -> bool {
         let replicas = self.replicas as usize;
         self.dismissed.is_empty() && self.all.len() == replicas && self.peers.len() == replicas

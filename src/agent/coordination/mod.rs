@@ -7,7 +7,7 @@
 //! |---|---|
 //! | | `Ready` |
 //! | `Met`, or `Moved` if it has heard that before | |
-//! | `Heartbeat`, every second; then `Grant` | `Alive` |
+//! | `Heartbeat`, every 1 to 3 s; then `Grant` | `Alive` |
 //! | `Prepare` | `Prepared` |
 //! | `Start` | `Failed` for each process that fails, then `Finished` |
 //! | `Inspect`, for a user or before a failure's stop | `Inspected` |

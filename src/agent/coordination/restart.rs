@@ -51,7 +51,7 @@ pub fn credit(report: &mut Report, uptime: Duration, policy: &Policy) {
     report.counters = own_share(run_totals(report).after(seconds, policy), report);
 }
 
-/// The budget is shared with the operator.
+/// The counters with the restarts that the operator has paid for, since both spend one budget.
 fn run_totals(report: &Report) -> Counters {
     Counters { restarts: report.counters.restarts.saturating_add(report.paid), ..report.counters }
 }
@@ -60,7 +60,7 @@ fn own_share(totals: Counters, report: &Report) -> Counters {
     Counters { restarts: totals.restarts.saturating_sub(report.paid), ..totals }
 }
 
-/// Without an operator to replace it, a pod that left would only stop the gang.
+/// What follows a failure of the ranks. A pod that is blamed again leaves only if an operator is there to replace it.
 pub fn respond(
     failure: &Failure,
     report: &Report,

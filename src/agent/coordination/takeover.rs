@@ -1,4 +1,5 @@
-//! What a leader that follows another, as its replacement or after a resize, learns from its members, and must wait for, before its first start.
+//! A leader follows another after a replacement or a resize. Before its first start it takes over its members'
+//! report, and waits until no earlier rank can be running.
 
 use super::{Arrival, Time};
 use crate::protocol::{Counters, Report};

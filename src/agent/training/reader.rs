@@ -112,12 +112,9 @@ impl Reader {
                 let has_risen =
                     self.named.is_some_and(|(last, last_epoch)| (last_epoch, last) < (epoch, step.value));
                 let step = Counter { total: step.total.or(line.total_steps), ..step };
+                let count = self.count_named(step, line.epoch);
                 // A sentence such as `Resumed from step 500, loss 0.4` may never come again.
-                (
-                    Some(self.count_named(step, line.epoch))
-                        .filter(|_| has_risen || !line.only_mentions_step),
-                    has_risen,
-                )
+                ((has_risen || !line.only_mentions_step).then_some(count), has_risen)
             }
             (None, Some(epoch)) => {
                 if line.metrics.is_empty() {

@@ -24,7 +24,7 @@ pub struct Scanner {
     named: Named,
     /// For each stream, its unfinished line.
     unfinished: [Vec<u8>; 2],
-    /// When the lines that have been read would have come, at the most that are read in a second.
+    /// Each line that is read moves this later. Output counts as a flood while it is in the future.
     paid_until: Time,
 }
 

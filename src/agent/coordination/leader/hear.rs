@@ -80,8 +80,8 @@ impl Leader {
 
     /// Takes in what a member knows, and has the earlier pods of its replica leave.
     fn welcome(&mut self, member: MemberId, arrival: Arrival, policy: PolicyFn) {
-        let (paid, earlier_pods_ended) =
-            (arrival.report.paid.max(self.report.paid), arrival.earlier_pods_ended);
+        let paid = arrival.report.paid.max(self.report.paid);
+        let earlier_pods_ended = arrival.earlier_pods_ended;
         if let Some(takeover) = &mut self.takeover {
             takeover.learn(&arrival, &mut self.report, self.now);
         }

@@ -87,9 +87,9 @@ pub struct Leader {
     /// Whether the gang is stopping for good, for its pods to meet again at another size.
     disbands: bool,
     finished_ranks: u32,
-    /// Until the ranks are stopped.
+    /// The present start, until its ranks are stopped.
     started: Option<Started>,
-    /// What last stopped them.
+    /// What last stopped the ranks.
     cause: Failure,
     polled: Option<Time>,
     now: Time,
