@@ -26,6 +26,8 @@ pub(crate) const EDITABLE_FIELDS: [&str; 9] = [
 pub(crate) const RESERVED_VARIABLES: [&str; 5] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR"];
 
+pub(super) const UNSTARTED: &str = "!has(oldSelf.status) || !has(oldSelf.status.startTime)";
+
 const DEVICES: &[AcceleratorType] = &[GPU, TPU, NPU, IPU];
 
 /// The fields of `accelerator` that suit only some types.
@@ -55,9 +57,13 @@ pub(super) fn root_rules(spec_schema: &Value) -> Vec<Value> {
         "rule": "size(self.metadata.name) <= 63",
         "message": "metadata.name is longer than 63 characters: shorten it",
     });
+    let rerun = "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun']";
+    let failed = "has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed'";
+    let is_editable = format!("{rerun} || {UNSTARTED} || {failed}");
+    let message = "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name";
     let fields = spec_schema["properties"].as_object().into_iter().flat_map(Map::keys);
-    let frozen = fields.filter(|field| !EDITABLE_FIELDS.contains(&field.as_str())).map(|field| frozen(field));
-    std::iter::once(name).chain(frozen).collect()
+    let fields = fields.filter(|field| !EDITABLE_FIELDS.contains(&field.as_str()));
+    std::iter::once(name).chain(fields.map(|field| frozen(field, &is_editable, message))).collect()
 }
 
 /// The rules of each object in a job's spec, by its dotted path from there.
@@ -92,18 +98,11 @@ pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 6] {
     ]
 }
 
-fn frozen(field: &str) -> Value {
+/// Refuses a change to a field of the spec, unless the CEL test `is_editable` holds.
+pub(super) fn frozen(field: &str, is_editable: &str, message: &str) -> Value {
     let (new, old) = (format!("self.spec.{field}"), format!("oldSelf.spec.{field}"));
-    let rerun = "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun']";
-    let unstarted = "!has(oldSelf.status) || !has(oldSelf.status.startTime)";
-    let failed = "has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed'";
-    rule(
-        &format!(".spec.{field}"),
-        &format!(
-            "{rerun} || {unstarted} || {failed} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))"
-        ),
-        "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name",
-    )
+    let test = format!("{is_editable} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))");
+    rule(&format!(".spec.{field}"), &test, message)
 }
 
 fn accelerator() -> Vec<Value> {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::rules::rule;
+use super::rules::{UNSTARTED, frozen, rule};
 
 /// The rules of each object in the schema, by its dotted path.
 pub(super) fn rules() -> [(&'static str, Vec<Value>); 4] {
@@ -10,7 +10,10 @@ pub(super) fn rules() -> [(&'static str, Vec<Value>); 4] {
         "rule": "size(self.metadata.name) <= 58",
         "message": "metadata.name is longer than 58 characters, which leaves no room for a trial's number: shorten it",
     });
-    let frozen = ["objective", "parameters", "method", "seed", "earlyStopping", "job"].map(frozen);
+    let started =
+        "this sweep has started, and its trials must stay comparable: give the changed one another name";
+    let frozen = ["objective", "parameters", "method", "seed", "earlyStopping", "job"]
+        .map(|field| frozen(field, UNSTARTED, started));
     let is_grid = "has(self.method) && self.method in ['Grid', 'grid']";
     let spec = vec![
         rule(
@@ -46,16 +49,6 @@ pub(super) fn rules() -> [(&'static str, Vec<Value>); 4] {
         ("spec.parameters.{}", range()),
         ("spec.job", job),
     ]
-}
-
-fn frozen(field: &str) -> Value {
-    let (new, old) = (format!("self.spec.{field}"), format!("oldSelf.spec.{field}"));
-    let unstarted = "!has(oldSelf.status) || !has(oldSelf.status.startTime)";
-    rule(
-        &format!(".spec.{field}"),
-        &format!("{unstarted} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))"),
-        "this sweep has started, and its trials must stay comparable: give the changed one another name",
-    )
 }
 
 fn range() -> Vec<Value> {
