@@ -9,14 +9,13 @@ pub fn is_used(spec: &TrainingJobSpec) -> bool {
     !is_turned_off(spec) && (has_default || !spec.command.is_empty())
 }
 
-/// Refuses a field that needs the agent, in a job that has none.
-pub fn refuse_without(field: &str, spec: &TrainingJobSpec, findings: &mut Findings) {
-    let message = if is_turned_off(spec) {
-        "needs the agent: remove `agent: false` from spec.launcher"
-    } else {
-        "needs the agent, which cannot know an image's entry point: set spec.command"
-    };
-    findings.refuse(field, message);
+/// Refuses `field` unless the job has the agent.
+pub fn require(field: &str, spec: &TrainingJobSpec, findings: &mut Findings) {
+    if is_turned_off(spec) {
+        findings.refuse(field, "needs the agent: remove `agent: false` from spec.launcher");
+    } else if !is_used(spec) {
+        findings.refuse(field, "needs the agent, which cannot know an image's entry point: set spec.command");
+    }
 }
 
 fn is_turned_off(spec: &TrainingJobSpec) -> bool {

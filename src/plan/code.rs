@@ -7,11 +7,9 @@ use super::{Findings, agent};
 use crate::api::TrainingJobSpec;
 use crate::protocol::{CODE, Code};
 
-pub fn check(spec: &TrainingJobSpec, has_agent: bool, findings: &mut Findings) {
+pub fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
     let Some(code) = &spec.code else { return };
-    if !has_agent {
-        agent::refuse_without("spec.code", spec, findings);
-    }
+    agent::require("spec.code", spec, findings);
     if !code.sha256.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f')) {
         findings.refuse(
             "spec.code.sha256",

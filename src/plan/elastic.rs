@@ -102,9 +102,7 @@ pub fn check(spec: &TrainingJobSpec, plan: &Plan, findings: &mut Findings) {
 }
 
 fn check_places(field: &str, spec: &TrainingJobSpec, plan: &Plan, findings: &mut Findings) {
-    if !plan.agent {
-        agent::refuse_without(field, spec, findings);
-    }
+    agent::require(field, spec, findings);
     if plan.devices.family == AcceleratorType::TPU
         && (plan.devices.slice_size.is_some() || field == "spec.elastic")
     {

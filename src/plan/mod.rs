@@ -171,13 +171,13 @@ fn plan_size(
         shape,
         port,
     };
-    code::check(spec, shape.agent, &mut findings);
-    setup::check(spec, shape.agent, &mut findings);
+    code::check(spec, &mut findings);
+    setup::check(spec, &mut findings);
     let (work, container) = work::assemble(&request, launcher::recipe(&request, &mut findings));
     let mut plan = Plan {
-        policy: policy::plan(job, shape.agent, pod.grace_seconds, &mut findings),
-        metrics: watching::metrics(spec, shape.agent, &mut findings),
-        logs: watching::logs(spec, &identity, &pod, shape.agent, &mut findings),
+        policy: policy::plan(spec, pod.grace_seconds, &mut findings),
+        metrics: watching::metrics(spec, &mut findings),
+        logs: watching::logs(spec, &identity, &pod, &mut findings),
         volume_claims: volume_claims::plan(spec, replicas, &mut findings),
         code_secrets: spec.code.iter().flat_map(|code| code.secrets.clone()).collect(),
         scheduling: scheduling::plan(job, site, &pod, &mut findings),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
 use super::{Findings, agent, launcher};
-use crate::api::{FailurePolicy, RestartStrategy, TrainingJob};
+use crate::api::{FailurePolicy, RestartStrategy, TrainingJobSpec};
 use crate::protocol::Policy;
 
 pub const START_TIMEOUT_SECONDS: u32 = 1800;
@@ -58,16 +58,16 @@ fn budget(given: &FailurePolicy) -> Policy {
     }
 }
 
-pub fn plan(job: &TrainingJob, agent: bool, grace_seconds: u32, findings: &mut Findings) -> Policy {
-    let given = job.spec.failure_policy.clone().unwrap_or_default();
+pub fn plan(spec: &TrainingJobSpec, grace_seconds: u32, findings: &mut Findings) -> Policy {
+    let given = spec.failure_policy.clone().unwrap_or_default();
     let needs_agent = [
         ("restartStrategy", given.restart_strategy == Some(RestartStrategy::InPlace)),
         ("hangTimeoutSeconds", given.hang_timeout_seconds.is_some()),
         ("stepTimeoutSeconds", given.step_timeout_seconds.is_some()),
         ("lostTimeoutSeconds", given.lost_timeout_seconds.is_some()),
     ];
-    for (field, _) in needs_agent.iter().filter(|(_, set)| *set && !agent) {
-        agent::refuse_without(&format!("spec.failurePolicy.{field}"), &job.spec, findings);
+    for (field, _) in needs_agent.iter().filter(|(_, set)| *set) {
+        agent::require(&format!("spec.failurePolicy.{field}"), spec, findings);
     }
     if let Some(code) = given.free_exit_codes.iter().find(|code| given.fatal_exit_codes.contains(code)) {
         findings
@@ -76,18 +76,18 @@ pub fn plan(job: &TrainingJob, agent: bool, grace_seconds: u32, findings: &mut F
     for (field, codes) in
         [("fatalExitCodes", &given.fatal_exit_codes), ("freeExitCodes", &given.free_exit_codes)]
     {
-        if !codes.is_empty() && launcher::hides_exit_codes(&job.spec) {
+        if !codes.is_empty() && launcher::hides_exit_codes(spec) {
             let message = "torchrun turns every exit code into 1: start the script with `python` instead";
             findings.warn(format!("spec.failurePolicy.{field}"), message);
         }
     }
-    if job.spec.ttl_seconds_after_finished.is_some() {
+    if spec.ttl_seconds_after_finished.is_some() {
         let message = "a GitOps tool that heals drift runs a deleted job again, for ever: \
                        under one, use podTTLSecondsAfterFinished";
         findings.warn("spec.ttlSecondsAfterFinished", message);
     }
     Policy {
-        in_place: agent && given.restart_strategy != Some(RestartStrategy::Recreate),
+        in_place: agent::is_used(spec) && given.restart_strategy != Some(RestartStrategy::Recreate),
         hang_timeout_seconds: given.hang_timeout_seconds,
         step_timeout_seconds: given.step_timeout_seconds,
         lost_timeout_seconds: given.lost_timeout_seconds,

@@ -7,11 +7,9 @@ use crate::protocol::{Launch, REPLICA_VARIABLE, Setup, Text, Variable};
 /// Those of muster's variables that say nothing of rank or size.
 const KEPT: [&str; 4] = ["MUSTER_JOB", "MUSTER_RUN", "PYTHONUNBUFFERED", "USER"];
 
-pub fn check(spec: &TrainingJobSpec, has_agent: bool, findings: &mut Findings) {
+pub fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
     let Some(program) = spec.setup.first() else { return };
-    if !has_agent {
-        agent::refuse_without("spec.setup", spec, findings);
-    }
+    agent::require("spec.setup", spec, findings);
     let is_shell_syntax = |word: &String| ["&&", "||", "|", ";", ">"].contains(&word.as_str());
     if program.contains(' ') || spec.setup.iter().any(is_shell_syntax) {
         findings

@@ -9,9 +9,9 @@ use crate::protocol::{File, Logs, METRICS_FILE, Metrics, Pattern, Text, Track, i
 const TOKEN_FILE: &str = "/muster/progress-token";
 const NAME_RULE: &str = "a metric's name has at most 64 letters, digits and `_-./@`: write `_` for a space";
 
-pub fn metrics(spec: &TrainingJobSpec, has_agent: bool, findings: &mut Findings) -> Metrics {
-    if spec.metrics.is_some() && !has_agent {
-        agent::refuse_without("spec.metrics", spec, findings);
+pub fn metrics(spec: &TrainingJobSpec, findings: &mut Findings) -> Metrics {
+    if spec.metrics.is_some() {
+        agent::require("spec.metrics", spec, findings);
     }
     let given = spec.metrics.clone().unwrap_or_default();
     let track = given.track.unwrap_or_default();
@@ -60,11 +60,10 @@ pub fn logs(
     spec: &TrainingJobSpec,
     identity: &Identity,
     pod: &EffectivePod,
-    has_agent: bool,
     findings: &mut Findings,
 ) -> Logs {
-    if spec.logs.is_some() && !has_agent {
-        agent::refuse_without("spec.logs", spec, findings);
+    if spec.logs.is_some() {
+        agent::require("spec.logs", spec, findings);
     }
     let given = spec.logs.clone().unwrap_or_default();
     let is_kept = |folder: &str| pod.mounts_over(folder) && !folder.split('/').any(|part| part == "..");

@@ -200,9 +200,8 @@ fn schedule_policy(given: &Given, model: &Model, devices: &Devices) -> Option<&'
 
 fn rank_table(given: &Given, model: &Model, devices: &mut Devices, findings: &mut Findings) {
     let field = "spec.accelerator.rankTable";
-    if !agent::is_used(given.spec) {
-        agent::refuse_without(field, given.spec, findings);
-    } else if model.ring.is_none() || given.accelerator.device_class_name.is_some() {
+    agent::require(field, given.spec, findings);
+    if agent::is_used(given.spec) && (model.ring.is_none() || given.accelerator.device_class_name.is_some()) {
         findings
             .refuse(field, "is built from what the Ascend 910 device plugin writes on the pod: remove it");
     }

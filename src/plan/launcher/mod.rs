@@ -105,10 +105,10 @@ pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
     pitfalls::check(request, &recipe, findings);
 
     let several = recipe.start == StartMode::EachSlot && shape.slots > 1;
-    if !shape.agent && (several || recipe.start == StartMode::Leader || !recipe.files.is_empty()) {
-        agent::refuse_without("spec.launcher.type", spec, findings);
-    } else if !shape.agent && settings(spec).agent == Some(true) {
-        agent::refuse_without("spec.launcher.agent", spec, findings);
+    if several || recipe.start == StartMode::Leader || !recipe.files.is_empty() {
+        agent::require("spec.launcher.type", spec, findings);
+    } else if settings(spec).agent == Some(true) {
+        agent::require("spec.launcher.agent", spec, findings);
     }
     recipe
 }
