@@ -83,14 +83,16 @@ pub fn plan(spec: &TrainingJobSpec, replicas: u32, findings: &mut Findings) -> E
 pub fn check(spec: &TrainingJobSpec, plan: &Plan, findings: &mut Findings) {
     let elastic = &plan.elastic;
     if elastic.is_given {
-        check_places("spec.elastic", spec, plan, findings);
+        let is_tpu = plan.devices.family == AcceleratorType::TPU;
+        check_places("spec.elastic", is_tpu, spec, plan, findings);
         check_resizing(spec, plan, findings);
     }
     if elastic.spares == 0 {
         return;
     }
     let field = "spec.failurePolicy.spares";
-    check_places(field, spec, plan, findings);
+    // A spare can stand in for a TPU of one host, but not for one host of a slice.
+    check_places(field, plan.devices.slice_size.is_some(), spec, plan, findings);
     if spec.failure_policy.as_ref().and_then(|policy| policy.restart_strategy)
         == Some(RestartStrategy::Recreate)
     {
@@ -101,11 +103,16 @@ pub fn check(spec: &TrainingJobSpec, plan: &Plan, findings: &mut Findings) {
     }
 }
 
-fn check_places(field: &str, spec: &TrainingJobSpec, plan: &Plan, findings: &mut Findings) {
+/// Refuses what would go wrong when the setting at `field` gives a running pod another place.
+fn check_places(
+    field: &str,
+    is_fixed_by_tpu: bool,
+    spec: &TrainingJobSpec,
+    plan: &Plan,
+    findings: &mut Findings,
+) {
     agent::require(field, spec, findings);
-    if plan.devices.family == AcceleratorType::TPU
-        && (plan.devices.slice_size.is_some() || field == "spec.elastic")
-    {
+    if is_fixed_by_tpu {
         findings.refuse(field, "a TPU's topology fixes its hosts, which come and go together: remove it");
     }
     if !spec.volume_claim_templates.is_empty() {
@@ -132,8 +139,7 @@ fn check_places(field: &str, spec: &TrainingJobSpec, plan: &Plan, findings: &mut
         }
     }
     for (path, container) in sidecars::given(spec) {
-        let text =
-            json!(["command", "args", "env", "volumeMounts"].map(|field| &container[field])).to_string();
+        let text = json!(["command", "args", "env", "volumeMounts"].map(|list| &container[list])).to_string();
         let is_own = |name: &str| items(&container["env"]).any(|variable| variable["name"] == name);
         if let Some(name) = PLACE_VARIABLES
             .into_iter()
