@@ -13,6 +13,7 @@ use crate::protocol::{
 use crate::quantity::amount;
 
 const DEFAULT_MASTER_PORT: u16 = 29500;
+pub const RESERVED_VOLUME: &str = "names that start with `muster` are muster's own: choose another";
 
 pub fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
     if spec.image.trim().is_empty() {
@@ -78,14 +79,16 @@ fn check_resources(spec: &TrainingJobSpec, findings: &mut Findings) {
     }
 }
 
+pub fn is_reserved_volume(name: &str) -> bool {
+    name == "muster" || name.starts_with("muster-")
+}
+
 fn check_volumes(spec: &TrainingJobSpec, findings: &mut Findings) {
     for (index, volume) in spec.volumes.iter().enumerate() {
         let field = format!("spec.volumes[{index}].name");
         match volume.get("name").and_then(|name| name.as_str()) {
             None => findings.refuse(field, "is missing: name the volume"),
-            Some(name) if name == "muster" || name.starts_with("muster-") => {
-                findings.refuse(field, "names that start with `muster` are muster's own: choose another");
-            }
+            Some(name) if is_reserved_volume(name) => findings.refuse(field, RESERVED_VOLUME),
             Some(_) => {}
         }
     }

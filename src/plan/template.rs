@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::scheduling::QUEUE_LABEL;
 use super::{Findings, Problem, agent};
 use crate::api::{ASSIGNMENT_ANNOTATION, AcceleratorType, MAIN_CONTAINER, PLACE_ANNOTATION, TrainingJobSpec};
 use crate::json::items;
@@ -15,7 +16,7 @@ pub(super) fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
         let field = format!("spec.podTemplate.metadata.labels.{key}");
         if key.starts_with("muster.dev/") {
             findings.refuse(field, "muster finds its pods by these labels: remove it");
-        } else if key == "kueue.x-k8s.io/queue-name" {
+        } else if key == QUEUE_LABEL {
             findings.refuse(field, "would queue each pod alone: move it to the job's metadata.labels");
         }
     }

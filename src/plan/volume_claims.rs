@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
+use super::container::{RESERVED_VOLUME, is_reserved_volume};
 use super::identity::is_dns_label;
 use super::{Findings, sidecars};
 use crate::api::{TrainingJobSpec, VolumeClaimTemplate};
@@ -29,8 +30,8 @@ pub fn plan(spec: &TrainingJobSpec, replicas: u32, findings: &mut Findings) -> V
         let (name, field) = (metadata.name.as_str(), format!("{path}.metadata.name"));
         if name.len() > 63 || !is_dns_label(name) {
             findings.refuse(field, "must be up to 63 lower-case letters and digits, with `-` between");
-        } else if name == "muster" || name.starts_with("muster-") {
-            findings.refuse(field, "names that start with `muster` are muster's own: choose another");
+        } else if is_reserved_volume(name) {
+            findings.refuse(field, RESERVED_VOLUME);
         } else if !taken.insert(name) {
             findings.refuse(field, format!("there is another volume {name}: remove or rename one"));
         } else if !is_mounted(spec, name) {
