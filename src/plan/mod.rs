@@ -11,6 +11,7 @@ mod findings;
 mod former_controllers;
 mod hyperparameters;
 mod identity;
+mod kernel_limits;
 mod launcher;
 mod literal;
 mod pod;
@@ -197,7 +198,7 @@ fn plan_size(
         elastic::check(spec, &plan, &mut findings);
     }
     if findings.errors.is_empty() {
-        process::check_sizes(&plan, spec, &mut findings);
+        kernel_limits::check(&plan, spec, &mut findings);
     }
     plan.warnings = findings.warnings;
     if findings.errors.is_empty() { Ok(plan) } else { Err(findings.errors) }
