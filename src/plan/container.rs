@@ -1,4 +1,4 @@
-//! Checks of the fields that a job shares with a container.
+//! The fields that a job shares with a container: their checks, and the port and CPUs that they give.
 
 use std::collections::HashSet;
 

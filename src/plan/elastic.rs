@@ -11,12 +11,12 @@ use crate::api::{AcceleratorType, LauncherType, REPLICA_LABEL, RestartStrategy, 
 use crate::json::items;
 use crate::protocol::references;
 
-/// `muster validate` plans each.
+/// A limit is needed because `muster validate` plans every size.
 const MAX_SIZES: usize = 1000;
 /// The variables of a sidecar that would go stale when its pod changed its place.
 pub const PLACE_VARIABLES: [&str; 3] = ["NODE_RANK", "MASTER_ADDR", "MUSTER_REPLICAS"];
 
-/// Those of the trainer's that a spare has too.
+/// The variables that do not depend on a place, so that a spare has them too.
 pub const JOB_VARIABLES: [&str; 2] = ["MUSTER_JOB", "MUSTER_RUN"];
 
 /// How many pods a job wants, and with how few it can run.
@@ -40,7 +40,7 @@ impl Elastic {
         self.sizes.last().copied().unwrap_or(1)
     }
 
-    /// With the spares.
+    /// The wanted replicas and the spares together.
     pub fn pods(&self) -> u32 {
         self.wanted().saturating_add(self.spares)
     }

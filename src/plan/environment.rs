@@ -45,7 +45,7 @@ impl Variables {
         self.add(Variable { fallback: true, ..Variable::new(name, value) }, false);
     }
 
-    /// The same, where the program would refuse to have both `name` and `rival`.
+    /// A deferred suggestion that is left out if `rival` is set, for a program that refuses to have both.
     pub fn defer_suggestion_unless(&mut self, name: &str, value: Text, rival: String) {
         self.add(Variable { fallback: true, unless: Some(rival), ..Variable::new(name, value) }, false);
     }

@@ -58,7 +58,7 @@ impl Identity {
         format!("{}-{replica}-{suffix}", self.name)
     }
 
-    /// The same for a pod that is made after this many resizes.
+    /// The name of a pod that is made after `seating` resizes.
     pub fn pod_after(&self, seating: u32, member: MemberId, attempt: u32) -> String {
         if seating == 0 {
             return self.pod(member, attempt);

@@ -62,7 +62,7 @@ pub struct Plan {
     pub container: MainContainer,
     pub volume_claims: Vec<VolumeClaim>,
     pub code_secrets: Vec<String>,
-    /// What the agent does. Without it, only the command counts.
+    /// What the agent does. A job without the agent uses only the command.
     pub work: Work,
     pub policy: Policy,
     pub metrics: Metrics,
@@ -102,7 +102,7 @@ pub fn plan(job: &TrainingJob, run: u32, site: &Site) -> Result<Plan, Vec<Proble
     Ok(wanted)
 }
 
-/// Plans a run at this size, or else at the wanted one. Of the others it checks only the least, to bound its work.
+/// Plans a run at this size, or else at the wanted one. To bound the work, the least is the only other size checked.
 pub fn plan_at(job: &TrainingJob, run: u32, size: Option<u32>, site: &Site) -> Result<Plan, Vec<Problem>> {
     let wanted = plan_size(job, run, elastic::wanted(&job.spec), None, site)?;
     let (least, size) = (wanted.elastic.least(), size.unwrap_or(wanted.replicas));
@@ -126,7 +126,7 @@ fn resized(job: &TrainingJob, wanted: &Plan, size: u32, site: &Site) -> Result<P
     Ok(plan)
 }
 
-/// All that depends on the size follows from `size`. Without `elastic`, that is the wanted size.
+/// Plans one size. `elastic` is that of the plan at the wanted size, or `None` when making that plan.
 fn plan_size(
     job: &TrainingJob,
     run: u32,

@@ -12,7 +12,7 @@ type ClassKind = (&'static str, &'static str);
 const WORKLOAD_CLASS: ClassKind = (type_of(HeldKind::Workload).0, "WorkloadPriorityClass");
 pub const POD_CLASS: ClassKind = ("scheduling.k8s.io/v1", "PriorityClass");
 
-/// With no class, it is 0.
+/// The default, for a job with no class, is 0.
 #[derive(Debug, Default)]
 pub struct Priority {
     pub value: i64,
@@ -36,7 +36,7 @@ impl Priority {
         }
     }
 
-    /// That of a job which names no class, if this PriorityClass is the cluster's default.
+    /// The priority of jobs that name no class, if this PriorityClass is the cluster's default.
     pub fn by_default(class: &Value) -> Option<Self> {
         (class["globalDefault"] == true).then(|| Self::of(POD_CLASS, class))
     }

@@ -1,6 +1,6 @@
 //! The user's command: its options, and how hyperparameters join it.
 
-use super::reader::{self, Call, InlineShell, Place, Program, Reading};
+use super::reader::{Call, InlineShell, Place, Program, Reading, base_name};
 use super::{Findings, Request};
 use crate::api::TrainingJobSpec;
 use crate::plan::hyperparameters;
@@ -14,8 +14,8 @@ impl Call {
 }
 
 /// The command's first word, without its folder.
-pub fn base_name(spec: &TrainingJobSpec) -> &str {
-    spec.command.first().map_or("", |first| reader::base_name(first))
+pub fn program_name(spec: &TrainingJobSpec) -> &str {
+    spec.command.first().map_or("", |first| base_name(first))
 }
 
 pub fn hides_exit_codes(spec: &TrainingJobSpec) -> bool {

@@ -1,6 +1,6 @@
 //! The launcher of a job that names none.
 
-use super::command::{base_name, unsplit};
+use super::command::{program_name, unsplit};
 use super::reader::{Call, Place, Program, Reading};
 use super::{Devices, Findings};
 use crate::api::LauncherType::{Driver, PerDevice, PerPod, Poprun};
@@ -18,7 +18,7 @@ pub fn launcher(
     if spec.command.is_empty() || devices.family == AcceleratorType::TPU {
         return PerPod;
     }
-    if Program::of(base_name(spec)) == Program::Python {
+    if Program::of(program_name(spec)) == Program::Python {
         return for_python(devices);
     }
     match unsplit(spec) {
@@ -28,7 +28,7 @@ pub fn launcher(
             let message = format!(
                 "muster cannot tell how `{}` starts its ranks: set PerDevice if it is one rank ({slots} start in \
                  each pod), PerPod if it starts its pod's ranks itself, or Driver if it calls mpirun",
-                base_name(spec)
+                program_name(spec)
             );
             findings.refuse("spec.launcher.type", message);
         }
@@ -45,7 +45,7 @@ pub fn from_program(reading: &Reading, devices: &Devices, slots: u32) -> Option<
     };
     let call = reading.plain().or_else(per_pod)?;
     let launcher = for_call(call, devices)?;
-    // Otherwise the command runs once in each pod anyway, and that is right.
+    // Unless this holds, the command runs once in each pod either way, which is right.
     let differs =
         (launcher == Driver && devices.replicas > 1) || (slots > 1 && devices.family != AcceleratorType::TPU);
     (call.place == Place::First || differs).then_some(launcher)

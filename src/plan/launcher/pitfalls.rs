@@ -49,7 +49,7 @@ pub fn check(request: &Request, recipe: &Recipe, findings: &mut Findings) {
             check_nesting(request, recipe, call, &mut found);
         }
         check_options(request, recipe, call, &mut found);
-        // A wrapper or a script may do what cannot be seen from here, so its launcher gets the benefit of the doubt.
+        // A wrapper or a script may do what cannot be seen from here, so there a refusal is only a warning.
         let is_sure = call.place == Place::First || (chose_launcher && !call.may_have_more_options());
         if !is_sure {
             found.warnings.append(&mut found.errors);
@@ -167,13 +167,13 @@ fn torchrun(request: &Request, recipe: &Recipe, call: &Call, findings: &mut Find
         findings.warn(COMMAND, message);
     }
 
+    if has("--") {
+        return;
+    }
     let flags = recipe.command.iter().filter_map(|word| match word {
         Text::Literal(word) => word.strip_prefix("--")?.split('=').next(),
         _ => None,
     });
-    if has("--") {
-        return;
-    }
     let keys: BTreeSet<_> = flags.filter(|key| request.hyperparameters.contains_key(*key)).collect();
     for key in keys.into_iter().filter(|key| confuses_torchrun(key)) {
         let message =

@@ -1,6 +1,6 @@
 //! `Ray`: a Ray node in every pod, and the command once they have all joined.
 
-use super::command::base_name;
+use super::command::program_name;
 use super::reader::Program;
 use super::{Recipe, Request, Variables, settings};
 use crate::api::AcceleratorType;
@@ -13,7 +13,7 @@ pub fn recipe(request: &Request, command: Vec<Text>) -> Recipe {
     let Request { spec, devices, port, .. } = request;
     // Every node and the program must have the same Python and Ray.
     let python = match command.first() {
-        Some(first) if Program::of(base_name(spec)) == Program::Python => first.clone(),
+        Some(first) if Program::of(program_name(spec)) == Program::Python => first.clone(),
         _ => Text::literal("python3"),
     };
     let script = [python, Text::path(SCRIPT)];

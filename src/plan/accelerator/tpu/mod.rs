@@ -86,7 +86,7 @@ fn check_size(given: &Given, devices: &Devices, hosts: u32, findings: &mut Findi
             .refuse("spec.accelerator.slices", format!("makes {replicas} replicas, and the limit is 10,000"));
     } else if hosts == 1 && replicas > 1 {
         findings.refuse("spec.accelerator.slices", "needs slices of several hosts: choose a larger topology");
-    } else if given.size.is_some_and(|given| given != replicas) {
+    } else if given.size.is_some_and(|size| size != replicas) {
         findings.refuse("spec.replicas", format!("must be {replicas}, one for each TPU host: remove it"));
     }
 }

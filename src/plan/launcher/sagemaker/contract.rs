@@ -70,7 +70,7 @@ pub fn variables(request: &Request, all: &Hyperparameters, arguments: &[String])
 /// A value in `SM_TRAINING_ENV`.
 enum Field {
     Known(Value),
-    /// A template for a string.
+    /// A Jinja expression that gives a string.
     Text(String),
     /// A template for JSON.
     Json(&'static str),

@@ -91,7 +91,7 @@ pub fn size(
 pub fn recipe(request: &Request, findings: &mut Findings) -> Recipe {
     let mut all = request.hyperparameters.clone();
     let is_entry_point =
-        matches!(command::base_name(request.spec), "" | "train") || all.contains_key("sagemaker_program");
+        matches!(command::program_name(request.spec), "" | "train") || all.contains_key("sagemaker_program");
     let use_mpi = uses_mpi(request, is_entry_point, findings);
     if is_entry_point {
         // The toolkit makes an argument of whatever is in the file.
