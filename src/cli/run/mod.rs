@@ -57,17 +57,19 @@ pub async fn run(options: &Options) -> Result<u8> {
         cfg!(target_os = "linux"),
         "`muster run` needs Linux: use it in a Linux container, or see what would run with `muster render`"
     );
-    let (mut reading, mut notes) = read(options)?;
-    let written = reading.valid_plans()?.pop().context("there is no TrainingJob")?;
-    if let Planned::Sweep(plan) = written {
-        let first = render::trials(&plan).next().context("the sweep has no trial")?;
-        notes.push(fit_to_machine(first.clone(), &manifest::plan(first, &reading.site)?, &reading.site)?.2);
-        notes.iter().for_each(output::note);
-        return sweep::run(*plan, options.manifests.site.as_deref(), options.output).await;
-    }
+    let (mut reading, notes) = read(options)?;
+    let written = match reading.valid_plans()?.pop().context("there is no TrainingJob")? {
+        Planned::Job(plan) => plan,
+        Planned::Sweep(plan) => {
+            let first = render::trials(&plan).next().context("the sweep has no trial")?;
+            let written = manifest::plan(first.clone(), &reading.site)?;
+            let (.., ignored) = fit_to_machine(first, &written, &reading.site)?;
+            notes.into_iter().chain([ignored]).for_each(output::note);
+            return sweep::run(*plan, options.manifests.site.as_deref(), options.output).await;
+        }
+    };
     let json = reading.manifests.pop().context("there is no TrainingJob")?.json;
-    let (plan, spec, ignored) =
-        fit_to_machine(json.clone(), &manifest::plan(json, &reading.site)?, &reading.site)?;
+    let (plan, spec, ignored) = fit_to_machine(json, &written, &reading.site)?;
     if !options.as_trial {
         notes.into_iter().chain([ignored, render::summary(&plan)]).for_each(output::note);
     }
