@@ -7,8 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ignore::Match;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use ignore::gitignore::{Gitignore, GitignoreBuilder, Glob};
 
 use crate::cli::manifest::read_text;
 use crate::cli::output::{self, count, size};
@@ -68,24 +67,19 @@ impl Walk<'_> {
         for folder in above.into_iter().rev() {
             self.rules.push(read_rules(folder, &IGNORE_FILES)?);
         }
-        // A folder that the repository ignores, such as one under a home folder's `*`, is not its business.
-        if self
-            .root
-            .ancestors()
-            .take_while(|folder| *folder != top)
-            .any(|folder| self.is_ignored(folder, true) == Some(true))
-        {
+        // A folder that the repository ignores, as under a home folder's `*`, is no part of it.
+        let is_ignored = |folder: &Path| self.rule_for(folder, true).is_some_and(|rule| !rule.is_whitelist());
+        if self.root.ancestors().take_while(|folder| *folder != top).any(is_ignored) {
             self.rules.clear();
         }
         Ok(())
     }
 
-    /// Whether the innermost rule that names a path leaves it out, if any names it.
-    fn is_ignored(&self, path: &Path, is_folder: bool) -> Option<bool> {
-        let rules =
+    /// The innermost rule that names a path.
+    fn rule_for(&self, path: &Path, is_folder: bool) -> Option<&Glob> {
+        let mut rules =
             self.rules.iter().rev().filter(|rules| path.starts_with(rules.path()) && path != rules.path());
-        let verdict = rules.map(|rules| rules.matched(path, is_folder)).find(|verdict| !verdict.is_none())?;
-        Some(verdict.is_ignore())
+        rules.find_map(|rules| rules.matched(path, is_folder).inner().copied())
     }
 
     fn visit(&mut self, folder: &Path) -> Result<()> {
@@ -106,10 +100,12 @@ impl Walk<'_> {
     fn add(&mut self, path: &Path) -> Result<()> {
         let metadata = path.symlink_metadata().with_context(|| unreadable(path))?;
         let relative = path.strip_prefix(self.root)?.to_owned();
-        let kind = match (unwanted(path, metadata.is_dir()), self.is_ignored(path, metadata.is_dir())) {
-            (_, Some(true)) if path.ends_with("__pycache__") => return Ok(()),
-            (None, Some(true)) => Err("what .gitignore or .musterignore names"),
-            (Some(why), _) if !self.is_asked_for(path, metadata.is_dir()) => Err(why),
+        let rule = self.rule_for(path, metadata.is_dir());
+        let is_ignored = rule.is_some_and(|rule| !rule.is_whitelist());
+        let kind = match unwanted(path, metadata.is_dir()) {
+            _ if is_ignored && path.ends_with("__pycache__") => return Ok(()),
+            None if is_ignored => Err("what .gitignore or .musterignore names"),
+            Some(why) if !rule.is_some_and(|rule| asks_for(rule, path)) => Err(why),
             _ if metadata.is_dir() => Ok(Kind::Folder),
             _ if metadata.is_file() => Ok(Kind::File { bytes: metadata.len() }),
             _ if metadata.is_symlink() => {
@@ -128,15 +124,6 @@ impl Walk<'_> {
         self.bytes += entry.unpacked_bytes();
         self.entries.push(entry);
         if metadata.is_dir() { self.visit(path) } else { Ok(()) }
-    }
-
-    /// Whether a `!` rule of a `.musterignore` spells its name. One in `.gitignore` is not meant for a cluster.
-    fn is_asked_for(&self, path: &Path, is_folder: bool) -> bool {
-        let verdict =
-            self.rules.iter().rev().map(|rules| rules.matched(path, is_folder)).find(|it| !it.is_none());
-        let Some(Match::Whitelist(rule)) = verdict else { return false };
-        Path::new(&rule.original()[1..]).file_name() == path.file_name()
-            && rule.from().is_some_and(|file| file.ends_with(IGNORE_FILES[1]))
     }
 
     /// Such a link would lead nowhere in a pod.
@@ -167,7 +154,14 @@ impl Walk<'_> {
     }
 }
 
-/// Why something is left out whatever the rules say, if it is.
+/// Whether it is a `!` rule of a `.musterignore` that spells the name. One in `.gitignore` is not meant for a cluster.
+fn asks_for(rule: &Glob, path: &Path) -> bool {
+    rule.is_whitelist()
+        && Path::new(&rule.original()[1..]).file_name() == path.file_name()
+        && rule.from().is_some_and(|file| file.ends_with(IGNORE_FILES[1]))
+}
+
+/// Why something is left out unless a rule asks for it by name, if it is.
 fn unwanted(path: &Path, is_folder: bool) -> Option<&'static str> {
     let name = path.file_name()?.to_str()?;
     let is_sample = [".example", ".sample", ".template"].iter().any(|end| name.ends_with(end));
