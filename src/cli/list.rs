@@ -8,7 +8,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use serde::Serialize;
-use serde_json::json;
 use serde_with::skip_serializing_none;
 
 use super::output::{self, Format, span, table, with_strong_header};
@@ -81,7 +80,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     }
     Ok(match options.output {
         Format::Text => output::print_styled(draw(&rows, options, now)),
-        Format::Json => output::print(format!("{:#}\n", json!(rows))),
+        Format::Json => output::print_json(&rows),
     }?)
 }
 

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
+use serde::Serialize;
 
 use crate::api::Phase;
 
@@ -50,6 +51,10 @@ pub fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(text.as_ref())?;
     stdout.flush()
+}
+
+pub fn print_json(value: impl Serialize) -> io::Result<()> {
+    print(format!("{:#}\n", serde_json::json!(value)))
 }
 
 pub fn print_styled(text: impl Display) -> io::Result<()> {
@@ -156,7 +161,7 @@ fn quote(word: &str) -> String {
     format!("$'{}'", word.chars().map(spell).collect::<String>())
 }
 
-pub fn yaml(value: &impl serde::Serialize) -> anyhow::Result<String> {
+pub fn yaml(value: &impl Serialize) -> anyhow::Result<String> {
     // A folded line is hard to search for, and to compare.
     let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
     Ok(serde_saphyr::to_string_with_options(value, options)?)

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
-use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::cluster;
@@ -33,7 +32,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     let stacks = fetch(&job, &job.get_with_pods().await?).await?;
     Ok(match options.output {
         Format::Text => output::print_styled(draw(&stacks)),
-        Format::Json => output::print(format!("{:#}\n", json!(stacks))),
+        Format::Json => output::print_json(&stacks),
     }?)
 }
 
@@ -100,6 +99,8 @@ fn draw_group(group: &Group) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

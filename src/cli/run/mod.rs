@@ -91,7 +91,7 @@ async fn run_job(plan: &Plan, spec: &TrainingJobSpec, options: &Options) -> Resu
     if options.as_trial {
         output::print(format!("{status}\n"))?;
     } else if options.output == Format::Json {
-        output::print(format!("{status:#}\n"))?;
+        output::print_json(status)?;
     }
     Ok(outcome.exit_code())
 }

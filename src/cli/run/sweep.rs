@@ -7,11 +7,10 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
-use futures::stream::SelectAll;
-use futures::stream::{self, LocalBoxStream};
+use futures::stream::{self, LocalBoxStream, SelectAll};
 use k8s_openapi::jiff::Timestamp;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
@@ -67,7 +66,7 @@ pub async fn run(plan: SweepPlan, site: Option<&Path>, format: Format) -> Result
     }
     match format {
         Format::Text => output::print_styled(screen::draw(&view)),
-        Format::Json => output::print(format!("{:#}\n", json!(view.status))),
+        Format::Json => output::print_json(&view.status),
     }?;
     Ok(signal.map_or(view.exit_code(), signals::exit_code))
 }

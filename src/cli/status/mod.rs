@@ -53,16 +53,16 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
         let stacks = stacks::fetch(&job, &view).await?;
         return Ok(match options.output {
             Format::Text => output::print_styled(ranks::draw(&stacks)),
-            Format::Json => output::print(format!("{:#}\n", ranks::facts(&stacks, &view))),
+            Format::Json => output::print_json(ranks::facts(&stacks, &view)),
         }?);
     }
     let show = |view: &View| match options.output {
         Format::Text if options.failures => {
             output::print_styled(failures::whole(view, Timestamp::now().as_second()))
         }
-        Format::Json if options.failures => output::print(format!("{:#}\n", json!(view.status().failures))),
+        Format::Json if options.failures => output::print_json(&view.status().failures),
         Format::Text => output::print_styled(screen::draw(view, Timestamp::now().as_second())),
-        Format::Json => output::print(format!("{:#}\n", facts(view))),
+        Format::Json => output::print_json(facts(view)),
     };
     if !options.watch {
         return Ok(show(&job.get_with_pods().await?)?);
