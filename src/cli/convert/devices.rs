@@ -21,7 +21,7 @@ pub fn split(mut resources: Part, pod: &mut Part) -> (Value, Value) {
     let (mut accelerator, mut chosen, mut rest) = (Value::Null, None, json!({}));
     for list in ["limits", "requests"] {
         let mut amounts = resources.part(list);
-        let names = Vec::from_iter(amounts.value.as_object().into_iter().flat_map(|all| all.keys().cloned()));
+        let names = amounts.keys();
         for (name, family) in names.iter().filter_map(|name| Some((name, family_of(name)?))) {
             match amounts.number(name) {
                 Some(0) => amounts.note(name, "is left out: it asks for none"),

@@ -51,16 +51,18 @@ pub fn run(options: &Options) -> Result<()> {
                 .map(Some),
             false => convert(Part::root(source.clone(), &notes), &sources),
         };
-        // After an error, most of the document is left over only because it was never reached.
-        let notes = notes.take().into_iter().filter(|_| converted.is_ok());
-        reading
-            .diagnostics
-            .extend(notes.map(|note| document.diagnostic(&note.field, note.to_string(), false)));
-        match converted {
-            Ok(Some(job)) => jobs.extend(checked(job, document, &mut reading)),
-            Ok(None) => {}
-            Err(error) => drop(reading.diagnostics.insert(document.diagnostic("", error.to_string(), true))),
+        let job = match converted {
+            Ok(job) => job,
+            // The notes are dropped: most of the document is left over only because it was never reached.
+            Err(error) => {
+                reading.diagnostics.insert(document.diagnostic("", error.to_string(), true));
+                continue;
+            }
+        };
+        for note in notes.take() {
+            reading.diagnostics.insert(document.diagnostic(&note.field, note.to_string(), false));
         }
+        jobs.extend(job.and_then(|job| checked(job, document, &mut reading)));
     }
     reading.report()?;
     ensure!(!jobs.is_empty(), "there is no PyTorchJob, MPIJob, TrainJob, JobSet or W&B sweep to convert");
@@ -111,8 +113,7 @@ fn metadata(mut given: Part) -> Value {
     }
     let mut annotations = given.part("annotations");
     annotations.take(LAST_APPLIED);
-    let keys = Vec::from_iter(annotations.value.as_object().into_iter().flat_map(|all| all.keys().cloned()));
-    for key in keys.iter().filter(|key| key.contains("jobset.sigs.k8s.io/")) {
+    for key in annotations.keys().iter().filter(|key| key.contains("jobset.sigs.k8s.io/")) {
         annotations.skip(
             key,
             "only JobSet's controller reads it. muster gives each TPU slice a node pool by itself",

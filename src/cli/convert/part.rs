@@ -30,6 +30,11 @@ impl Part {
         format!("{}.{key}", self.path).trim_matches('.').into()
     }
 
+    /// The names of the fields that are left.
+    pub fn keys(&self) -> Vec<String> {
+        self.value.as_object().into_iter().flat_map(|fields| fields.keys().cloned()).collect()
+    }
+
     /// Removes a field. Null if there is none.
     pub fn take(&mut self, key: &str) -> Value {
         self.value.as_object_mut().and_then(|fields| fields.remove(key)).unwrap_or_default()

@@ -154,17 +154,11 @@ fn patches(source: &mut Part) -> Vec<Value> {
     let mut patches = Vec::new();
     for (field, is_whole_template) in [("podSpecOverrides", false), ("podTemplateOverrides", true)] {
         for mut given in source.list(field) {
-            if given
-                .list("targetJobs")
-                .iter_mut()
-                .map(|target| target.take("name"))
-                .filter(|name| name == NODE)
-                .count()
-                == 0
-            {
-                given.discard(OTHER_POD);
-            } else {
+            let targets = Vec::from_iter(given.list("targetJobs").iter_mut().map(|job| job.take("name")));
+            if targets.iter().any(|name| name == NODE) {
                 patches.push(if is_whole_template { given.rest() } else { json!({"spec": given.rest()}) });
+            } else {
+                given.discard(OTHER_POD);
             }
         }
     }

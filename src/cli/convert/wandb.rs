@@ -1,6 +1,6 @@
 //! A Weights & Biases sweep file as a TrainingSweep.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use kube::Resource;
 use serde_json::{Map, Value, json};
 
@@ -11,7 +11,7 @@ use crate::cli::submit::name::stem;
 use crate::json::{put, without_nulls};
 use crate::protocol::escape;
 
-/// W&B runs a search until someone stops it.
+/// W&B runs a search until someone stops it, but a TrainingSweep needs a limit.
 const DEFAULT_TRIALS: u64 = 50;
 const PLACEHOLDER_IMAGE: &str = "your-image";
 
@@ -32,11 +32,11 @@ pub fn convert(mut source: Part, image: Option<&str>) -> Result<Value> {
     read_parameters(source.part("parameters"), &[], &mut parameters, &mut job)?;
 
     let method = source.take("method");
-    let max_trials = source.number("run_cap").or_else(|| {
-        (method != "grid")
-            .then(|| source.note("method", format!("has no run_cap, so maxTrials is {DEFAULT_TRIALS}")))?;
-        Some(DEFAULT_TRIALS)
-    });
+    let mut max_trials = source.number("run_cap");
+    if max_trials.is_none() && method != "grid" {
+        source.note("method", format!("has no run_cap, so maxTrials is {DEFAULT_TRIALS}"));
+        max_trials = Some(DEFAULT_TRIALS);
+    }
     let mut metric = source.part("metric");
     let name = metric.take("name");
     let printed = "muster reads metrics from the program's output, not from wandb.log";
@@ -113,25 +113,25 @@ fn read_parameters(
     parameters: &mut Map<String, Value>,
     job: &mut Value,
 ) -> Result<()> {
-    for key in Vec::from_iter(group.value.as_object().into_iter().flat_map(|all| all.keys().cloned())) {
+    for key in group.keys() {
         let (mut given, path) = (group.part(&key), [parents, &[key.as_str()]].concat());
         let (in_job, distribution) = ([&["hyperparameters"], &path[..]].concat(), given.take("distribution"));
+        let name = path.join(".");
         if given.value.get("parameters").is_some() {
             put(job, &in_job, json!({}));
             read_parameters(given.part("parameters"), &path, parameters, job)?;
         } else if given.value.get("values").is_some() {
             given.skip("probabilities", "each value is as likely as any other");
-            parameters.insert(path.join("."), json!({"values": given.take("values")}));
+            parameters.insert(name, json!({"values": given.take("values")}));
         } else if given.value.get("min").or(given.value.get("mu")).is_some()
             || distribution.as_str().is_some_and(|it| it != "constant")
         {
-            let range = range(&mut given, distribution.as_str())
-                .with_context(|| format!("parameters.{}", path.join(".")));
-            parameters.insert(path.join("."), range.map_err(|error| anyhow::anyhow!("{error:#}"))?);
+            let range = range(&mut given, distribution.as_str());
+            parameters.insert(name.clone(), range.map_err(|error| anyhow!("parameters.{name}: {error}"))?);
         } else {
             let value = given.take("value");
             if value.as_f64().is_some_and(|number| value.is_f64() && number.fract() == 0.0) {
-                keep_point(job, &path.join("."));
+                keep_point(job, &name);
             }
             put(job, &in_job, value);
         }
