@@ -2,6 +2,7 @@
 
 mod diagnostic;
 mod documents;
+mod job;
 mod layers;
 mod metadata;
 mod pod;
@@ -19,7 +20,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use kube::Resource;
 use serde_json::Value;
 
-pub use self::diagnostic::{Diagnostic, Document};
+pub use self::diagnostic::Diagnostic;
+pub use self::documents::Document;
+pub use self::job::{check_and_plan, plan};
 pub use self::scalar::{is_whole_float, warning as spelling_warning};
 pub use self::schema::{is_spec_field, is_sweep_field};
 pub use self::source::read as read_text;
@@ -28,7 +31,7 @@ use self::tree::Budget;
 use super::output;
 use crate::api::{TrainingJob, TrainingSweep};
 use crate::json::{items, put};
-use crate::plan::{self, Findings, Plan, Problem, Site};
+use crate::plan::{Findings, Plan, Site};
 use crate::suggest::nearest;
 use crate::sweep::SweepPlan;
 
@@ -313,48 +316,4 @@ fn classify(document: &Document) -> Class {
     } else {
         Class::Ours
     }
-}
-
-/// Plans a job that muster has made from a valid one.
-pub fn plan(json: Value, site: &Site) -> Result<Plan> {
-    let planned = plan::plan(&serde_json::from_value(json)?, 1, site);
-    planned
-        .map_err(|problems| anyhow!("{}", Vec::from_iter(problems.iter().map(Problem::to_string)).join("; ")))
-}
-
-pub fn check_and_plan(mut json: Value, site: &Site, findings: &mut Findings) -> Option<Plan> {
-    if !metadata::check_size(&json, findings) {
-        return None;
-    }
-    let dropped = schema::check(&mut json, findings);
-    metadata::check(&json, findings);
-    json.as_object_mut()?.entry("metadata").or_insert_with(|| serde_json::json!({}));
-    let planned = match serde_path_to_error::deserialize(json) {
-        Ok(job) => plan::plan(&job, 1, site).map(|plan| (job.spec, plan)),
-        Err(_) if !dropped.is_empty() => return None,
-        Err(error) => {
-            Err(vec![Problem { field: error.path().to_string(), message: error.inner().to_string() }])
-        }
-    };
-    // A dropped field would be reported again, for being absent.
-    let dropped: BTreeSet<_> = dropped.iter().map(|field| section(field)).collect();
-    let fresh = |problem: &Problem| !dropped.contains(&section(&problem.field));
-    match planned {
-        Ok((spec, plan)) => {
-            if dropped.is_empty() {
-                pod::check(&spec, &plan, findings);
-            }
-            findings.warnings.extend(plan.warnings.iter().filter(|warning| fresh(warning)).cloned());
-            findings.errors.is_empty().then_some(plan)
-        }
-        Err(problems) => {
-            findings.errors.extend(problems.into_iter().filter(fresh));
-            None
-        }
-    }
-}
-
-/// The first two steps of a path, such as `spec` and `env`.
-fn section(field: &str) -> Vec<&str> {
-    field.split(['.', '[']).take(2).collect()
 }

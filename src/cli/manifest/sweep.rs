@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{check_and_plan, metadata, schema};
+use super::job::check_and_plan;
+use super::{metadata, schema};
 use crate::api::TrainingSweepStatus;
 use crate::cli::parameters::in_full;
 use crate::json::put;
