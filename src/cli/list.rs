@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
@@ -139,11 +139,9 @@ fn sweep_row(stored: StoredSweep, now: Seconds) -> Option<Row> {
 /// Jobs that lack the metric, or have NaN, come last in either order.
 fn sort_by_metric(rows: &mut [Row], metric: &str, reverse: bool) -> Result<()> {
     let known: BTreeSet<_> = rows.iter().flat_map(|row| row.training.metrics.keys()).collect();
-    match known.iter().any(|name| *name == metric) {
-        false if known.is_empty() => bail!("no job has reported a metric yet"),
-        false => bail!("no job has reported {metric}: sort by {}", one_of(known.iter().take(20))),
-        true => {}
-    }
+    ensure!(!known.is_empty(), "no job has reported a metric yet");
+    let is_known = known.iter().any(|name| *name == metric);
+    ensure!(is_known, "no job has reported {metric}: sort by {}", one_of(known.iter().take(20)));
     let is_maximized =
         |row: &Row| row.goal == Some(Goal::Maximize) && row.training.tracked.as_deref() == Some(metric);
     let sign = if rows.iter().any(is_maximized) == reverse { 1.0 } else { -1.0 };

@@ -39,9 +39,8 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
 /// Has the leader ask every agent.
 pub async fn fetch(job: &Handle, view: &View) -> Result<Stacks> {
     let name = &view.name;
-    let leader = view.running_pod(0);
-    let leader =
-        leader.with_context(|| format!("{name} has no running ranks: `muster status {name}` says why"))?;
+    let no_ranks = || anyhow!("{name} has no running ranks: `muster status {name}` says why");
+    let leader = view.running_pod(0).ok_or_else(no_ranks)?;
     if leader.policy.is_none() {
         bail!("{name} runs without the agent, which is what reads the ranks: see launcher.agent");
     }
@@ -49,9 +48,7 @@ pub async fn fetch(job: &Handle, view: &View) -> Result<Stacks> {
     let (json, complaint) =
         answer.map_err(|_| anyhow!("pod {} does not answer: check its node", leader.name))??;
     match serde_json::from_slice::<Stacks>(&json) {
-        Ok(stacks) if stacks == Stacks::default() => {
-            bail!("{name} has no running ranks: `muster status {name}` says why")
-        }
+        Ok(stacks) if stacks == Stacks::default() => Err(no_ranks()),
         Ok(stacks) => Ok(stacks),
         Err(_) if complaint.contains("usage:") => {
             bail!("the agents of {name} are from an older muster: its next pods will have newer ones")

@@ -8,7 +8,6 @@ use k8s_openapi::jiff::SignedDuration;
 use kube::ResourceExt;
 
 use super::cluster::{self, Connection};
-
 use super::output::{self, BAD, printable};
 use super::target::{Reference, Target, reference};
 use super::{job, status, sweep};
@@ -74,7 +73,7 @@ async fn find(options: &Options, cluster: &Connection) -> Result<Vec<Target>> {
     // A misspelt name should not come out only after the other jobs have ended.
     let found = stream::iter(&options.names).map(async |name| {
         let target = name.find(cluster).await?;
-        Watch::start(&target).await.map(drop)?;
+        Watch::start(&target).await?;
         Ok(target)
     });
     found.buffered(MAX_WATCHES).try_collect().await

@@ -49,7 +49,7 @@ fn float(word: &str) -> Option<f64> {
 }
 
 /// Go writes a whole float without a point, and the next reader takes it for an integer.
-pub fn number(float: f64) -> Value {
+fn number(float: f64) -> Value {
     float.to_string().parse::<i64>().map_or_else(|_| float.into(), Value::from)
 }
 

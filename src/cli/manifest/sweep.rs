@@ -17,7 +17,7 @@ pub fn check_and_plan_sweep(mut json: Value, site: &Site, findings: &mut Finding
         findings.errors.push(sweep::too_large());
         return None;
     }
-    let is_whole = schema::check_sweep(&mut json, findings).is_empty();
+    let dropped = schema::check_sweep(&mut json, findings);
     metadata::check(&json, findings);
     if json["metadata"]["labels"].get(QUEUE_LABEL).is_some()
         && json["spec"]["job"]["metadata"]["labels"].get(QUEUE_LABEL).is_none()
@@ -30,8 +30,10 @@ pub fn check_and_plan_sweep(mut json: Value, site: &Site, findings: &mut Finding
     let identity = Identity::new(&serde_json::from_value(json["metadata"].clone()).unwrap_or_default(), 1);
     identity.check(findings);
     // A dropped field would be reported again, for being absent.
-    let planned =
-        is_whole.then(|| sweep::plan(&identity.name, "", &json["spec"], &TrainingSweepStatus::default()))?;
+    if !dropped.is_empty() {
+        return None;
+    }
+    let planned = sweep::plan(&identity.name, "", &json["spec"], &TrainingSweepStatus::default());
     let plan = planned.map_err(|problems| findings.errors.extend(problems)).ok()?;
     findings.warnings.extend(plan.warnings.clone());
     check_corners(&plan, site, findings);
@@ -44,18 +46,12 @@ fn check_corners(plan: &SweepPlan, site: &Site, findings: &mut Findings) {
     let mut found = BTreeMap::<(String, bool), (String, &Values, usize)>::new();
     for corner in &corners {
         let (mut job, mut own) = (sweep::manifest(plan, "", corner), Findings::default());
-        // The sweep's own name has been checked.
-        put(
-            &mut job,
-            &["metadata", "name"],
-            format!("{:.58}-1", if findings.errors.is_empty() { &plan.name } else { "a" }).into(),
-        );
+        // A bad name has been reported for the sweep, and should not be again for its trials.
+        let name = if findings.errors.is_empty() { &plan.name } else { "a" };
+        put(&mut job, &["metadata", "name"], format!("{name:.58}-1").into());
         check_and_plan(job, site, &mut own);
-        let problems = own
-            .errors
-            .into_iter()
-            .map(|error| (error, true))
-            .chain(own.warnings.into_iter().map(|it| (it, false)));
+        let errors = own.errors.into_iter().map(|error| (error, true));
+        let problems = errors.chain(own.warnings.into_iter().map(|warning| (warning, false)));
         for (Problem { field, message }, is_error) in problems {
             found.entry((field, is_error)).or_insert((message, corner, 0)).2 += 1;
         }

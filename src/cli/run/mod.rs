@@ -140,12 +140,9 @@ fn read(options: &Options) -> Result<(Reading, Vec<String>)> {
         if options.no_sweep {
             manifest.unwrap_sweep();
         }
-        notes.extend(
-            manifest
-                .spec_mut()
-                .zip(options.replicas)
-                .and_then(|(spec, replicas)| adapt::resize(spec, replicas)),
-        );
+        if let Some((spec, replicas)) = manifest.spec_mut().zip(options.replicas) {
+            notes.extend(adapt::resize(spec, replicas));
+        }
     }
     Ok((reading, notes))
 }

@@ -55,8 +55,8 @@ pub fn make_new(job: &mut Value, name: &str) {
     }
     metadata.remove("generateName");
     if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
-        annotations.remove(LAST_APPLIED);
-        annotations.retain(|key, _| ![RESTART_ANNOTATION, HOLD_ANNOTATION].contains(&key.as_str()));
+        annotations
+            .retain(|key, _| ![LAST_APPLIED, RESTART_ANNOTATION, HOLD_ANNOTATION].contains(&key.as_str()));
     }
     if let Some(Value::Object(labels)) = metadata.get_mut("labels") {
         labels.remove(SWEEP_LABEL);
