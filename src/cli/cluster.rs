@@ -112,7 +112,7 @@ impl Connection {
         }
     }
 
-    /// The same for sweeps, of which a cluster may have no CRD, and a user's role may say nothing.
+    /// The same for sweeps. It gives none if the cluster lacks their CRD, or the user may not list them.
     pub async fn list_sweeps<Kept>(
         &self,
         api: &Api<StoredSweep>,
@@ -161,7 +161,7 @@ pub struct Outage(bool);
 
 impl Outage {
     /// Says once that the watch is being tried again, or fails if that cannot help.
-    pub fn bear(&mut self, error: watcher::Error, cluster: &Connection) -> Result<()> {
+    pub fn tolerate(&mut self, error: watcher::Error, cluster: &Connection) -> Result<()> {
         use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
         let (InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error)) = error else {
             return Ok(());

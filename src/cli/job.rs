@@ -201,7 +201,7 @@ impl Watch<'_> {
                     self.view = View { pods, ..View::new(&stored)? };
                 }
                 Ok(Change::Pod(event)) => self.on_pod_event(*event),
-                Err(error) => self.outage.bear(error, &self.handle.cluster)?,
+                Err(error) => self.outage.tolerate(error, &self.handle.cluster)?,
             }
         }
         Ok(())

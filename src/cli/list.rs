@@ -154,7 +154,7 @@ fn sort_by_metric(rows: &mut [Row], metric: &str, reverse: bool) -> Result<()> {
 }
 
 fn draw(rows: &[Row], options: &Options, now: Seconds) -> String {
-    // A sweep is compared with nothing, or every job's hyperparameters would differ from its.
+    // Only jobs are compared with each other. A sweep shows all of its best trial's values.
     let none = Parameters::new();
     let jobs = rows.iter().filter(|row| row.kind != SWEEP).map(|row| &row.hyperparameters);
     let mut of_jobs = differences(&Vec::from_iter(jobs)).into_iter();

@@ -62,7 +62,7 @@ async fn find(options: &Options, cluster: &Connection) -> Result<Vec<Target>> {
         let sweep = |it: StoredSweep| {
             Some(Target::Sweep(sweep::Handle { name: it.name_any(), cluster: cluster.clone() }))
         };
-        // A sweep stands for its trials, of which those that it has stopped never finish.
+        // Trials are left out unless they are asked for, since one that its sweep has stopped never finishes.
         let of_jobs =
             if selector.contains(SWEEP_LABEL) { selector } else { &format!("{selector},!{SWEEP_LABEL}") };
         let mut targets = cluster.list(&cluster.api(), of_jobs.trim_start_matches(','), job).await?;

@@ -44,12 +44,12 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<u8> {
     let plan = view.plan.as_ref().context("the job's spec is not valid, so its ranks are not known")?;
     let ranks = output::count(plan.processes, "rank");
     ensure!(options.rank < plan.processes, "{} has {ranks}, numbered from 0", view.name);
-    let target = Target { job: &job, view: &view, layout: plan.layout(), command: &options.command };
+    let exec = Exec { job: &job, view: &view, layout: plan.layout(), command: &options.command };
     if !options.all {
-        return target.attend(options.rank).await;
+        return exec.run_attached(options.rank).await;
     }
     let codes =
-        stream::iter(0..plan.processes).map(async |rank| anyhow::Ok((rank, target.collect(rank).await?)));
+        stream::iter(0..plan.processes).map(async |rank| anyhow::Ok((rank, exec.run_labelled(rank).await?)));
     let mut failed: Vec<_> = codes.buffer_unordered(CONCURRENT_RANKS).try_collect().await?;
     failed.retain(|(_, code)| *code != 0);
     failed.sort_unstable();
@@ -59,14 +59,15 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<u8> {
     Ok(*code)
 }
 
-struct Target<'a> {
+/// A command, and the job in whose pods it runs.
+struct Exec<'a> {
     job: &'a Handle,
     view: &'a View,
     layout: Layout,
     command: &'a [String],
 }
 
-impl Target<'_> {
+impl Exec<'_> {
     fn pod(&self, rank: u32) -> Result<&crate::lifecycle::Pod> {
         let (name, replica) = (&self.view.name, self.layout.replica_of(rank));
         let pod = self.view.running_pod(replica);
@@ -89,7 +90,7 @@ impl Target<'_> {
     }
 
     /// Runs the command for one rank, with our own input and output.
-    async fn attend(&self, rank: u32) -> Result<u8> {
+    async fn run_attached(&self, rank: u32) -> Result<u8> {
         let has_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
         let streams = AttachParams::default().stdin(true).tty(has_terminal).stderr(!has_terminal);
         let mut process =
@@ -115,7 +116,7 @@ impl Target<'_> {
     }
 
     /// Runs the command for one rank of many. Only a refusal is an error, since it would hold for them all.
-    async fn collect(&self, rank: u32) -> Result<u8> {
+    async fn run_labelled(&self, rank: u32) -> Result<u8> {
         let give_up = |error: anyhow::Error| {
             output::note(format_args!("rank {rank}: {error:#}"));
             1

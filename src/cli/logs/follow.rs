@@ -49,15 +49,15 @@ enum ReadMode {
 }
 
 /// Gives the job as it ended.
-pub async fn run(options: &Filter, job: &Handle) -> Result<View> {
+pub async fn run(filter: &Filter, job: &Handle) -> Result<View> {
     let mut watch = job.watch(true).await?;
     // Only what was written before we came is cut to a tail.
-    let tailed = Cursor { tail: options.tail, ..Cursor::default() };
+    let tailed = Cursor { tail: filter.tail, ..Cursor::default() };
     let cursor = |pod| Cursor { settled: is_superseded(pod, &watch.view), ..tailed };
     let present = watch.view.own_pods().filter(|pod| has_log(pod));
     let mut cursors: HashMap<_, _> = present.map(|pod| (pod.name.clone(), cursor(pod))).collect();
-    let mut printer = Printer::new(options, &watch.view, options.rank, options.replica)?;
-    let limit = usize::from(options.max_log_requests);
+    let mut printer = Printer::new(filter, &watch.view, filter.rank, filter.replica)?;
+    let limit = usize::from(filter.max_log_requests);
     let replicas = Replicas::default();
     let mut reads = FuturesUnordered::new();
     let (mut last_shown, mut run, mut finished) = (String::new(), watch.view.status().run, false);
@@ -73,7 +73,7 @@ pub async fn run(options: &Filter, job: &Handle) -> Result<View> {
             replicas.borrow_mut().insert(pod.name.clone(), pod.replica);
         }
         if std::mem::replace(&mut run, view.status().run) != run {
-            printer = Printer::new(options, view, options.rank, options.replica)?;
+            printer = Printer::new(filter, view, filter.rank, filter.replica)?;
         }
         let unread = unread(view, printer, &cursors);
 
@@ -106,7 +106,7 @@ pub async fn run(options: &Filter, job: &Handle) -> Result<View> {
     }
 }
 
-/// One pod's exit ends a short job, when another's kubelet may have yet to say that it ever started.
+/// A short job can end on one pod's exit, before another pod's kubelet has said that it started.
 fn has_lagging_pod(view: &View) -> bool {
     let is_unreported =
         |pod: &Pod| pod.trainer == Trainer::Waiting(None) && pod.node.is_some() && !pod.finished;

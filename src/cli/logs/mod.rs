@@ -66,10 +66,10 @@ struct Printer {
 }
 
 impl Printer {
-    fn new(options: &Filter, view: &View, rank: Option<u32>, replica: Option<u32>) -> Result<Self> {
+    fn new(filter: &Filter, view: &View, rank: Option<u32>, replica: Option<u32>) -> Result<Self> {
         let ranks = view.plan.as_ref().map_or(RankOutput::Mixed, RankOutput::of);
         let labels = Labels::on(&io::stdout());
-        let printer = Self { ranks, replica, rank: None, timestamps: options.timestamps, labels };
+        let printer = Self { ranks, replica, rank: None, timestamps: filter.timestamps, labels };
         let Some(plan) = &view.plan else {
             ensure!(
                 rank.is_none() || replica.is_some(),
@@ -138,16 +138,16 @@ pub async fn follow_all(job: &Handle) -> Result<View> {
         .await
 }
 
-pub async fn run(command: &Options, cluster: &cluster::Options) -> Result<()> {
-    let (job, options) = (command.job.find(cluster).await?, &command.filter);
-    if command.follow {
-        return follow::run(options, &job).await.map(drop);
+pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
+    let (job, filter) = (options.job.find(cluster).await?, &options.filter);
+    if options.follow {
+        return follow::run(filter, &job).await.map(drop);
     }
     let view = job.get_with_pods().await?;
-    if command.failed {
-        return failed(options, &job, &view).await;
+    if options.failed {
+        return failed(filter, &job, &view).await;
     }
-    let printer = Printer::new(options, &view, options.rank, options.replica)?;
+    let printer = Printer::new(filter, &view, filter.rank, filter.replica)?;
     let pods: Vec<_> = view.gang().into_iter().filter(|pod| printer.wants(pod) && has_log(pod)).collect();
     let name = &view.name;
     ensure!(
@@ -155,8 +155,8 @@ pub async fn run(command: &Options, cluster: &cluster::Options) -> Result<()> {
         "no pod of {name} has a log: `muster status {name}` says why, and -f waits for one"
     );
     let mut missing = 0;
-    for batch in pods.chunks(options.max_log_requests.into()) {
-        missing += merge(options, &job, batch, printer).await?.missing;
+    for batch in pods.chunks(filter.max_log_requests.into()) {
+        missing += merge(filter, &job, batch, printer).await?.missing;
     }
     ensure!(missing == 0, "{} could not be read", count(missing, "log"));
     Ok(())
@@ -166,7 +166,7 @@ fn has_log(pod: &Pod) -> bool {
     !matches!(pod.trainer, Trainer::Waiting(_))
 }
 
-async fn failed(options: &Filter, job: &Handle, view: &View) -> Result<()> {
+async fn failed(filter: &Filter, job: &Handle, view: &View) -> Result<()> {
     let failure =
         view.status().failures.last().with_context(|| format!("{} has had no failure", view.name))?;
     output::note(headline(failure));
@@ -178,11 +178,11 @@ async fn failed(options: &Filter, job: &Handle, view: &View) -> Result<()> {
     };
     pods.retain(|pod| has_log(pod));
     // The gang may have shrunk since, and then no longer has that rank.
-    let printer = Printer::new(options, view, failure.rank, failure.replica)
-        .or_else(|_| Printer::new(options, view, None, None))?;
+    let printer = Printer::new(filter, view, failure.rank, failure.replica)
+        .or_else(|_| Printer::new(filter, view, None, None))?;
     let mut printed = 0;
-    for batch in pods.chunks(options.max_log_requests.into()) {
-        printed += merge(options, job, batch, printer).await?.printed;
+    for batch in pods.chunks(filter.max_log_requests.into()) {
+        printed += merge(filter, job, batch, printer).await?.printed;
     }
     if printed > 0 {
         return Ok(());
@@ -198,14 +198,14 @@ struct Merged {
 }
 
 /// Prints some pods' logs in order of time, holding one line of each.
-async fn merge(options: &Filter, job: &Handle, pods: &[&Pod], printer: Printer) -> Result<Merged> {
+async fn merge(filter: &Filter, job: &Handle, pods: &[&Pod], printer: Printer) -> Result<Merged> {
     let mut merged = Merged::default();
     let mut give_up = |pod: &Pod, error: kube::Error| {
         merged.missing += 1;
         reader::report_unreadable(job, pod.replica, &error)
     };
     let opened = pods.iter().map(async |pod| {
-        let tail_lines = printer.tail(job, pod, options.tail).await?;
+        let tail_lines = printer.tail(job, pod, filter.tail).await?;
         let mut reader = Reader::open(job, pod, LogParams { tail_lines, ..LogParams::default() }).await?;
         Ok(reader.next().await?.map(|line| (line, reader)))
     });

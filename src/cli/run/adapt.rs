@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::api::{AcceleratorType, TrainingJobSpec};
+use crate::api::{AcceleratorType, LauncherType, TrainingJobSpec};
 use crate::json::{items, put};
 use crate::plan::Plan;
 
@@ -64,12 +64,13 @@ pub fn localise(spec: &mut Value, plan: &Plan, port: u16) {
         put(spec, &["accelerator", "rankTable"], Value::Null);
     }
     put(spec, &["code"], Value::Null);
-    // Threads then follow this machine. A mount would keep muster from writing its own files at that path.
+    // With no resources, the number of threads follows this machine.
     put(spec, &["resources"], Value::Null);
     if plan.logs.folder.is_some() {
         put(spec, &["logs", "folder"], Value::Null);
     }
-    if plan.launcher != crate::api::LauncherType::SageMaker {
+    // A mount would keep muster from writing its own files at that path.
+    if plan.launcher != LauncherType::SageMaker {
         put(spec, &["volumeMounts"], Value::Null);
     }
 }

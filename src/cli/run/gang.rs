@@ -51,7 +51,7 @@ impl<'a> Gang<'a> {
         orders.work.devices.clear();
         orders.work.awaits_sidecars = false;
         orders.logs.bars_as_lines = false;
-        // So that a debugger works. Several ranks would each get some of the keys.
+        // A lone rank gets the terminal, so that a debugger works. Several would compete for what is typed.
         let interactive =
             plan.processes == 1 && plan.work.start != StartMode::Leader && io::stdin().is_terminal();
         orders.work.interactive = interactive;

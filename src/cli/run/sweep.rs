@@ -22,7 +22,7 @@ use crate::cli::sweep::{View, screen};
 use crate::sweep::{self, Action, Decision, Observed, SweepPlan, Switch, TrialJob};
 
 /// A trial's name and its status, or no status once its process has closed its output.
-type Report = (String, Option<TrainingJobStatus>);
+type Update = (String, Option<TrainingJobStatus>);
 
 pub async fn run(plan: SweepPlan, site: Option<&Path>, format: Format) -> Result<u8> {
     let plan = SweepPlan { suspend: false, ..plan };
@@ -44,7 +44,7 @@ pub async fn run(plan: SweepPlan, site: Option<&Path>, format: Format) -> Result
             break None;
         } else if actions.is_empty() {
             tokio::select! {
-                Some(report) = trials.reports.next() => trials.take_in(report).await?,
+                Some(update) = trials.updates.next() => trials.take_in(update).await?,
                 signal = signals.next() => break Some(signal),
             }
         }
@@ -55,7 +55,7 @@ pub async fn run(plan: SweepPlan, site: Option<&Path>, format: Format) -> Result
         trials.running.values().for_each(terminate);
         while !trials.running.is_empty() {
             tokio::select! {
-                Some(report) = trials.reports.next() => trials.take_in(report).await?,
+                Some(update) = trials.updates.next() => trials.take_in(update).await?,
                 _ = signals.next() => break,
             }
         }
@@ -78,7 +78,7 @@ struct Trials<'a> {
     format: Format,
     observed: Observed,
     running: HashMap<String, Child>,
-    reports: SelectAll<LocalBoxStream<'static, Report>>,
+    updates: SelectAll<LocalBoxStream<'static, Update>>,
 }
 
 impl Trials<'_> {
@@ -116,14 +116,14 @@ impl Trials<'_> {
             Some((lines.next_line().await.ok()??, lines))
         });
         let statuses = lines.filter_map(async |line| serde_json::from_str(&line).ok().map(Some));
-        let (reports, owned) =
+        let (updates, owned) =
             (stream::select(statuses, copied).chain(stream::iter([None])), name.to_owned());
-        self.reports.push(reports.map(move |status| (owned.clone(), status)).boxed_local());
+        self.updates.push(updates.map(move |status| (owned.clone(), status)).boxed_local());
         self.running.insert(name.into(), child);
         Ok(())
     }
 
-    async fn take_in(&mut self, (name, status): Report) -> Result<()> {
+    async fn take_in(&mut self, (name, status): Update) -> Result<()> {
         let job = self.observed.jobs.entry(name.clone()).or_default();
         if let Some(status) = status {
             *job = TrialJob::new(&status, job.signals.suspend, false, true);

@@ -1,4 +1,4 @@
-//! Creates the job, and then the Secrets of its code. It owns them, so that they go when it does.
+//! Creates the job, and then the Secrets of its code. The job owns them, so they are deleted with it.
 
 use std::time::Duration;
 

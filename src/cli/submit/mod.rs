@@ -145,7 +145,7 @@ fn edit(spec: &mut Value, options: &Options) {
         Some(count) => spec["accelerator"] = json!({"type": "GPU", "count": count}),
     }
     if !options.command.is_empty() {
-        // A manifest would make `$` of a shell's `$$`.
+        // In a manifest `$$` stands for `$`, so a shell's `$$` is doubled.
         spec["command"] = options.command.iter().map(|word| word.replace("$$", "$$$$")).collect();
         put(spec, &["args"], Value::Null);
     }

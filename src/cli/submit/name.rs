@@ -18,7 +18,7 @@ pub fn random_suffix() -> String {
     (0..5).filter_map(pick).collect()
 }
 
-/// After the name in the file, else the code's folder, else the script.
+/// The name in the file, or else that of the code's folder or the script, with a random suffix.
 pub fn fresh(manifest: &Manifest, code: Option<&Path>) -> String {
     let written =
         ["name", "generateName"].map(|field| manifest.json["metadata"][field].as_str().map(str::to_owned));
@@ -41,7 +41,7 @@ pub fn stem(text: &str) -> String {
 /// Names the job, and drops what a cluster has added to it.
 pub fn make_new(job: &mut Value, name: &str) {
     put(job, &["status"], Value::Null);
-    // It was suspended after it was made.
+    // Only an export has a UID, and its `suspend` was meant for the old job.
     if job["metadata"].get("uid").is_some() {
         put(job, &["spec", "suspend"], Value::Null);
     }

@@ -153,7 +153,7 @@ impl Watch<'_> {
         match self.changes.next().await.context("the watch ended")? {
             Ok(None) => bail!("the sweep {} was deleted", self.handle.name),
             Ok(Some(stored)) => (self.view, self.outage) = (View::new(&stored)?, Outage::default()),
-            Err(error) => self.outage.bear(error, &self.handle.cluster)?,
+            Err(error) => self.outage.tolerate(error, &self.handle.cluster)?,
         }
         Ok(())
     }
