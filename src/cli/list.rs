@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::Api;
+use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
@@ -108,7 +108,13 @@ fn job_row(job: StoredJob, now: Seconds) -> Row {
 
 /// A sweep has the result and the values of its best trial.
 fn sweep_row(stored: StoredSweep, now: Seconds) -> Option<Row> {
-    let sweep::View { name, namespace, plan, status, .. } = sweep::View::new(&stored).ok()?;
+    let sweep::View { name, namespace, plan, status, .. } = match sweep::View::new(&stored) {
+        Ok(view) => view,
+        Err(error) => {
+            output::note(format_args!("leaving out tsw/{}: {error}", stored.name_any()));
+            return None;
+        }
+    };
     let ended = status.trials.iter().filter(|trial| !trial.state.is_active()).count();
     let metric = plan.as_ref().map(|plan| plan.metric.clone());
     let metrics =
