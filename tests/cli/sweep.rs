@@ -213,3 +213,10 @@ fn a_wandb_file_becomes_a_sweep() {
     let normal = "{program: a.py, method: random, parameters: {x: {distribution: normal, mu: 0, sigma: 1}}}";
     Folder::new().pipe(normal, "convert -f -").exits(1).says("parameters.x: muster has only uniform");
 }
+
+#[test]
+fn a_wandb_file_that_stops_runs_in_another_way_than_hyperband_gets_a_note() {
+    let file = std::fs::read_to_string(format!("{ROOT}/tests/cli/foreign/wandb.yaml")).unwrap();
+    let ran = Folder::new().pipe(&file.replace("hyperband", "envelope"), "convert -f -");
+    ran.exits(0).says("early_terminate.type: is taken for hyperband");
+}

@@ -172,7 +172,7 @@ fn early_stopping(mut given: Part) -> Value {
     if !given.exists() {
         return Value::Null;
     }
-    given.take("type");
+    let kind = given.take("type");
     let factor = given.number("eta").unwrap_or(3);
     let from_brackets = |given: &mut Part| {
         Some(given.number("max_iter")? / factor.checked_pow(given.number("s")?.try_into().ok()?)?.max(1))
@@ -181,6 +181,9 @@ fn early_stopping(mut given: Part) -> Value {
         given.discard("it has neither min_iter, nor max_iter and s");
         return Value::Null;
     };
+    if !kind.is_null() && kind != "hyperband" {
+        given.note("type", "is taken for hyperband, the only type that converts");
+    }
     given.note(
         "",
         "W&B counts how often the metric was logged, and muster counts steps: check earlyStopping.minSteps",
