@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::Result;
 use futures::future::select_all;
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal, setsid};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
@@ -21,9 +21,18 @@ use super::training::Monitor;
 use super::{machine, memory, seat, setup, spare};
 use crate::protocol::{Assignment, Failure};
 
+/// The signals that tell the agent to stop.
+struct Stops(Vec<unix::Signal>);
+
+impl Stops {
+    async fn recv(&mut self) {
+        select_all(self.0.iter_mut().map(|stop| Box::pin(stop.recv()))).await;
+    }
+}
+
 pub async fn run() -> Result<u8> {
     // Process 1 ignores a signal that has no handler, so these come first.
-    let mut stops = vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let mut stops = Stops(vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let mut exits = signal(SignalKind::child())?;
     let settings = Rc::new(Settings::from_env()?);
     set_child_subreaper(Some(getpid()))?;
@@ -36,7 +45,7 @@ pub async fn run() -> Result<u8> {
             setsid()?;
         }
         if !crate::process::ignores_hangups() {
-            stops.push(signal(SignalKind::hangup())?);
+            stops.0.push(signal(SignalKind::hangup())?);
         }
     }
     let callers = if settings.replica == 0 { settings.orders.rendezvous.replicas } else { 0 };
@@ -71,7 +80,7 @@ pub async fn run() -> Result<u8> {
         };
         let code = tokio::select! {
             code = spare::stand_by(&context, &reporter) => code?,
-            _ = select_all(stops.iter_mut().map(|stop| Box::pin(stop.recv()))) => Failure::TERMINATED as u8,
+            () = stops.recv() => Failure::TERMINATED as u8,
             () = reap => 1,
         };
         context.flush().await;
@@ -97,7 +106,7 @@ pub async fn run() -> Result<u8> {
         let input = tokio::select! {
             // A stop comes before any exit that it may have caused.
             biased;
-            _ = select_all(stops.iter_mut().map(|stop| Box::pin(stop.recv()))) => Input::Stop,
+            () = stops.recv() => Input::Stop,
             Some(input) = inbox.recv() => input,
             _ = exits.recv() => {
                 context.children.reap();
@@ -124,14 +133,20 @@ pub async fn run() -> Result<u8> {
                 getting_ready.abort();
             }
             reporter.save().ok();
-            context.flush().await;
-            return match end {
-                End::Exit(code) => Ok(code),
-                End::Reseat(past) => {
-                    let sample = reporter.sample.borrow().clone();
-                    seat::take(&settings, getting_ready.await?, *past, sample)
-                }
+            let code = match end {
+                End::Exit(code) => code,
+                End::Reseat(past) => tokio::select! {
+                    // The agent that runs next would not hear of a signal that came during the flush.
+                    biased;
+                    () = stops.recv() => Failure::TERMINATED as u8,
+                    () = context.flush() => {
+                        let sample = reporter.sample.borrow().clone();
+                        return seat::take(&settings, getting_ready.await?, *past, sample);
+                    }
+                },
             };
+            context.flush().await;
+            return Ok(code);
         }
         executor.advance_stop();
         executor.stay_with_leader(member.is_saving());

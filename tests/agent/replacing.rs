@@ -158,6 +158,30 @@ fn connections_that_are_reset_again_and_again_lose_nothing_and_restart_nothing()
 }
 
 #[test]
+fn an_agent_that_is_told_to_stop_on_the_way_to_a_new_place_does_not_take_it() {
+    let gang = Gang::new(1, 1, "echo $$ > pid; echo line; touch up; await never");
+    let gang = gang.with("replaceable", true).with("logs.folder", "kept");
+    // Storage that is stuck holds the agent up between its two places.
+    gang.write("kept/start-1/other", "");
+    rustix::fs::mkfifoat(rustix::fs::CWD, gang.path("kept/start-1/rank-0.log"), rustix::fs::Mode::RWXU)
+        .unwrap();
+    gang.write("0/muster/given/assignment", "");
+    let mut gang = gang.start();
+    gang.await_files(&["up"]);
+
+    let mut orders = gang.orders.clone();
+    orders["replacements"] = json!({"seating": 1});
+    gang.write("next", &json!({"replica": 0, "orders": orders, "env": {}}).to_string());
+    std::fs::rename(gang.path("next"), gang.path("0/muster/given/assignment")).unwrap();
+    eventually("its rank to be stopped", || !gang.is_alive("pid"));
+    thread::sleep(Duration::from_secs(1));
+    gang.signal(0, Signal::TERM);
+
+    assert_eq!(gang.wait(), [143]);
+    assert!(!gang.read("0.err").contains("now replica"));
+}
+
+#[test]
 fn a_restart_waits_until_a_device_is_closed() {
     let gang =
         Gang::new(1, 1, "touch up.$RESTARTS; await crash; [ $RESTARTS = 1 ]").with("policy.maxRestarts", 2);
