@@ -18,6 +18,9 @@ use super::settings::create_parent;
 /// How many bytes may wait to be written. Each chunk counts as a few more than it has.
 const BACKLOG: u32 = 16 << 20;
 const OVERHEAD: usize = 128;
+/// The part of the backlog that is kept for notices of a gap.
+const RESERVE: usize = 1 << 20;
+const GAP: &[u8] = b"\nmuster: output is missing here, since the storage was too slow\n";
 /// How long the storage may keep the agent from exiting.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -38,7 +41,7 @@ pub struct Archive {
 pub struct LogFile {
     archive: Archive,
     path: Arc<Path>,
-    dropped: Cell<usize>,
+    is_dropping: Cell<bool>,
 }
 
 impl Archive {
@@ -50,7 +53,7 @@ impl Archive {
 
     /// `name` is the path within the folder.
     pub fn file(&self, name: &str) -> LogFile {
-        LogFile { archive: self.clone(), path: self.folder.join(name).into(), dropped: Cell::new(0) }
+        LogFile { archive: self.clone(), path: self.folder.join(name).into(), is_dropping: Cell::new(false) }
     }
 
     pub async fn flush(&self) {
@@ -59,20 +62,22 @@ impl Archive {
 }
 
 impl LogFile {
+    /// A gap is marked where it begins, since no output may follow it.
     pub fn write(&self, bytes: &[u8]) {
+        let fits = self.archive.room.available_permits() >= bytes.len() + OVERHEAD + RESERVE;
+        let was_dropping = self.is_dropping.replace(!fits);
+        if fits {
+            self.send(bytes);
+        } else if !was_dropping {
+            self.send(GAP);
+        }
+    }
+
+    fn send(&self, bytes: &[u8]) {
         let Archive { chunks, room, .. } = &self.archive;
-        let Ok(_room) = room.clone().try_acquire_many_owned((bytes.len() + OVERHEAD) as u32) else {
-            return self.dropped.update(|dropped| dropped + bytes.len());
-        };
-        let notice = match self.dropped.take() {
-            0 => String::new(),
-            dropped => {
-                format!("\nmuster: {dropped} bytes are missing here, since the storage was too slow\n")
-            }
-        };
-        chunks
-            .send(Chunk { path: self.path.clone(), bytes: [notice.as_bytes(), bytes].concat(), _room })
-            .ok();
+        if let Ok(_room) = room.clone().try_acquire_many_owned((bytes.len() + OVERHEAD) as u32) {
+            chunks.send(Chunk { path: self.path.clone(), bytes: bytes.into(), _room }).ok();
+        }
     }
 }
 

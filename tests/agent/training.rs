@@ -1,6 +1,6 @@
 //! The step and the metrics, and the copies of the ranks' output.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
 use serde_json::json;
@@ -125,4 +125,21 @@ fn storage_that_is_full_or_stuck_holds_up_no_rank() {
     });
     gangs.iter_mut().for_each(|gang| assert_eq!(gang.wait(), [0]));
     assert_eq!(gangs[0].read("0.err").matches("No space left").count(), 1);
+}
+
+#[test]
+fn a_log_whose_end_was_dropped_says_so() {
+    let gang = Gang::new(1, 1, "head -c 40000000 /dev/zero").with("logs.folder", "kept");
+    gang.write("kept/start-1/other", "");
+    let path = gang.path("kept/start-1/rank-0.log");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
+    // Open for writing too, it does not end each time that the agent closes it.
+    let file = std::fs::File::options().read(true).write(true).open(path).unwrap();
+    let mut gang = gang.start();
+    eventually("all output", || std::fs::metadata(gang.path("0.out")).unwrap().len() >= 40_000_000);
+
+    let reader = std::thread::spawn(|| BufReader::new(file).lines().nth(1).unwrap().unwrap());
+    assert_eq!(gang.wait(), [0]);
+    eventually("the notice", || reader.is_finished());
+    assert_eq!(reader.join().unwrap(), "muster: output is missing here, since the storage was too slow");
 }
