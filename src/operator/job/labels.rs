@@ -26,14 +26,18 @@ const MAX_PASSES: usize = 5;
 /// Looks for the latest attempt's missing pods, whose labels may have gone while no operator was watching.
 pub async fn find_missing(context: Context<'_>) -> Result<()> {
     let TrainingJobStatus { run, attempt, progress, .. } = context.status;
-    let attempt = match (progress.stage, &progress.stopping) {
+    let (run, attempt, replicas) = match (progress.stage, &progress.stopping) {
         (Stage::Waiting, None) => return Ok(()),
-        (Stage::Waiting, Some(stopping)) => stopping.attempt,
-        _ => *attempt,
+        // A new run has forgotten the size of the one before.
+        (Stage::Waiting, Some(stopping)) if stopping.run != *run => {
+            (stopping.run, stopping.attempt, stopping.pods)
+        }
+        (Stage::Waiting, Some(stopping)) => (*run, stopping.attempt, progress.replicas),
+        _ => (*run, *attempt, progress.replicas),
     };
     let known = context.cache.pods().pods(&Key::from_obj(context.job));
     let known: HashSet<_> = known.iter().map(|pod| &*pod.name).collect();
-    let identity = Identity::new(&context.job.metadata, *run);
+    let identity = Identity::new(&context.job.metadata, run);
     let replacements = replacements(context.status);
     let name = |replica: u32| {
         let member = replacements.member(replica);
@@ -49,7 +53,7 @@ pub async fn find_missing(context: Context<'_>) -> Result<()> {
         .iter()
         .flat_map(|spares| &spares.waiting)
         .map(|number| identity.spare(*number, attempt));
-    let names: Vec<_> = (0..progress.replicas).map(name).chain(spares).collect();
+    let names: Vec<_> = (0..replicas).map(name).chain(spares).collect();
     let missing = stream::iter(names.into_iter().filter(|name| !known.contains(&**name)));
     let repair = |name: String| async move { repair(context, &name).await.and(Ok(())) };
     missing.map(Ok).try_for_each_concurrent(CONCURRENT_PODS, repair).await

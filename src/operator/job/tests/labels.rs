@@ -69,6 +69,22 @@ async fn a_stopping_pod_that_loses_its_labels_still_holds_up_the_next_attempt() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pod_of_the_run_before_that_lost_its_labels_unwatched_is_still_deleted() {
+    let mut cluster = Cluster::start();
+    cluster.submit("a", json!({"spec": {"updatePolicy": "Rerun"}}));
+    let pods = cluster.runs("a", 1).await;
+    cluster.server.inject(|call| call.is("delete", "pods").then_some(Fault::Refuse(500, "InternalError")));
+    cluster.patch(JOBS, "a", json!({"spec": {"args": ["edited"]}}));
+    cluster.until("the next run", || cluster.status("a")["run"] == 2).await;
+
+    cluster.restart_operator();
+    cluster.server.inject(|_| None);
+    cluster.patch("pods", &pods[0], json!({"metadata": {"labels": null}}));
+
+    cluster.until("its deletion", || cluster.is_deleted(&pods[0])).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pod_that_another_owner_has_under_a_replicas_name_is_left_alone() {
     let mut cluster = Cluster::start();
     cluster.submit("a", json!({}));
