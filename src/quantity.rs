@@ -14,6 +14,11 @@ pub fn amount(quantity: &str) -> Option<f64> {
     })
 }
 
+/// The same for a quantity in JSON, which may be a bare number.
+pub fn json_amount(quantity: &serde_json::Value) -> Option<f64> {
+    quantity.as_f64().or_else(|| amount(quantity.as_str()?))
+}
+
 #[cfg(test)]
 mod tests {
     use super::amount;

@@ -103,15 +103,16 @@ fn check_volumes(spec: &TrainingJobSpec, findings: &mut Findings) {
 /// A `MASTER_PORT` in `env` wins, so everything else that names the port must follow it.
 pub fn master_port(spec: &TrainingJobSpec, findings: &mut Findings) -> u16 {
     let mut port = spec.launcher.as_ref().and_then(|launcher| launcher.port).unwrap_or(DEFAULT_MASTER_PORT);
+    let mut field = "spec.launcher.port".to_owned();
     if let Some(index) = spec.env.iter().position(|variable| variable.name == "MASTER_PORT") {
+        field = format!("spec.env[{index}]");
         match spec.env[index].value.as_deref().and_then(|value| value.parse().ok()) {
             Some(given) => port = given,
-            None => findings
-                .refuse(format!("spec.env[{index}]"), "is not a plain port number: use spec.launcher.port"),
+            None => findings.refuse(&field, "is not a plain port number: use spec.launcher.port"),
         }
     }
     if [0, COORDINATION_PORT, STATUS_PORT].contains(&port) {
-        findings.refuse("spec.launcher.port", format!("{port} is not free for the ranks: choose another"));
+        findings.refuse(field, format!("{port} is not free for the ranks: choose another"));
     }
     port
 }
@@ -122,4 +123,15 @@ pub fn cpus(spec: &TrainingJobSpec) -> Option<u32> {
     let quantity =
         [&resources.limits, &resources.requests].into_iter().find_map(|list| list.as_ref()?.get("cpu"))?;
     Some((amount(&quantity.0)? as u32).max(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::fixtures::*;
+
+    #[test]
+    fn a_port_that_is_taken_is_refused_at_the_field_that_gave_it() {
+        assert_refused("launcher: {port: 29390}", "spec.launcher.port", "not free");
+        assert_refused("env: [{name: MASTER_PORT, value: '29390'}]", "spec.env[0]", "not free");
+    }
 }

@@ -141,11 +141,9 @@ fn check_places(
     for (path, container) in sidecars::given(spec) {
         let text = json!(["command", "args", "env", "volumeMounts"].map(|list| &container[list])).to_string();
         let is_own = |name: &str| items(&container["env"]).any(|variable| variable["name"] == name);
-        if let Some(name) = PLACE_VARIABLES
-            .into_iter()
-            .chain([REPLICA_LABEL])
-            .find(|name| text.contains(name) && !is_own(name))
-        {
+        let mut words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        let variable = words.find(|word| PLACE_VARIABLES.contains(word) && !is_own(word));
+        if let Some(name) = variable.or(text.contains(REPLICA_LABEL).then_some(REPLICA_LABEL)) {
             let why = format!("names {name}, which cannot follow a pod that changes its place");
             findings.refuse(
                 path,
@@ -349,6 +347,8 @@ mod tests {
             let label = r#"env: [{name: R, valueFrom: {fieldRef: {fieldPath: "metadata.labels['muster.dev/replica']"}}}]"#;
             assert_refused(&format!("{moves}, {label}"), "spec.env[0].valueFrom", "cannot follow");
             planned(&format!("{moves}, {}", sidecar("env: [{name: NODE_RANK, value: '0'}]")));
+            let alike = "{name: s, image: i, env: [{name: REDIS_MASTER_ADDR, value: x}]}";
+            planned(&format!("{moves}, podTemplate: {{spec: {{containers: [{alike}]}}}}"));
         }
     }
 }

@@ -13,10 +13,12 @@ pub const SIDECAR_VARIABLES: [&str; 6] =
 pub const MAX_SIDECARS: usize = 100;
 /// The fields of a pod's spec that list containers.
 pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
+/// The init container that copies the agent into a pod.
+pub const INSTALLER: &str = "muster";
 
 /// Whether a container is neither the trainer nor the agent's installer.
 pub fn is_sidecar(container: &Value) -> bool {
-    container["name"].as_str().is_some_and(|name| ![MAIN_CONTAINER, "muster"].contains(&name))
+    container["name"].as_str().is_some_and(|name| ![MAIN_CONTAINER, INSTALLER].contains(&name))
 }
 
 impl Plan {

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::scheduling::QUEUE_LABEL;
+use super::sidecars::INSTALLER;
 use super::{Findings, Problem, agent};
 use crate::api::{ASSIGNMENT_ANNOTATION, AcceleratorType, MAIN_CONTAINER, PLACE_ANNOTATION, TrainingJobSpec};
 use crate::json::items;
@@ -37,7 +38,12 @@ pub(super) fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
             "containers" | "initContainers" if !value.is_array() => findings.refuse(path, "must be a list"),
             "containers" | "initContainers" => {
                 for (index, container) in items(value).enumerate() {
-                    check_container(&format!("{path}[{index}]"), container, spec, findings);
+                    if field == "initContainers" && container["name"] == MAIN_CONTAINER {
+                        let message = "is the name of the main container: choose another";
+                        findings.refuse(format!("{path}[{index}].name"), message);
+                    } else {
+                        check_container(&format!("{path}[{index}]"), container, spec, findings);
+                    }
                 }
             }
             _ => {}
@@ -65,7 +71,7 @@ pub(super) fn check_node_terms(spec: &TrainingJobSpec, site_template: &Value) ->
 fn check_container(path: &str, container: &Value, spec: &TrainingJobSpec, findings: &mut Findings) {
     let has = |field: &str| !container[field].is_null();
     if container["name"] != MAIN_CONTAINER {
-        if container["name"] == "muster" {
+        if container["name"] == INSTALLER {
             findings
                 .refuse(format!("{path}.name"), "is the name of muster's own init container: choose another");
         } else if !has("image") || !has("name") {
@@ -86,5 +92,18 @@ fn check_container(path: &str, container: &Value, spec: &TrainingJobSpec, findin
     }
     if has("restartPolicy") && container["restartPolicy"] != "Never" {
         findings.refuse(format!("{path}.restartPolicy"), "the gang restarts as one: use spec.failurePolicy");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::fixtures::*;
+
+    #[test]
+    fn an_init_container_may_not_take_the_name_of_one_of_musters_containers() {
+        for name in ["trainer", "muster"] {
+            let job = format!("podTemplate: {{spec: {{initContainers: [{{name: {name}}}]}}}}");
+            assert_refused(&job, "spec.podTemplate.spec.initContainers[0].name", "choose another");
+        }
     }
 }

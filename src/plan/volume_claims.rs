@@ -9,7 +9,7 @@ use super::identity::is_dns_label;
 use super::{Findings, sidecars};
 use crate::api::{TrainingJobSpec, VolumeClaimTemplate};
 use crate::json::{JsonText, items, without_nulls};
-use crate::quantity::amount;
+use crate::quantity::json_amount;
 
 #[derive(Clone, Debug)]
 pub struct VolumeClaim {
@@ -53,7 +53,7 @@ fn check_spec(path: &str, claim: &Value, replicas: u32, findings: &mut Findings)
         findings.refuse(format!("{path}.accessModes"), "is missing: set it to [ReadWriteOnce]");
     }
     let storage = &claim["resources"]["requests"]["storage"];
-    if storage.as_f64().or_else(|| amount(storage.as_str()?)).is_none_or(|bytes| bytes <= 0.0) {
+    if json_amount(storage).is_none_or(|bytes| bytes <= 0.0) {
         findings.refuse(format!("{path}.resources.requests.storage"), "must be a size: write one like 100Gi");
     }
     if replicas > 1 && claim["volumeName"].as_str().is_some_and(|name| !name.is_empty()) {

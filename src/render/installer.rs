@@ -2,13 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::plan::Plan;
-use crate::quantity::amount;
+use crate::plan::{INSTALLER, Plan};
+use crate::quantity::json_amount;
 
 pub fn installer(plan: &Plan) -> Value {
     let template: Value = plan.pod.template.parse();
     let mut installer = json!({
-        "name": "muster",
+        "name": INSTALLER,
         "image": plan.pod.agent_image.image,
         "imagePullPolicy": plan.pod.agent_image.pull_policy,
         "command": ["/muster-agent", "install", "/to/muster-agent"],
@@ -31,10 +31,7 @@ pub fn installer(plan: &Plan) -> Value {
 
 /// What the trainer asks for. That keeps the pod's QoS class and costs no quota, since the two never run together.
 fn resources(trainer: &Value) -> Value {
-    let millicpus = |list: &str| {
-        let cpu = &trainer[list]["cpu"];
-        Some((cpu.as_f64().or_else(|| amount(cpu.as_str()?))? * 1000.0).ceil() as u64)
-    };
+    let millicpus = |list: &str| Some((json_amount(&trainer[list]["cpu"])? * 1000.0).ceil() as u64);
     // Under `cpuManagerPolicy: static`, a Guaranteed container with whole CPUs is given cores of its own. The trainer
     // would then be tied to their NUMA node, which was chosen without regard to its devices.
     let exclusive = millicpus("limits").filter(|&limit| {

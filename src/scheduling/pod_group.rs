@@ -8,7 +8,7 @@ use crate::api::{GangScheduler, Held, HeldKind};
 use crate::json::{items, merge, merged};
 use crate::object::{owned, type_of};
 use crate::plan::{DeviceRequest, Plan};
-use crate::quantity::amount;
+use crate::quantity::json_amount;
 
 pub fn kind(scheduler: GangScheduler) -> Option<HeldKind> {
     match scheduler {
@@ -92,8 +92,7 @@ fn requests(container: &Value) -> BTreeMap<String, f64> {
 
 fn amounts(list: &Value) -> impl Iterator<Item = (String, f64)> {
     let quantities = list.as_object().into_iter().flatten();
-    quantities
-        .filter_map(|(name, given)| Some((name.clone(), given.as_f64().or_else(|| amount(given.as_str()?))?)))
+    quantities.filter_map(|(name, given)| Some((name.clone(), json_amount(given)?)))
 }
 
 #[cfg(test)]
