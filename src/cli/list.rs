@@ -65,7 +65,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     let jobs = if options.all_namespaces { Api::all(cluster.client.clone()) } else { cluster.api() };
     let selector = options.selector.as_deref().unwrap_or_default();
     let of_jobs = options.selector.clone().unwrap_or(format!("!{SWEEP_LABEL}"));
-    let mut rows = cluster.list(&jobs, &of_jobs, |job| Some(job_row(job, now))).await?;
+    let mut rows = cluster.list(&jobs, &of_jobs, |job| job_row(job, now)).await?;
     let sweeps = if options.all_namespaces { Api::all(cluster.client.clone()) } else { cluster.api() };
     rows.extend(cluster.list_sweeps(&sweeps, selector, |sweep| sweep_row(sweep, now)).await?);
     rows.sort_by_key(|row| Reverse(seconds(&row.creation_time)));
@@ -84,14 +84,21 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     }?)
 }
 
-fn job_row(job: StoredJob, now: Seconds) -> Row {
-    let (status, spec) = (job.summary().unwrap_or_default().status, job.read_spec());
+fn job_row(job: StoredJob, now: Seconds) -> Option<Row> {
+    let Ok(summary) = job.summary() else {
+        output::note(format_args!(
+            "leaving out {}: cannot read the job's status: upgrade muster to the operator's version",
+            job.name()
+        ));
+        return None;
+    };
+    let (status, spec) = (summary.status, job.read_spec());
     let end = match status.phase {
         // It is not known for how long a suspended job ran.
         Some(Phase::Suspended) => None,
         _ => seconds(&status.completion_time).or(Some(now)),
     };
-    Row {
+    Some(Row {
         kind: "TrainingJob",
         namespace: job.metadata.namespace.unwrap_or_default(),
         name: job.metadata.name.unwrap_or_default(),
@@ -103,7 +110,7 @@ fn job_row(job: StoredJob, now: Seconds) -> Row {
         training: Training { curve: Vec::new(), ..status.training.unwrap_or_default() },
         hyperparameters: parameters::of(&spec),
         goal: spec.metrics.and_then(|metrics| metrics.track?.goal),
-    }
+    })
 }
 
 /// A sweep has the result and the values of its best trial.

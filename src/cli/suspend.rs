@@ -10,17 +10,18 @@ pub async fn run(target: &Target, suspend: bool) -> Result<()> {
     let (name, is_suspended, is_finished) = match target {
         Target::Job(job) => {
             let view = job.get().await?;
-            (&job.name, view.job.controls.suspend, view.is_finished())
+            (&job.name, Some(view.job.controls.suspend), view.is_finished())
         }
         Target::Sweep(sweep) => {
             let view = sweep.get().await?;
-            (&sweep.name, view.plan.as_ref().is_some_and(|plan| plan.suspend), view.is_finished())
+            // A spec that this version cannot plan is patched either way.
+            (&sweep.name, view.plan.as_ref().map(|plan| plan.suspend), view.is_finished())
         }
     };
     let effect = match (suspend, is_suspended) {
         (true, _) if is_finished => "has finished, so there is nothing to suspend",
-        (true, true) => "is suspended already",
-        (false, false) => "is not suspended",
+        (true, Some(true)) => "is suspended already",
+        (false, Some(false)) => "is not suspended",
         _ => {
             let patch = json!({"spec": {"suspend": suspend}});
             match target {

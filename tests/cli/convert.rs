@@ -125,6 +125,9 @@ fn a_train_job_is_laid_over_its_runtime() {
         podTemplate: {spec: {serviceAccountName: tuner}}";
     assert_eq!(job["spec"], parse(expected));
     assert_eq!(noted, "numProcPerNode replicatedJobs[0] initializer");
+    let patient = read("runtime").replace("numProcPerNode: auto", "elasticPolicy: {maxRestarts: 10}");
+    let (job, _) = convert(&format!("{}---\n{patient}", read("train-job")));
+    assert_eq!(job["spec"]["failurePolicy"]["maxRestarts"], 10);
 
     Folder::new()
         .pipe(&read("train-job"), "convert -f -")

@@ -49,13 +49,16 @@ fn nan_is_last_in_either_order_and_an_unknown_metric_is_answered_with_the_known(
 }
 
 #[test]
-fn a_sweep_whose_status_cannot_be_read_is_named_and_the_others_are_listed() {
-    let folder = served(|path| {
-        let sweeps = [("known", "Running"), ("newer", "Novel")]
+fn a_job_or_sweep_whose_status_cannot_be_read_is_named_and_the_others_are_listed() {
+    let folder = served(|_| {
+        let items = [("known", "Running"), ("newer", "Novel")]
             .map(|(name, phase)| json!({"metadata": {"name": name}, "spec": {}, "status": {"phase": phase}}));
-        let items = if path.ends_with("/trainingsweeps") { &sweeps[..] } else { &[] };
         Some((200, json!({"metadata": {}, "items": items})))
     });
     let ran = folder.muster("list").exits(0).says("leaving out tsw/newer: cannot read the sweep's status");
-    assert!(ran.out.contains("tsw/known"), "{ran:?}");
+    assert!(ran.err.contains("leaving out newer: cannot read the job's status"), "{ran:?}");
+    assert!(
+        ran.out.contains("tsw/known") && ran.out.contains("\nknown") && !ran.out.contains("newer"),
+        "{ran:?}"
+    );
 }

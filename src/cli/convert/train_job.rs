@@ -60,9 +60,6 @@ pub fn convert(mut source: Part, name: &str, documents: &[Value]) -> Result<Valu
         spec["replicas"] = most.into();
         spec["elastic"] = json!({"minReplicas": least});
     }
-    if let Some(restarts) = elastic.number("maxRestarts") {
-        spec["failurePolicy"]["maxRestarts"] = restarts.into();
-    }
     let numbers = [&mut trainer, &mut torch, &mut mpi].map(|part| part.number("numProcPerNode"));
     spec["launcher"]["processesPerReplica"] = numbers.into_iter().flatten().next().into();
     for part in [&mut trainer, &mut torch] {
@@ -81,7 +78,7 @@ pub fn convert(mut source: Part, name: &str, documents: &[Value]) -> Result<Valu
     job_set.skip("network", "muster makes its own Service");
     job_set.skip("successPolicy", "the job succeeds when every rank has exited 0");
     let restarts = job_set.part("failurePolicy").number("maxRestarts");
-    spec["failurePolicy"] = json!({"maxRestarts": restarts});
+    spec["failurePolicy"] = json!({"maxRestarts": restarts.max(elastic.number("maxRestarts"))});
     for field in ["suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished"] {
         spec[field] = source.take(field);
     }
