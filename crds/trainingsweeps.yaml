@@ -1349,24 +1349,10 @@ spec:
         x-kubernetes-validations:
         - message: "metadata.name is longer than 58 characters, which leaves no room for a trial's number: shorten it"
           rule: size(self.metadata.name) <= 58
-        - fieldPath: .spec.objective
+        - fieldPath: .spec
           message: "this sweep has started, and its trials must stay comparable: give the changed one another name"
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.objective) ? has(oldSelf.spec.objective) && self.spec.objective == oldSelf.spec.objective : !has(oldSelf.spec.objective))"
-        - fieldPath: .spec.parameters
-          message: "this sweep has started, and its trials must stay comparable: give the changed one another name"
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.parameters) ? has(oldSelf.spec.parameters) && self.spec.parameters == oldSelf.spec.parameters : !has(oldSelf.spec.parameters))"
-        - fieldPath: .spec.method
-          message: "this sweep has started, and its trials must stay comparable: give the changed one another name"
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.method) ? has(oldSelf.spec.method) && self.spec.method == oldSelf.spec.method : !has(oldSelf.spec.method))"
-        - fieldPath: .spec.seed
-          message: "this sweep has started, and its trials must stay comparable: give the changed one another name"
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.seed) ? has(oldSelf.spec.seed) && self.spec.seed == oldSelf.spec.seed : !has(oldSelf.spec.seed))"
-        - fieldPath: .spec.earlyStopping
-          message: "this sweep has started, and its trials must stay comparable: give the changed one another name"
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.earlyStopping) ? has(oldSelf.spec.earlyStopping) && self.spec.earlyStopping == oldSelf.spec.earlyStopping : !has(oldSelf.spec.earlyStopping))"
-        - fieldPath: .spec.job
-          message: "this sweep has started, and its trials must stay comparable: give the changed one another name"
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.job) ? has(oldSelf.spec.job) && self.spec.job == oldSelf.spec.job : !has(oldSelf.spec.job))"
+          messageExpression: "(!(has(self.spec.objective) ? has(oldSelf.spec.objective) && self.spec.objective == oldSelf.spec.objective : !has(oldSelf.spec.objective)) ? 'spec.objective' : !(has(self.spec.parameters) ? has(oldSelf.spec.parameters) && self.spec.parameters == oldSelf.spec.parameters : !has(oldSelf.spec.parameters)) ? 'spec.parameters' : !(has(self.spec.method) ? has(oldSelf.spec.method) && self.spec.method == oldSelf.spec.method : !has(oldSelf.spec.method)) ? 'spec.method' : !(has(self.spec.seed) ? has(oldSelf.spec.seed) && self.spec.seed == oldSelf.spec.seed : !has(oldSelf.spec.seed)) ? 'spec.seed' : !(has(self.spec.earlyStopping) ? has(oldSelf.spec.earlyStopping) && self.spec.earlyStopping == oldSelf.spec.earlyStopping : !has(oldSelf.spec.earlyStopping)) ? 'spec.earlyStopping' : !(has(self.spec.job) ? has(oldSelf.spec.job) && self.spec.job == oldSelf.spec.job : !has(oldSelf.spec.job)) ? 'spec.job' : 'spec') + ': this sweep has started, and its trials must stay comparable: give the changed one another name'"
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.startTime) || self.spec == oldSelf.spec || (has(self.spec.objective) ? has(oldSelf.spec.objective) && self.spec.objective == oldSelf.spec.objective : !has(oldSelf.spec.objective)) && (has(self.spec.parameters) ? has(oldSelf.spec.parameters) && self.spec.parameters == oldSelf.spec.parameters : !has(oldSelf.spec.parameters)) && (has(self.spec.method) ? has(oldSelf.spec.method) && self.spec.method == oldSelf.spec.method : !has(oldSelf.spec.method)) && (has(self.spec.seed) ? has(oldSelf.spec.seed) && self.spec.seed == oldSelf.spec.seed : !has(oldSelf.spec.seed)) && (has(self.spec.earlyStopping) ? has(oldSelf.spec.earlyStopping) && self.spec.earlyStopping == oldSelf.spec.earlyStopping : !has(oldSelf.spec.earlyStopping)) && (has(self.spec.job) ? has(oldSelf.spec.job) && self.spec.job == oldSelf.spec.job : !has(oldSelf.spec.job))"
     selectableFields:
     - jsonPath: .status.phase
     served: true

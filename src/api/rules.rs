@@ -26,8 +26,6 @@ pub(crate) const EDITABLE_FIELDS: [&str; 9] = [
 pub(crate) const RESERVED_VARIABLES: [&str; 5] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR"];
 
-pub(super) const UNSTARTED: &str = "!has(oldSelf.status) || !has(oldSelf.status.startTime)";
-
 const DEVICES: &[AcceleratorType] = &[GPU, TPU, NPU, IPU];
 
 /// The fields of `accelerator` that suit only some types.
@@ -59,11 +57,10 @@ pub(super) fn root_rules(spec_schema: &Value) -> Vec<Value> {
     });
     let rerun = "has(self.spec.updatePolicy) && self.spec.updatePolicy in ['Rerun', 'rerun']";
     let failed = "has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed'";
-    let is_editable = format!("{rerun} || {UNSTARTED} || {failed}");
     let message = "this run has started: set spec.updatePolicy to Rerun to start a new one, or give the job another name";
     let fields = spec_schema["properties"].as_object().into_iter().flat_map(Map::keys);
     let fields = fields.filter(|field| !EDITABLE_FIELDS.contains(&field.as_str()));
-    std::iter::once(name).chain(fields.map(|field| frozen(field, &is_editable, message))).collect()
+    vec![name, frozen(fields, &[rerun, failed], message)]
 }
 
 /// The rules of each object in a job's spec, by its dotted path from there.
@@ -98,11 +95,22 @@ pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 6] {
     ]
 }
 
-/// Refuses a change to a field of the spec, unless the CEL test `is_editable` holds.
-pub(super) fn frozen(field: &str, is_editable: &str, message: &str) -> Value {
-    let (new, old) = (format!("self.spec.{field}"), format!("oldSelf.spec.{field}"));
-    let test = format!("{is_editable} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))");
-    rule(&format!(".spec.{field}"), &test, message)
+/// Refuses a change to these fields of the spec after the start, unless one of the CEL `exemptions` holds.
+///
+/// It is one rule with its cheapest tests first, because the API server also runs it on every write of the status.
+pub(super) fn frozen(fields: impl IntoIterator<Item: Display>, exemptions: &[&str], message: &str) -> Value {
+    let (mut all_same, mut first_changed) = (Vec::new(), String::new());
+    for field in fields {
+        let (new, old) = (format!("self.spec.{field}"), format!("oldSelf.spec.{field}"));
+        let is_same = format!("(has({new}) ? has({old}) && {new} == {old} : !has({old}))");
+        first_changed += &format!("!{is_same} ? 'spec.{field}' : ");
+        all_same.push(is_same);
+    }
+    let cheapest = ["!has(oldSelf.status)", "!has(oldSelf.status.startTime)", "self.spec == oldSelf.spec"];
+    let test = [&cheapest, exemptions, &[&all_same.join(" && ")]].concat().join(" || ");
+    let mut rule = rule(".spec", &test, message);
+    rule["messageExpression"] = json!(format!("({first_changed}'spec') + ': {message}'"));
+    rule
 }
 
 fn accelerator() -> Vec<Value> {

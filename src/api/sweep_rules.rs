@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::rules::{UNSTARTED, frozen, rule};
+use super::rules::{frozen, rule};
 
 /// The rules of each object in the schema, by its dotted path.
 pub(super) fn rules() -> [(&'static str, Vec<Value>); 4] {
@@ -12,8 +12,7 @@ pub(super) fn rules() -> [(&'static str, Vec<Value>); 4] {
     });
     let started =
         "this sweep has started, and its trials must stay comparable: give the changed one another name";
-    let frozen = ["objective", "parameters", "method", "seed", "earlyStopping", "job"]
-        .map(|field| frozen(field, UNSTARTED, started));
+    let frozen = frozen(["objective", "parameters", "method", "seed", "earlyStopping", "job"], &[], started);
     let is_grid = "has(self.method) && self.method in ['Grid', 'grid']";
     let spec = vec![
         rule(
@@ -43,12 +42,7 @@ pub(super) fn rules() -> [(&'static str, Vec<Value>); 4] {
             "a trial could go before its result is read: use podTTLSecondsAfterFinished",
         ),
     ];
-    [
-        ("", std::iter::once(name).chain(frozen).collect()),
-        ("spec", spec),
-        ("spec.parameters.{}", range()),
-        ("spec.job", job),
-    ]
+    [("", vec![name, frozen]), ("spec", spec), ("spec.parameters.{}", range()), ("spec.job", job)]
 }
 
 fn range() -> Vec<Value> {
