@@ -46,7 +46,8 @@ impl Settings {
     pub fn from_env() -> Result<Self> {
         let variable = |name| env::var(name).with_context(|| format!("cannot read {name}"));
         let root = env::var(ROOT_VARIABLE).unwrap_or_default();
-        let spare = variable(SPARE_VARIABLE).ok().and_then(|number| number.parse().ok());
+        // With RUST_BACKTRACE set, making an error would read half a megabyte of unwinding tables into memory.
+        let spare = env::var(SPARE_VARIABLE).ok().and_then(|number| number.parse().ok());
         let seat =
             fs::read(format!("{root}{SEAT_FILE}")).ok().map(|json| serde_json::from_slice::<Seat>(&json));
         let seat = seat.transpose().with_context(|| format!("{SEAT_FILE} is not valid"))?;
