@@ -1,22 +1,25 @@
 # Each target does its own set-up. Those that start a cluster need root: see docs/testing.md.
 export CARGO ?= cargo
 
-.PHONY: demo test test-cluster test-replacing test-frameworks test-cgroup-v2 lint bench image manifest
+.PHONY: demo test test-cluster test-disruptive test-frameworks test-cgroup-v2 lint bench image manifest
 
 demo:
 	e2e/demo
 
-test test-cluster test-replacing test-frameworks: export MUSTER_CLUSTER ?= test
+# These lose nodes or replace the operator, so they run one at a time, and mostly wait.
+DISRUPTIVE = operator:: replacing:: upgrading::
+
+# BESIDE names a target to run at the same time as the cluster tests.
+test test-cluster test-disruptive test-frameworks: export MUSTER_CLUSTER ?= test
 test:
 	$(CARGO) test
-	$(MAKE) --jobs 2 --output-sync test-cluster test-replacing
+	$(MAKE) --jobs 2 --output-sync test-cluster $(BESIDE)
 
-# The tests that lose nodes mostly wait, and need a cluster to themselves, so they get a second one.
 test-cluster:
-	e2e/test cluster --skip replacing::
+	e2e/test cluster $(addprefix --skip ,$(DISRUPTIVE))
 
-test-replacing:
-	MUSTER_CLUSTER=$(MUSTER_CLUSTER)2 e2e/test cluster replacing::
+test-disruptive:
+	MUSTER_CLUSTER=$(MUSTER_CLUSTER)2 e2e/test cluster $(DISRUPTIVE)
 	MUSTER_CLUSTER=$(MUSTER_CLUSTER)6 MUSTER_CLUSTER_IP_FAMILY=ipv6 e2e/test cluster every_address meets_without
 
 test-frameworks:

@@ -24,6 +24,7 @@ mod isolation;
 mod kueue;
 mod labels;
 mod memory;
+mod monitoring;
 mod operator;
 mod progress;
 mod queues;
