@@ -12,14 +12,15 @@ WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY src src
 # The binaries are static, since the agent runs in any training image.
+# Packed relocations save each agent 0.35 MB of memory. The linker for arm64 does not have them.
 RUN case "$TARGETARCH" in \
-      amd64) cpu=x86_64 ;; \
-      arm64) cpu=aarch64 ;; \
+      amd64) cpu=x86_64 packing='-C link-arg=-Wl,-z,pack-relative-relocs' ;; \
+      arm64) cpu=aarch64 packing= ;; \
       *) echo "muster builds for linux/amd64 and linux/arm64, not for '$TARGETARCH'" >&2; exit 1 ;; \
     esac && \
     target=$cpu-unknown-linux-gnu && \
     rustup target add "$target" && \
-    RUSTFLAGS='-C target-feature=+crt-static' cargo install --locked --path . --root /built \
+    RUSTFLAGS="-C target-feature=+crt-static $packing" cargo install --locked --path . --root /built \
       --profile "$PROFILE" --target "$target" --config "target.$target.linker='$cpu-linux-gnu-gcc'"
 
 FROM scratch

@@ -1,7 +1,18 @@
-# Packs folders as images, with no container engine, and loads them on the nodes.
+# Builds the programs, packs folders as images with no container engine, and loads them on the nodes.
 
 # shellcheck disable=SC2034 # Only the scripts that pack the operator use it.
 OPERATOR_IMAGE_CONFIG='{"User": "65532:65532", "Entrypoint": ["/muster"]}'
+
+# build_binaries PROFILE [FLAG...]: builds the present folder's two programs into dist/bin.
+# Only the last step of each binary gets the flags, so that the dependencies are those of any other build.
+build_binaries() {
+  local binary
+  for binary in muster muster-agent; do
+    "${CARGO:-cargo}" rustc --profile "$1" --bin $binary -- -C target-feature=+crt-static -C strip=symbols "${@:2}"
+    install -D "${CARGO_TARGET_DIR:-target}/${1/#dev/debug}/$binary" dist/bin/$binary
+  done
+  chmod 755 dist/bin
+}
 
 # pack_image FOLDER TAG ARCHIVE CONFIG: CONFIG is the JSON for the image's Env, Cmd, User and so on.
 pack_image() {
