@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, Post, ROOT, control, indexed_job, pause, run, sett
 use crate::report::{figure, ratio};
 
 #[derive(Clone, Copy)]
-enum System {
+pub enum System {
     /// With this `lostTimeoutSeconds`.
     Muster(Option<u32>),
     MusterWithSpare,
@@ -20,9 +20,9 @@ enum System {
 }
 
 /// Four ranks of `meet.py`, in four pods.
-struct Gang<'a> {
+pub struct Gang<'a> {
     cluster: &'a Cluster,
-    namespace: String,
+    pub namespace: String,
     notes: PathBuf,
     applied: f64,
 }
@@ -66,7 +66,7 @@ fn bare_meeting() -> f64 {
 }
 
 impl<'a> Gang<'a> {
-    async fn apply(cluster: &'a Cluster, system: System) -> Self {
+    pub async fn apply(cluster: &'a Cluster, system: System) -> Self {
         let namespace = cluster.namespace().await;
         let shared = control(&["folder"]).trim().to_owned();
         let (mut main, volumes) = python_pod();
@@ -119,11 +119,11 @@ impl<'a> Gang<'a> {
         }
     }
 
-    async fn start(&self) -> f64 {
+    pub async fn start(&self) -> f64 {
         self.noted("met", self.applied).await - self.applied
     }
 
-    async fn crash(&self) -> f64 {
+    pub async fn crash(&self) -> f64 {
         pause(2.0).await;
         let asked = now();
         std::fs::write(self.notes.with_extension("crash"), "").unwrap();
@@ -131,7 +131,7 @@ impl<'a> Gang<'a> {
         self.noted("met", crashed).await - crashed
     }
 
-    async fn delete_a_pod(&self) -> f64 {
+    pub async fn delete_a_pod(&self) -> f64 {
         pause(2.0).await;
         let pods = format!("/api/v1/namespaces/{}/pods", self.namespace);
         let victim = self.cluster.get(&pods).await["items"][2]["metadata"]["name"].take();

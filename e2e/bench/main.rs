@@ -12,6 +12,8 @@ mod kept;
 #[path = "../../src/protocol/keys.rs"]
 mod keys;
 mod large;
+mod progress;
+mod release;
 mod report;
 mod scale;
 #[path = "../../src/sweep/search/mod.rs"]
@@ -61,9 +63,15 @@ async fn main() {
             gang::replacement_writes(&cluster, replicas).await;
         }
     }
+    if wanted("progress") {
+        progress::measure(&cluster).await;
+    }
     if wanted("create") {
         scale::create(&cluster, 1000, 2 * rounds - 1).await;
         scale::small_beside_large(&cluster, rounds).await;
+    }
+    if wanted("release") {
+        release::compare(&cluster, 2 * rounds - 1).await;
     }
     if wanted("churn") {
         scale::churn(&cluster).await;

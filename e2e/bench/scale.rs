@@ -12,7 +12,10 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, Post, component, indexed_job, pause, rendered, settle, training_job};
 use crate::report::{cpu_seconds, figure, megabytes, ratio};
 
-fn jobs(count: u32, replicas: u32) -> Vec<Value> {
+/// A busy operator puts a status write off for less than this.
+const LATE_WRITE_SECONDS: f64 = 9.0;
+
+pub fn jobs(count: u32, replicas: u32) -> Vec<Value> {
     let spec = json!({"image": "e2e/base:1", "command": ["true"], "replicas": replicas, "podTemplate": {"spec": {"schedulerName": "none"}}});
     (0..count).map(|index| training_job(&format!("job-{index}"), spec.clone())).collect()
 }
@@ -56,15 +59,17 @@ async fn until_pods_exist(cluster: &Cluster, namespaces: &[String], objects: &[V
 }
 
 #[derive(Clone)]
-struct Round {
-    seconds: f64,
+pub struct Round {
+    pub seconds: f64,
     /// Seconds that the API server, the controller manager and the operator used meanwhile.
     cpu: [f64; 3],
+    /// Seconds that the API server used until it was idle again, so that writes which were put off count too.
+    pub whole_cost: f64,
     /// The operator's, with the pods in the cluster.
-    memory: f64,
+    pub memory: f64,
 }
 
-async fn round(cluster: &Cluster, namespaces: u32, objects: &[Value], pods: u32) -> Round {
+pub async fn round(cluster: &Cluster, namespaces: u32, objects: &[Value], pods: u32) -> Round {
     let namespaces = join_all((0..namespaces).map(|_| cluster.namespace())).await;
     let operator = cluster.operator().await;
     let processes = [component("kube-apiserver"), component("kube-controller-manager"), operator];
@@ -72,11 +77,13 @@ async fn round(cluster: &Cluster, namespaces: u32, objects: &[Value], pods: u32)
     let before = processes.map(cpu_seconds);
     let seconds = until_pods_exist(cluster, &namespaces, objects, pods).await;
     let cpu = std::array::from_fn(|index| cpu_seconds(processes[index]) - before[index]);
+    pause(LATE_WRITE_SECONDS).await;
     settle();
+    let whole_cost = cpu_seconds(processes[0]) - before[0];
     let memory = megabytes(operator, "VmRSS");
     join_all(namespaces.iter().map(|namespace| cluster.wipe(namespace))).await;
     settle();
-    Round { seconds, cpu, memory }
+    Round { seconds, cpu, whole_cost, memory }
 }
 
 pub async fn create(cluster: &Cluster, pods: u32, rounds: usize) {
