@@ -6,9 +6,9 @@ use std::process::{Child, Command};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::gated::{fingerprint, finish, gated, running, signal};
+use crate::gated::{fingerprint, finish, gated, running};
 use crate::release::{self, chart, leader, metric};
-use crate::support::cluster::{self, OPERATOR_NAMESPACE, OPERATOR_USER, ROOT};
+use crate::support::cluster::{self, OPERATOR_NAMESPACE, ROOT};
 use crate::support::{Manifest, Test, name, text, wait_for, wait_until};
 
 const TOOK_OVER: &str = "took the lease";
