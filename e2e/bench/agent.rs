@@ -19,6 +19,9 @@ fn binary(name: &str) -> String {
 /// A gang's agents, each on a loopback address of its own, with `slots` ranks of this script each.
 /// One more comes last, to replace the last replica's.
 fn agents(script: &str, replicas: u32, slots: u32, folder: &Path) -> Vec<Command> {
+    // A pod runs such a copy. How much of a program is resident depends on how its file came into the page cache.
+    let program = folder.join("muster-agent");
+    assert!(Command::new(binary("muster-agent")).arg("install").arg(&program).status().unwrap().success());
     let launcher = json!({"type": "PerDevice", "processesPerReplica": slots});
     let pod = rendered(&[training_job(
         "job",
@@ -52,7 +55,7 @@ fn agents(script: &str, replicas: u32, slots: u32, folder: &Path) -> Vec<Command
             std::fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
             std::fs::write(root.join(path), content).unwrap();
         }
-        let mut agent = Command::new(binary("muster-agent"));
+        let mut agent = Command::new(&program);
         agent.arg("run").env("MUSTER_ORDERS", orders.to_string()).env("MUSTER_ROOT", root);
         agent.env("MUSTER_REPLICA", replica.to_string()).env("MUSTER_ADDRESS", address(number));
         agent.stdout(Stdio::null()).stderr(Stdio::null());
