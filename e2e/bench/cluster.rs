@@ -48,6 +48,12 @@ pub fn control(arguments: &[&str]) -> String {
     run("e2e/cluster", arguments, "")
 }
 
+/// How many of the operator's API writes so far have all these words, such as a namespace.
+pub fn operator_writes(words: &[&str]) -> f64 {
+    let writes = control(&["writes", "system:serviceaccount:muster-system:muster"]);
+    writes.lines().filter(|write| words.iter().all(|word| write.contains(word))).count() as f64
+}
+
 pub fn training_job(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "muster.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": name}, "spec": spec})
 }

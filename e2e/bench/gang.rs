@@ -7,7 +7,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Post, ROOT, control, indexed_job, pause, run, settle, training_job};
+use crate::cluster::{
+    Cluster, Post, ROOT, control, indexed_job, operator_writes, pause, run, settle, training_job,
+};
 use crate::report::{figure, ratio};
 
 #[derive(Clone, Copy)]
@@ -289,10 +291,7 @@ pub async fn replacement_writes(cluster: &Cluster, replicas: usize) {
         }
         pause(10.0).await;
     };
-    let count = || {
-        let writes = control(&["writes", "system:serviceaccount:muster-system:muster"]);
-        writes.lines().filter(|write| write.contains(&namespace)).count() as f64
-    };
+    let count = || operator_writes(&[&namespace]);
     start_pending(1).await;
     let before = count();
     cluster
@@ -315,8 +314,7 @@ pub async fn progress_writes(cluster: &Cluster) {
     let mut marks = Vec::new();
     for seconds in [10.0, 60.0, 30.0, 40.0] {
         pause(seconds).await;
-        let writes = control(&["writes", "system:serviceaccount:muster-system:muster"]);
-        marks.push(writes.lines().filter(|write| write.contains(&namespace)).count() as f64);
+        marks.push(operator_writes(&[&namespace]));
     }
     let steps = cluster.get(&path).await["status"]["training"]["step"].as_f64().unwrap();
     figure(&format!("API writes in 60 s of {:.0} steps a second", steps / 75.0), &[marks[1] - marks[0]], "");
@@ -338,10 +336,7 @@ pub async fn writes(cluster: &Cluster) {
         while !done(cluster.get(&path).await) {
             pause(0.5).await;
         }
-        let count = |word: &str| {
-            let writes = control(&["writes", "system:serviceaccount:muster-system:muster"]);
-            writes.lines().filter(|write| write.contains(&namespace) && write.contains(word)).count() as f64
-        };
+        let count = |word: &str| operator_writes(&[&namespace, word]);
         pause(1.0).await;
         let all = count("");
         figure(

@@ -7,7 +7,7 @@ use std::net::{TcpListener, TcpStream};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Post, control, pause, settle};
+use crate::cluster::{Cluster, Post, operator_writes, pause, settle};
 use crate::gang::now;
 use crate::report::{figure, megabytes};
 use crate::scale::jobs;
@@ -56,10 +56,7 @@ pub async fn measure(cluster: &Cluster) {
     // By then every job has had its first step written.
     pause(45.0).await;
 
-    let writes = || {
-        let writes = control(&["writes", "system:serviceaccount:muster-system:muster"]);
-        writes.lines().filter(|write| write.contains(&namespace)).count() as f64
-    };
+    let writes = || operator_writes(&[&namespace]);
     let (since, before) = (now(), writes());
     pause(MEASURED_SECONDS).await;
     let (until, after) = (now(), writes());
