@@ -36,11 +36,13 @@ pub struct View {
     pub pods: BTreeMap<Box<str>, Pod>,
 }
 
+pub fn summary(stored: &StoredJob) -> Result<lifecycle::Job> {
+    stored.summary().context("cannot read the job's status: upgrade muster to the operator's version")
+}
+
 impl View {
     fn new(stored: &StoredJob) -> Result<Self> {
-        let job = stored
-            .summary()
-            .context("cannot read the job's status: upgrade muster to the operator's version")?;
+        let job = summary(stored)?;
         Ok(Self {
             name: stored.name_any(),
             namespace: stored.metadata.namespace.clone().unwrap_or_default(),

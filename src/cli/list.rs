@@ -10,6 +10,7 @@ use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
+use super::job::summary;
 use super::output::{self, Format, span, table, with_strong_header};
 use super::parameters::{self, Parameters, differences};
 use super::plot::short;
@@ -84,14 +85,13 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     }?)
 }
 
+/// One that cannot be read is named, and the others are still listed.
+fn readable<T>(read: Result<T>, name: &str) -> Option<T> {
+    read.inspect_err(|error| output::note(format_args!("leaving out {name}: {error}"))).ok()
+}
+
 fn job_row(job: StoredJob, now: Seconds) -> Option<Row> {
-    let Ok(summary) = job.summary() else {
-        output::note(format_args!(
-            "leaving out {}: cannot read the job's status: upgrade muster to the operator's version",
-            job.name()
-        ));
-        return None;
-    };
+    let summary = readable(summary(&job), job.name())?;
     let (status, spec) = (summary.status, job.read_spec());
     let end = match status.phase {
         // It is not known for how long a suspended job ran.
@@ -115,13 +115,8 @@ fn job_row(job: StoredJob, now: Seconds) -> Option<Row> {
 
 /// A sweep has the result and the values of its best trial.
 fn sweep_row(stored: StoredSweep, now: Seconds) -> Option<Row> {
-    let sweep::View { name, namespace, plan, status, .. } = match sweep::View::new(&stored) {
-        Ok(view) => view,
-        Err(error) => {
-            output::note(format_args!("leaving out tsw/{}: {error}", stored.name_any()));
-            return None;
-        }
-    };
+    let sweep::View { name, namespace, plan, status, .. } =
+        readable(sweep::View::new(&stored), &format!("tsw/{}", stored.name_any()))?;
     let ended = status.trials.iter().filter(|trial| !trial.state.is_active()).count();
     let metric = plan.as_ref().map(|plan| plan.metric.clone());
     let metrics =
