@@ -141,6 +141,8 @@ fn check_places(
     for (path, container) in sidecars::given(spec) {
         let text = json!(["command", "args", "env", "volumeMounts"].map(|list| &container[list])).to_string();
         let is_own = |name: &str| items(&container["env"]).any(|variable| variable["name"] == name);
+        // JSON writes these with a letter, which would join the next word.
+        let text = text.replace("\\n", " ").replace("\\t", " ");
         let mut words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
         let variable = words.find(|word| PLACE_VARIABLES.contains(word) && !is_own(word));
         if let Some(name) = variable.or(text.contains(REPLICA_LABEL).then_some(REPLICA_LABEL)) {
@@ -347,6 +349,9 @@ mod tests {
             let label = r#"env: [{name: R, valueFrom: {fieldRef: {fieldPath: "metadata.labels['muster.dev/replica']"}}}]"#;
             assert_refused(&format!("{moves}, {label}"), "spec.env[0].valueFrom", "cannot follow");
             planned(&format!("{moves}, {}", sidecar("env: [{name: NODE_RANK, value: '0'}]")));
+            let script = r#"{name: s, image: i, args: ["printenv\tMASTER_ADDR"]}"#;
+            let scripted = format!("{moves}, podTemplate: {{spec: {{containers: [{script}]}}}}");
+            assert_refused(&scripted, "spec.podTemplate.spec.containers[0]", "MASTER_ADDR");
             let alike = "{name: s, image: i, env: [{name: REDIS_MASTER_ADDR, value: x}]}";
             planned(&format!("{moves}, podTemplate: {{spec: {{containers: [{alike}]}}}}"));
         }
