@@ -164,6 +164,7 @@ impl Executor {
                 self.stop.get_or_insert_with(Stop::new);
                 self.advance_stop();
             }
+            Action::KillUnlessWriting => self.stop.as_mut()?.kill_unless_writing(),
             Action::StopLaunchers if settings.orders.work.ranks.is_none() => {
                 self.stop.as_mut()?.include_launchers(&self.context.children);
             }

@@ -100,6 +100,22 @@ fn silence_is_a_hang_only_when_no_rank_writes() {
 }
 
 #[test]
+fn after_a_hang_only_a_replica_that_writes_keeps_its_grace_period() {
+    let script = "trap 'touch term.$RANK' TERM; echo $$ > pid.$RANK; await term.$RANK
+        while [ $RANK = 0 ]; do echo stuck; sleep 0.1; done
+        until [ -e go ]; do head -c 1000000 /dev/zero > checkpoint; sleep 0.1; done; touch saved";
+    let gang = Gang::new(2, 1, script).with("policy.hangTimeoutSeconds", 1);
+    let mut gang = gang.with("policy.graceSeconds", 30).start();
+    gang.await_files(&["term.0", "term.1"]);
+    eventually("the stuck rank to be killed", || !gang.is_alive("pid.0"));
+    // The other's period ends at about the same moment.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    gang.write("go", "");
+    assert_eq!(gang.ending()["cause"], "Hang");
+    assert!(gang.path("saved").exists());
+}
+
+#[test]
 fn a_hang_timeout_can_be_added_to_a_job_that_already_hangs() {
     let mut gang = Gang::new(1, 1, "touch up; await never").start();
     gang.await_files(&["up"]);

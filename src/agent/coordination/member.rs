@@ -61,6 +61,8 @@ pub enum Action {
     Inspect(u64),
     /// Send SIGTERM to each rank that has not had it.
     Terminate,
+    /// Follows `Terminate`: do not wait for ranks that show no sign of saving.
+    KillUnlessWriting,
     /// Follows [`Remains::Launchers`], once no rank in any replica needs them.
     StopLaunchers,
     /// Send SIGKILL to everything.
@@ -272,6 +274,7 @@ impl Member {
             }
             Down::Dismiss(_) if self.will_exit() => {}
             Down::Dismiss(failure) => self.leave(self.failed(failure, true), now, policy),
+            Down::Hung => self.actions.push(Action::KillUnlessWriting),
             Down::Silent(members) => self.report.silent = members,
             Down::End(report) => self.leave(*report, now, policy),
             Down::Bye { all_halted } => {

@@ -15,6 +15,7 @@
 //! | `Pause`, to replace a pod, which gets `Dismiss`; `Halt` once all have saved | `Saved`, then `Halted` |
 //! | `Pause` too, then `Bye`, when a member has said `Disband` for a resize | `Saved`, then `Halted` |
 //! | `End` | `Saved` |
+//! | `Hung`, after `Halt`, `Pause` or `End` | |
 //! | `Bye`, which ends the session | |
 
 mod diagnosis;
@@ -116,6 +117,8 @@ pub enum Down {
     Pause(Failure),
     /// Stop the ranks and exit, for another pod to take this replica.
     Dismiss(Failure),
+    /// Follows the order that stops a gang which has hung. A rank that is stuck never gets to act on its SIGTERM.
+    Hung,
     /// For replica 0 alone, whose report the operator reads.
     Silent(Vec<MemberId>),
     /// The gang's training so far, for the member's termination message. It comes just before `End`.

@@ -7,6 +7,7 @@ mod stop;
 mod targets;
 mod tracer;
 mod tree;
+mod writing;
 
 use std::cell::RefCell;
 use std::collections::HashMap;

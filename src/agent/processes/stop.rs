@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group};
 use super::Children;
 use super::targets::{Targets, is_filter, is_mpi_launcher, is_trainer, mpi_ranks};
 use super::tree::Process;
+use super::writing::Writing;
 use crate::agent::clock::now;
 use crate::agent::coordination::{Remains, Time};
 use crate::process::{self, Stat, State};
@@ -43,6 +44,8 @@ pub struct Stop {
     last_exit: Option<Time>,
     /// When MPI's launchers were allowed to see their ranks exit.
     released: Option<Time>,
+    /// Watched only after a hang.
+    writing: Option<Writing>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -68,6 +71,10 @@ impl Stop {
         self.stage = Stage::Kill;
     }
 
+    pub fn kill_unless_writing(&mut self) {
+        self.writing = Some(Writing::new(&self.awaited));
+    }
+
     /// When to [`advance`](Self::advance) again. Only the exit of the agent's own child is noticed at once.
     pub fn interval(&self) -> Duration {
         ((now() - self.began) / 8).clamp(Duration::from_millis(2), Duration::from_millis(100))
@@ -85,6 +92,10 @@ impl Stop {
         let is_held = |pid| children.tracer.borrow().is_held(pid);
         let before = self.awaited.len();
         self.awaited.retain(|process| process.is_still_alive() && !is_held(process.pid));
+        if self.writing.as_mut().is_some_and(|writing| writing.has_ceased(&self.awaited)) {
+            // Only these, since another replica's rank may be saving and would not outlive MPI's launchers.
+            self.awaited.iter().for_each(|process| send(process.pid, Signal::KILL));
+        }
         if self.awaited.len() < before {
             self.last_exit = Some(now());
         } else if before > 0 {

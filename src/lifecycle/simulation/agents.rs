@@ -259,7 +259,11 @@ impl Network<'_> {
                 Action::Inspect(round) => {
                     agent.local.push_back(Input::Local(Up::Inspected(round, Default::default())))
                 }
-                Action::Meet(_) | Action::Move(_) | Action::Tally | Action::StopLaunchers => {}
+                Action::Meet(_)
+                | Action::Move(_)
+                | Action::Tally
+                | Action::StopLaunchers
+                | Action::KillUnlessWriting => {}
                 Action::Prepare { restarts } => {
                     agent.restarts = restarts;
                     agent.local.push_back(Input::Local(Up::Prepared));

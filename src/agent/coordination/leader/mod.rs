@@ -381,6 +381,7 @@ impl Leader {
         let is_recent = |start: &Started| start.was_in_place && self.now < start.time + RELAPSE;
         let is_relapse = self.started.as_ref().is_some_and(is_recent);
         let has_operator = self.polled.is_some_and(|polled| self.now < polled + OPERATOR_SILENCE);
+        let has_hung = failure.cause == Cause::Hang || failure.suspect.as_ref().is_some_and(|it| it.blamed);
         self.stop_counting(policy);
         match restart::respond(&failure, &self.report, is_relapse, has_operator, &policy()) {
             Response::InPlace(restart) => {
@@ -389,6 +390,9 @@ impl Leader {
             }
             Response::ReplacePod => self.pause(failure.clone(), failure.culprit(), policy),
             Response::End => self.end(Some(failure), policy),
+        }
+        if has_hung {
+            self.announce(Down::Hung);
         }
     }
 

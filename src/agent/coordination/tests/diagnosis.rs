@@ -31,6 +31,7 @@ fn a_hang_waits_ten_seconds_for_stacks_and_a_crash_not_at_all() {
     gang.after(60);
     gang.step(failed(0, Cause::Exit, Some(0), 1));
     assert_eq!(gang.after(2), Some(Down::Halt));
+    assert_eq!(gang.hangs, 1, "ranks that outlive a crash keep their time");
 }
 
 #[test]
@@ -44,6 +45,7 @@ fn the_stacks_at_a_timeout_explain_a_failure_for_two_minutes() {
         gang.after(2);
         let failure = restarted(&mut gang);
         assert_eq!((failure.rank, failure.culprit()), (Some(0), Some(first(culprit))));
+        assert_eq!(gang.hangs, culprit);
     }
 }
 
@@ -57,4 +59,5 @@ fn the_pod_of_a_rank_that_hangs_twice_is_replaced() {
     gang.all_say(&Up::Halted);
     gang.arrives(SECOND_OF_1, Arrival::default());
     assert_eq!(report(gang.all_say(&Up::Prepared)).replacements, 1);
+    assert_eq!(gang.hangs, 2);
 }

@@ -50,6 +50,8 @@ struct Running {
     silent: Option<MemberId>,
     /// What each replica answers when it is asked where its ranks are, if it does.
     stacks: [Option<Stacks>; 2],
+    /// How often the leader has said `Hung`.
+    hangs: u32,
 }
 
 impl Running {
@@ -64,7 +66,7 @@ impl Running {
     fn gathering(orders: Orders) -> Self {
         let members = [0, 1].map(|replica| orders.replacements.member(replica));
         let (leader, stacks) = (Leader::new(&orders), [0, 1].map(|_| Some(Stacks::default())));
-        Self { leader, policy: orders.policy, now: Time::ZERO, members, silent: None, stacks }
+        Self { leader, policy: orders.policy, now: Time::ZERO, members, silent: None, stacks, hangs: 0 }
     }
 
     /// The last thing that the leader says in reply, the lease aside.
@@ -85,6 +87,7 @@ impl Running {
                         last = answer.and_then(|answer| self.step(answer)).or(last);
                     }
                 }
+                Down::Hung => self.hangs += 1,
                 Down::Grant { .. } | Down::Silent(_) => {}
                 message => last = Some(message),
             }
