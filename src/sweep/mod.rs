@@ -74,10 +74,11 @@ pub fn decide(plan: &SweepPlan, before: &TrainingSweepStatus, observed: &Observe
         }
     }
     add_trials(plan, trials);
+    let may_create = !plan.suspend && !summary::has_failed_too_often(plan, trials);
     let actions = trials
         .iter()
         .enumerate()
-        .filter_map(|(index, trial)| Some((index, action(plan, trial, job_of(trial))?)));
+        .filter_map(|(index, trial)| Some((index, action(plan, trial, job_of(trial), may_create)?)));
     let actions = actions.collect();
     summary::summarise(plan, &mut status, observed, now);
     let order = best_first(plan, &status.trials);
@@ -153,9 +154,9 @@ fn add_trials(plan: &SweepPlan, trials: &mut Vec<Trial>) {
 }
 
 /// A trial that a user has suspended stays so, since it is not on hold.
-fn action(plan: &SweepPlan, trial: &Trial, job: Option<&TrialJob>) -> Option<Action> {
+fn action(plan: &SweepPlan, trial: &Trial, job: Option<&TrialJob>, may_create: bool) -> Option<Action> {
     let Some(job) = job.map(|job| &job.signals) else {
-        return (trial.state == TrialState::Pending && !plan.suspend).then_some(Action::Create);
+        return (trial.state == TrialState::Pending && may_create).then_some(Action::Create);
     };
     let switch = match trial.state {
         TrialState::Running if plan.suspend => (!job.suspend).then_some(Switch::Hold),

@@ -15,7 +15,7 @@ pub fn has_met_target(plan: &SweepPlan, trials: &[Trial]) -> bool {
     best.zip(plan.target).is_some_and(|(best, target)| best <= plan.signed(target))
 }
 
-fn has_failed_too_often(plan: &SweepPlan, trials: &[Trial]) -> bool {
+pub fn has_failed_too_often(plan: &SweepPlan, trials: &[Trial]) -> bool {
     count(trials, TrialState::Failed) > plan.max_failed_trials
 }
 
@@ -41,7 +41,9 @@ pub fn summarise(plan: &SweepPlan, status: &mut TrainingSweepStatus, observed: &
         status.method = Some(plan.method);
         status.start_time = status.start_time.take().or(time(now));
     }
-    let is_over = status.pending + status.running == 0 && !wants_more_trials(plan, trials);
+    // Pending trials stay so after too many failures, and start if the limit is raised.
+    let will_start = status.pending > 0 && !has_failed_too_often(plan, trials);
+    let is_over = status.running == 0 && !will_start && !wants_more_trials(plan, trials);
     let (phase, reason, message) =
         if is_over { verdict(plan, status) } else { progress(plan, status, observed) };
     conclude(status, phase, reason, message, now);

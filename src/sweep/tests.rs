@@ -67,6 +67,20 @@ fn a_grid_has_every_combination_once_and_exact_steps() {
 }
 
 #[test]
+fn a_pending_trial_does_not_start_after_too_many_failures_until_the_limit_is_raised() {
+    let allowing =
+        |failures| planned(&format!("{RANGE}, maxTrials: 2, parallelTrials: 2, maxFailedTrials: {failures}"));
+    let chosen = decide(&allowing(0), &Default::default(), &Observed::default(), 0).status;
+    let jobs = [("s-1".into(), job(Phase::Failed, None, &[]))].into();
+
+    let failed = decide(&allowing(0), &chosen, &Observed { jobs, ..Observed::default() }, 0);
+    assert_eq!((failed.status.phase, failed.actions), (Some(Phase::Failed), vec![]));
+
+    let resumed = decide(&allowing(1), &failed.status, &Observed::default(), 0);
+    assert_eq!((resumed.status.phase, resumed.actions), (Some(Phase::Running), vec![(1, Action::Create)]));
+}
+
+#[test]
 fn bad_spaces_are_refused_with_their_field() {
     let huge =
         Vec::from_iter((0..40).map(|key| format!("parameter_{key}: {{values: [1, 2, 3, 4]}}"))).join(", ");
