@@ -59,19 +59,19 @@ struct Polled {
 /// Asks running leaders for their reports, which show a restart in place and the pods that have fallen silent, and
 /// for their samples of the training.
 pub async fn poll_leaders(cache: &Cache) {
-    let mut polled = HashMap::new();
+    let mut polled = HashMap::<Box<str>, Polled>::new();
     loop {
         let leaders = cache.pods().leaders();
         // With very many jobs, each is asked less often.
         let jobs = leaders.len() as u32;
         let next = Instant::now() + POLL_INTERVAL.max(Duration::from_millis(5).saturating_mul(jobs));
         let sample_interval = SAMPLE_INTERVAL.max(SAMPLE_INTERVAL_PER_JOB.saturating_mul(jobs));
-        let mut polls = Vec::new();
-        for (job, leader) in leaders {
+        // A poll takes kilobytes, so each is made only when its turn comes.
+        let polls = futures::stream::iter(leaders).map(move |(job, leader): (Key, Arc<Pod>)| {
             let before = polled.get(&leader.uid).copied().unwrap_or_default();
-            polls.push(poll_gang(cache, job, leader, before, sample_interval));
-        }
-        polled = futures::stream::iter(polls).buffer_unordered(CONCURRENT_POLLS).collect().await;
+            poll_gang(cache, job, leader, before, sample_interval)
+        });
+        polled = polls.buffer_unordered(CONCURRENT_POLLS).collect().await;
         sleep_until(next).await;
     }
 }
