@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, Post, component, indexed_job, pause, rendered, settle, training_job};
 use crate::report::{cpu_seconds, figure, megabytes, ratio};
 
-/// A busy operator puts a status write off for less than this.
+/// An operator puts a status write off for less than this.
 const LATE_WRITE_SECONDS: f64 = 9.0;
 
 pub fn jobs(count: u32, replicas: u32) -> Vec<Value> {
@@ -124,8 +124,8 @@ pub async fn small_beside_large(cluster: &Cluster, rounds: usize) {
         pause(1.0).await;
         times.push(until_pods_exist(cluster, &small, &[job], 4 * (index as u32 + 1)).await);
     }
-    let job = cluster.get(&format!("/apis/muster.dev/v1alpha1/namespaces/{large}/trainingjobs/job-0")).await;
-    assert_eq!(job["status"]["progress"]["stage"], "Creating", "the large job was done too soon");
+    let last = format!("/api/v1/namespaces/{large}/pods?labelSelector=muster.dev/replica%3D9999");
+    assert_eq!(cluster.get(&last).await["items"], json!([]), "the large job was done too soon");
     figure("Creating 4 pods while a job of 10000 is being created", &times, "s");
     cluster.wipe(&large).await;
     cluster.wipe(&small[0]).await;

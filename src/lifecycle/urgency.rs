@@ -4,26 +4,30 @@ use crate::api::{Stage, TrainingJobStatus};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
+    /// Nothing has changed that the next decision would not work out again, so it can go with the next write.
+    None,
     /// Only `ready`, `spares` or the message has changed, as they do with every pod of a starting gang.
     Low,
-    /// The stage has become `Created`, which a later decision can work out again from the pods.
-    Medium,
     /// Actions may rest on it.
     High,
 }
 
 pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Urgency {
-    let mut rest = TrainingJobStatus {
+    let mut rest = new.clone();
+    // The pods show that they have all been made, and the scheduler's answer is about to need a write anyway.
+    if (old.progress.stage, new.progress.stage) == (Stage::Creating, Stage::Created) {
+        rest.progress.stage = Stage::Creating;
+        rest.progress.has_secret = old.progress.has_secret;
+    }
+    if rest == *old {
+        return Urgency::None;
+    }
+    let rest = TrainingJobStatus {
         ready: old.ready.clone(),
         spares: old.spares.clone(),
         message: old.message.clone(),
         conditions: old.conditions.clone(),
-        ..new.clone()
+        ..rest
     };
-    if rest == *old {
-        return Urgency::Low;
-    }
-    rest.progress.stage = Stage::Creating;
-    rest.progress.has_secret = old.progress.has_secret;
-    if new.progress.stage == Stage::Created && rest == *old { Urgency::Medium } else { Urgency::High }
+    if rest == *old { Urgency::Low } else { Urgency::High }
 }

@@ -106,10 +106,6 @@ impl Api {
         }
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.slots.available_permits() == 0
-    }
-
     pub fn of<K: Resource<DynamicType = ()>>(&self, namespace: Option<&str>) -> Collection<'_> {
         Collection { api: self, requests: Request::new(K::url_path(&(), namespace)) }
     }

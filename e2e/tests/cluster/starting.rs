@@ -34,7 +34,7 @@ dist.destroy_process_group()'"#;
 fn starts_after(test: &Test, meanwhile: impl FnOnce()) -> Job<'_> {
     let spec = "{replicas: 3, podTemplate: {spec: {schedulingGates: [{name: held}]}}}";
     let job = test.submit(test.scripted("held", "note up", spec).across_nodes());
-    job.wait("its pods", |status| status["progress"]["stage"] == "Created");
+    wait_until("its pods", || job.pods().len() == 3);
     meanwhile();
     for pod in job.pods() {
         test.kubectl(&["patch", "pod", name(&pod), "--type=merge", "-p", "spec: {schedulingGates: null}"]);
@@ -84,7 +84,7 @@ fn a_large_gangs_names_come_late_unless_its_ranks_start_without_the_agent() {
         let test = Test::start();
         let job =
             test.submit(Manifest::new("large", LARGE_GANG).with(&format!("launcher: {{agent: {agent}}}")));
-        job.wait("its pods", |status| status["progress"]["stage"] == "Created");
+        wait_until("its pods", || job.pods().len() == 105);
         assert!(test.list("services").iter().any(|service| service["spec"]["clusterIP"] == "None"));
 
         let writes = test.operator_writes();

@@ -77,7 +77,7 @@ fn only_a_change_that_nothing_acts_on_may_wait_to_be_saved() {
     assert_eq!(change(&mut story), Urgency::High);
     story.make_pods();
     story.observed.secret = Some(SecretState::Present);
-    assert_eq!(change(&mut story), Urgency::Medium);
+    assert_eq!(change(&mut story), Urgency::None);
     story.pod(0).trainer = Trainer::Running;
     assert_eq!(change(&mut story), Urgency::Low);
     story.pod(1).trainer = Trainer::Running;

@@ -211,13 +211,9 @@ impl Reconcile<'_> {
         new: &TrainingJobStatus,
         plan: Option<&Plan>,
     ) -> Result<Option<Duration>> {
-        if old == new {
-            return Ok(None);
-        }
         let Reconciler { api, metrics, .. } = self.reconciler;
         let interval = match (lifecycle::urgency(old, new), self.state.last_write) {
-            // When the operator is at its limit of requests, it creates other jobs' pods first.
-            (Urgency::Medium, _) if api.is_busy() => return Ok(Some(jittered(MAX_WRITE_INTERVAL))),
+            (Urgency::None, _) => return Ok(None),
             (Urgency::Low, Some((at, interval))) if at.elapsed() < interval => {
                 return Ok(Some(interval.saturating_sub(at.elapsed())));
             }

@@ -28,6 +28,18 @@ async fn a_job_runs_rests_succeeds_and_is_cleaned_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn making_the_pods_costs_one_write_of_the_status_and_a_deleted_one_is_still_a_loss() {
+    let cluster = Cluster::start();
+    cluster.submit("a", json!({"spec": {"replicas": 2}}));
+    pass(3600).await;
+    assert_eq!((cluster.pods("a").len(), cluster.count(|call| call.is("patch", JOBS))), (2, 1));
+
+    cluster.delete_pod(&cluster.pods("a")[1], Some(0));
+    cluster.until("a second attempt", || cluster.status("a")["attempt"] == 2).await;
+    assert_eq!(cluster.status("a")["failures"][0]["reason"], "Deleted");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_queued_job_has_pods_only_once_it_is_admitted() {
     let cluster = Cluster::start();
     cluster.submit("a", json!({"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "q"}}}));
