@@ -79,6 +79,13 @@ impl Stat {
         })
     }
 
+    pub fn any_thread_waits_for_disk(&self) -> bool {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten().flatten();
+        // `/proc` answers to a thread's id too, though it does not list it.
+        let mut threads = threads.filter_map(|thread| Self::read(parse_pid(thread.file_name().to_str()?)?));
+        threads.any(|thread| thread.state == State::DiskWait)
+    }
+
     pub fn is_still_alive(&self) -> bool {
         Self::read(self.pid).is_some_and(|now| now.start_time == self.start_time && !now.ended)
     }

@@ -164,7 +164,7 @@ impl Executor {
                 self.stop.get_or_insert_with(Stop::new);
                 self.advance_stop();
             }
-            Action::KillUnlessWriting => self.stop.as_mut()?.kill_unless_writing(),
+            Action::WatchWrites => self.stop.as_mut()?.watch_writes(),
             Action::StopLaunchers if settings.orders.work.ranks.is_none() => {
                 self.stop.as_mut()?.include_launchers(&self.context.children);
             }
@@ -197,6 +197,9 @@ impl Executor {
     pub fn advance_stop(&mut self) {
         let Some(stop) = &mut self.stop else { return };
         let remains = self.start.borrow().as_ref().map_or(Remains::Nothing, |start| start.advance(stop));
+        if stop.has_written() {
+            self.context.input(Input::Local(Up::Writing));
+        }
         let is_news = self.remains.replace(remains) != Some(remains);
         if remains == Remains::Nothing {
             self.stop = None;

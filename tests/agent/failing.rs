@@ -100,19 +100,17 @@ fn silence_is_a_hang_only_when_no_rank_writes() {
 }
 
 #[test]
-fn after_a_hang_only_a_replica_that_writes_keeps_its_grace_period() {
-    let script = "trap 'touch term.$RANK' TERM; echo $$ > pid.$RANK; await term.$RANK
-        while [ $RANK = 0 ]; do echo stuck; sleep 0.1; done
-        until [ -e go ]; do head -c 1000000 /dev/zero > checkpoint; sleep 0.1; done; touch saved";
+fn after_a_hang_all_ranks_live_for_as_long_as_one_of_them_saves() {
+    // Rank 0 only waits, as at a barrier, and both are then stuck. The grace period is 30 s.
+    let script = "trap 'touch term.$RANK' TERM; await term.$RANK
+        [ $RANK = 0 ] || { for i in $(seq 70); do head -c 1000000 /dev/zero > checkpoint; sleep 0.1; done; touch saved; }
+        until [ -e saved ]; do sleep 0.1; done; touch committed.$RANK
+        for i in $(seq 150); do echo stuck; sleep 0.1; done; touch outlived";
     let gang = Gang::new(2, 1, script).with("policy.hangTimeoutSeconds", 1);
     let mut gang = gang.with("policy.graceSeconds", 30).start();
-    gang.await_files(&["term.0", "term.1"]);
-    eventually("the stuck rank to be killed", || !gang.is_alive("pid.0"));
-    // The other's period ends at about the same moment.
-    std::thread::sleep(std::time::Duration::from_secs(1));
-    gang.write("go", "");
+    gang.await_files(&["committed.0", "committed.1"]);
     assert_eq!(gang.ending()["cause"], "Hang");
-    assert!(gang.path("saved").exists());
+    assert!(!gang.path("outlived").exists());
 }
 
 #[test]

@@ -10,6 +10,8 @@ use crate::protocol::{Cause, Failure, MemberId, Orders, Outcome, Policy, Report}
 const GRACE_AFTER_SUCCESS: Duration = Duration::from_secs(1);
 /// How long ranks have whose peer is lost, and who therefore cannot save together.
 const GRACE_AFTER_LOSS: Duration = Duration::from_secs(5);
+/// How long the ranks of a hung gang have, from the last sign that any of them is saving.
+const GRACE_AFTER_HANG: Duration = Duration::from_secs(5);
 /// How long a member holds its devices for a replacement of which it hears nothing.
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(120);
 /// How long a member with a new place lets its ranks run on, since the leader is the last to get its own.
@@ -61,8 +63,8 @@ pub enum Action {
     Inspect(u64),
     /// Send SIGTERM to each rank that has not had it.
     Terminate,
-    /// Follows `Terminate`: do not wait for ranks that show no sign of saving.
-    KillUnlessWriting,
+    /// Follows `Terminate`: say [`Up::Writing`] whenever the ranks seem to be saving.
+    WatchWrites,
     /// Follows [`Remains::Launchers`], once no rank in any replica needs them.
     StopLaunchers,
     /// Send SIGKILL to everything.
@@ -115,6 +117,8 @@ pub struct Member {
     give_up_at: Option<Time>,
     remains: Remains,
     kill_at: Time,
+    /// When to cut the ranks' time short, after a hang.
+    kill_hung_at: Option<Time>,
     killed: bool,
     stopped_launchers: bool,
     actions: Vec<Action>,
@@ -175,7 +179,7 @@ impl Member {
             Phase::Saving | Phase::Saved | Phase::Halting if !self.killed => Some(self.kill_at),
             _ => Some(self.kill_at + KILL_PATIENCE),
         };
-        of_phase.into_iter().chain(self.lease.expiry).chain(self.disband_at).min()
+        [of_phase, self.lease.expiry, self.disband_at, self.kill_hung_at].into_iter().flatten().min()
     }
 
     /// Takes in one input, and returns what to do, in order.
@@ -198,7 +202,7 @@ impl Member {
                 self.disband_at = Some(if waits { now + DISBAND_PATIENCE } else { now });
                 self.is_reassigned = true;
             }
-            Input::Local(answer @ Up::Inspected(..)) => self.tell(answer),
+            Input::Local(answer @ (Up::Inspected(..) | Up::Writing)) => self.tell(answer),
             Input::Local(news) if self.phase == Phase::Working => self.tell(news),
             Input::Remaining(remains) => self.remains = remains,
             // Local news is dropped during a stop, since the stop itself causes exits.
@@ -274,7 +278,11 @@ impl Member {
             }
             Down::Dismiss(_) if self.will_exit() => {}
             Down::Dismiss(failure) => self.leave(self.failed(failure, true), now, policy),
-            Down::Hung => self.actions.push(Action::KillUnlessWriting),
+            Down::Hung if matches!(self.phase, Phase::Idle | Phase::Working) => {}
+            Down::Hung => {
+                self.kill_hung_at = Some(now + GRACE_AFTER_HANG);
+                self.actions.push(Action::WatchWrites);
+            }
             Down::Silent(members) => self.report.silent = members,
             Down::End(report) => self.leave(*report, now, policy),
             Down::Bye { all_halted } => {
@@ -381,7 +389,11 @@ impl Member {
         if self.remains == Remains::Nothing {
             self.phase = Phase::Idle;
             self.killed = false;
+            self.kill_hung_at = None;
             return self.tell(Up::Halted);
+        }
+        if self.kill_hung_at.take_if(|time| now >= *time).is_some() {
+            self.kill_at = self.kill_at.min(now);
         }
         if !self.killed && now >= self.kill_at {
             self.killed = true;

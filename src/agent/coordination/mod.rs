@@ -15,7 +15,7 @@
 //! | `Pause`, to replace a pod, which gets `Dismiss`; `Halt` once all have saved | `Saved`, then `Halted` |
 //! | `Pause` too, then `Bye`, when a member has said `Disband` for a resize | `Saved`, then `Halted` |
 //! | `End` | `Saved` |
-//! | `Hung`, after `Halt`, `Pause` or `End` | |
+//! | `Hung`, after `Halt`, `Pause` or `End`, and again while any member says `Writing` | `Writing`, each second that it is so |
 //! | `Bye`, which ends the session | |
 
 mod diagnosis;
@@ -77,6 +77,8 @@ pub enum Up {
     TimedOut,
     /// The answer to the `Inspect` of this round.
     Inspected(u64, Stacks),
+    /// After a hang, the ranks here seem to be saving a checkpoint.
+    Writing,
     /// The ranks are gone, though launchers may remain.
     Saved,
     /// Every process is gone.
@@ -117,7 +119,7 @@ pub enum Down {
     Pause(Failure),
     /// Stop the ranks and exit, for another pod to take this replica.
     Dismiss(Failure),
-    /// Follows the order that stops a gang which has hung. A rank that is stuck never gets to act on its SIGTERM.
+    /// Kill the stopping ranks soon, unless this comes again. A rank that is stuck never gets to act on its SIGTERM.
     Hung,
     /// For replica 0 alone, whose report the operator reads.
     Silent(Vec<MemberId>),

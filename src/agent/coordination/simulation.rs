@@ -26,6 +26,8 @@ struct Pod {
     start: u32,
     prepared: u32,
     terminated_at: Option<Time>,
+    /// When it last heard, in this start, that the gang has hung.
+    hung_at: Option<Time>,
     exit: Option<u8>,
 }
 
@@ -77,6 +79,7 @@ impl Pod {
             start: 0,
             prepared: 0,
             terminated_at: None,
+            hung_at: None,
             exit: None,
         }
     }
@@ -160,6 +163,7 @@ impl World {
             20..60 if pod.process == Process::Running => {
                 pod.local.push_back(Input::Local(Up::Quiet(self.rng.bool())));
             }
+            20..60 if pod.hung_at.is_some() => pod.local.push_back(Input::Local(Up::Writing)),
             60..200 => self.end_process(at),
             2500..2700 if pod.process == Process::Running && self.heard_exit_in == Some(pod.start) => {
                 // A collective aborts when a peer has gone. That is no crash of its own.
@@ -281,7 +285,8 @@ impl World {
             Action::Inspect(round) => {
                 pod.local.push_back(Input::Local(Up::Inspected(round, Default::default())))
             }
-            Action::Tell(_) | Action::Tally | Action::Move(_) | Action::KillUnlessWriting => {}
+            Action::WatchWrites => pod.hung_at = Some(self.now),
+            Action::Tell(_) | Action::Tally | Action::Move(_) => {}
             Action::Meet(peers) => assert_eq!(peers.len(), self.pods.len()),
             Action::Prepare { restarts } => {
                 let may_skip = !self.orders.replacements.incarnations.is_empty();
@@ -295,7 +300,7 @@ impl World {
             }
             Action::Start => {
                 pod.process = if is_worker { Process::Succeeded } else { Process::Running };
-                (pod.start, pod.terminated_at) = (pod.prepared + 1, None);
+                (pod.start, pod.terminated_at, pod.hung_at) = (pod.prepared + 1, None, None);
                 assert_eq!(report.counters.starts, pod.start);
             }
             Action::Terminate if is_alive(pod) => {
@@ -305,7 +310,9 @@ impl World {
             Action::Terminate => pod.local.push_back(Input::Remaining(Remains::Nothing)),
             Action::Kill if is_alive(pod) => {
                 let waited = self.now - pod.terminated_at.expect("SIGTERM comes first");
-                assert!(waited >= Duration::from_secs(30) || self.has_loss, "killed after {waited:?}");
+                let is_stuck = pod.hung_at.is_some_and(|time| self.now - time >= Duration::from_secs(5));
+                let is_due = waited >= Duration::from_secs(30) || is_stuck;
+                assert!(is_due || self.has_loss, "killed after {waited:?}");
                 pod.process = Process::Killed;
             }
             Action::Kill | Action::StopLaunchers => {}

@@ -71,8 +71,13 @@ impl Stop {
         self.stage = Stage::Kill;
     }
 
-    pub fn kill_unless_writing(&mut self) {
-        self.writing = Some(Writing::new(&self.awaited));
+    pub fn watch_writes(&mut self) {
+        self.writing.get_or_insert_with(|| Writing::new(&self.awaited));
+    }
+
+    /// Whether a second has just ended in which the processes, if they are watched, seemed to be saving.
+    pub fn has_written(&mut self) -> bool {
+        self.writing.as_mut().is_some_and(|writing| writing.goes_on(&self.awaited))
     }
 
     /// When to [`advance`](Self::advance) again. Only the exit of the agent's own child is noticed at once.
@@ -92,10 +97,6 @@ impl Stop {
         let is_held = |pid| children.tracer.borrow().is_held(pid);
         let before = self.awaited.len();
         self.awaited.retain(|process| process.is_still_alive() && !is_held(process.pid));
-        if self.writing.as_mut().is_some_and(|writing| writing.has_ceased(&self.awaited)) {
-            // Only these, since another replica's rank may be saving and would not outlive MPI's launchers.
-            self.awaited.iter().for_each(|process| send(process.pid, Signal::KILL));
-        }
         if self.awaited.len() < before {
             self.last_exit = Some(now());
         } else if before > 0 {

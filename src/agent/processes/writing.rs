@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
-use crate::process::{self, Stat, State};
+use crate::process::{self, Stat};
 
-const PERIOD: Duration = Duration::from_secs(5);
+const PERIOD: Duration = Duration::from_secs(1);
 /// Less than this in a period is only logging.
-const CHECKPOINT_BYTES: u64 = 256 << 10;
+const CHECKPOINT_BYTES: u64 = 64 << 10;
 
 /// What the processes had written when the present period began.
 pub struct Writing {
@@ -22,14 +22,14 @@ impl Writing {
         Self { since: now(), bytes: written(ranks) }
     }
 
-    /// Whether a period has just ended in which next to nothing was written. In doubt, the answer is no.
-    pub fn has_ceased(&mut self, ranks: &[Stat]) -> bool {
+    /// Whether a period has just ended in which more than a log was written. In doubt, the answer is yes.
+    pub fn goes_on(&mut self, ranks: &[Stat]) -> bool {
         if now() < self.since + PERIOD {
             return false;
         }
         let before = std::mem::replace(self, Self::new(ranks));
         // The sum falls when a process ends.
-        before.bytes.zip(self.bytes).is_some_and(|(before, after)| before.abs_diff(after) < CHECKPOINT_BYTES)
+        before.bytes.zip(self.bytes).is_none_or(|(before, after)| before.abs_diff(after) >= CHECKPOINT_BYTES)
     }
 }
 
@@ -46,5 +46,5 @@ fn written(ranks: &[Stat]) -> Option<u64> {
 fn written_by(process: &Stat) -> Option<u64> {
     let counters = fs::read_to_string(format!("/proc/{}/io", process.pid)).ok()?;
     let bytes = counters.lines().find_map(|line| line.strip_prefix("wchar: "))?.parse().ok();
-    bytes.filter(|_| process.state != State::DiskWait)
+    bytes.filter(|_| !process.any_thread_waits_for_disk())
 }

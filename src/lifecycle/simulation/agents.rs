@@ -263,7 +263,7 @@ impl Network<'_> {
                 | Action::Move(_)
                 | Action::Tally
                 | Action::StopLaunchers
-                | Action::KillUnlessWriting => {}
+                | Action::WatchWrites => {}
                 Action::Prepare { restarts } => {
                     agent.restarts = restarts;
                     agent.local.push_back(Input::Local(Up::Prepared));

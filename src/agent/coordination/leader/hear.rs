@@ -8,6 +8,8 @@ use crate::protocol::{Cause, Failure, MemberId, Symptom};
 
 /// How long to wait for more exits after the first, since a victim can exit before the culprit.
 const COLLECTION: Duration = Duration::from_secs(2);
+/// The least time between two `Hung`, since every member may be saying `Writing`.
+const HUNG_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Leader {
     pub(super) fn hear(&mut self, member: MemberId, said: Up, policy: PolicyFn) {
@@ -22,6 +24,10 @@ impl Leader {
             }
             (Phase::Ending, Up::Halted | Up::Stuck) => {
                 self.saving.remove(&member);
+            }
+            // A save may end in a collective, so the ranks that only wait for it must live too.
+            (_, Up::Writing) if self.said_hung.is_some_and(|time| self.now >= time + HUNG_INTERVAL) => {
+                self.say_hung();
             }
             (Phase::Ending | Phase::Done, _) => {}
             (_, Up::Ready(arrival)) => self.welcome(member, *arrival, policy),

@@ -91,6 +91,8 @@ pub struct Leader {
     started: Option<Started>,
     /// What last stopped the ranks.
     cause: Failure,
+    /// When it last said `Hung`, since the ranks' last start.
+    said_hung: Option<Time>,
     polled: Option<Time>,
     now: Time,
     outbox: Vec<(Vec<MemberId>, Down)>,
@@ -127,6 +129,7 @@ impl Leader {
             finished_ranks: 0,
             started: None,
             cause: Failure::default(),
+            said_hung: None,
             polled: None,
             now: Time::ZERO,
             outbox: Vec::new(),
@@ -371,6 +374,7 @@ impl Leader {
         report.replacements = self.members.replacements();
         report.blamed.retain(|member| self.members.has(*member));
         self.finished_ranks = 0;
+        self.said_hung = None;
         self.diagnosis.conclude(self.now);
         self.quiet.clear();
         self.stepping.clear();
@@ -392,8 +396,13 @@ impl Leader {
             Response::End => self.end(Some(failure), policy),
         }
         if has_hung {
-            self.announce(Down::Hung);
+            self.say_hung();
         }
+    }
+
+    fn say_hung(&mut self) {
+        self.said_hung = Some(self.now);
+        self.announce(Down::Hung);
     }
 
     /// Credits the start that is being stopped with its time.

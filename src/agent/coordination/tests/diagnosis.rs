@@ -35,6 +35,19 @@ fn a_hang_waits_ten_seconds_for_stacks_and_a_crash_not_at_all() {
 }
 
 #[test]
+fn news_of_a_save_is_passed_on_sparingly_and_only_after_a_hang() {
+    let mut gang = Running::new(orders(2));
+    assert_eq!(gang.all_say(&Up::Quiet(true)), Some(Down::Halt));
+    gang.after(1);
+    gang.all_say(&Up::Writing);
+    assert_eq!(gang.hangs, 2);
+    restarted(&mut gang);
+    gang.after(1);
+    gang.all_say(&Up::Writing);
+    assert_eq!(gang.hangs, 2);
+}
+
+#[test]
 fn the_stacks_at_a_timeout_explain_a_failure_for_two_minutes() {
     for (seconds, culprit) in [(117, 1), (120, 0)] {
         let mut gang = with_rank_1_stuck(Running::new(orders(2)));
