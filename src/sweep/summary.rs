@@ -90,10 +90,10 @@ fn progress(
         return (Phase::Suspended, "Suspended", message);
     }
     message += &match &observed.refusal {
-        Some(refusal) => format!("; {refusal}"),
-        None if has_failed_too_often(plan, &status.trials) => {
+        _ if has_failed_too_often(plan, &status.trials) => {
             format!("; no more will start, since {}", failures(plan, status))
         }
+        Some(refusal) => format!("; {refusal}"),
         None if queued > 0 => format!("; {} running, {queued} queued", active - queued),
         None => format!("; {active} running"),
     };

@@ -169,9 +169,11 @@ pub async fn reconcile(known: Arc<StoredSweep>, reconciler: Arc<Reconciler>) -> 
             outcome = outcome.and(reconciler.act(&sweep, request, &jobs).await);
         }
     }
-    outcome.map(|()| match status.pending + status.running {
-        0 => controller::Action::await_change(),
-        _ => controller::Action::requeue(RECHECK_INTERVAL),
+    // A sweep that has failed can have pending trials, which only an edit starts.
+    let will_start = status.pending > 0 && !status.phase.is_some_and(Phase::is_finished);
+    outcome.map(|()| match will_start || status.running > 0 {
+        false => controller::Action::await_change(),
+        true => controller::Action::requeue(RECHECK_INTERVAL),
     })
 }
 

@@ -100,6 +100,25 @@ async fn a_sweep_waits_for_a_taken_name_and_for_a_quota_and_says_so() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_sweep_that_has_failed_with_a_pending_trial_is_at_rest() {
+    let server = ApiServer::default();
+    server.state().create(JOBS, json!({"metadata": {"name": "s-2"}, "spec": {"suspend": true}})).unwrap();
+    submit(&server);
+    server.state().patch(SWEEPS, "s", &json!({"spec": {"maxFailedTrials": 0}})).unwrap();
+    start_operator(&server);
+    settle().await;
+    server.state().patch(JOBS, "s-1", &json!({"status": {"phase": "Failed"}})).unwrap();
+    settle().await;
+    let status = status(&server);
+    assert_eq!([&status["phase"], &status["pending"]], [&json!("Failed"), &json!(1)]);
+
+    let reads = || server.state().calls.iter().filter(|call| call.is("get", SWEEPS)).count();
+    let before = reads();
+    tokio::time::sleep(Duration::from_secs(600)).await;
+    assert_eq!(reads(), before);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_trial_that_can_never_be_created_fails() {
     let server = ApiServer::default();
     server.inject(|call| call.is("create", JOBS).then_some(Fault::Refuse(422, "bad label")));
