@@ -198,6 +198,11 @@ impl Pod {
         self.trainer == Trainer::Running || self.exited_zero()
     }
 
+    /// Whether its agent has been in a whole gang.
+    pub fn has_met(&self) -> bool {
+        self.has_started() || self.report.as_ref().is_some_and(|report| report.started_at.is_some())
+    }
+
     /// Why its agent exited, if it has said.
     pub fn ending(&self) -> Option<&Failure> {
         self.report.as_ref()?.ending.as_ref()

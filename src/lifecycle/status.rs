@@ -40,6 +40,9 @@ pub fn stored_or_new(inputs: Inputs) -> TrainingJobStatus {
     let job = inputs.job;
     let mut status = job.status.clone();
     if job.run() != status.run {
+        // The plan is already the next run's, but agents that meet have needed keys.
+        let had_keys = agents_meet(&status.progress);
+        notice_creation(&Roster::new(inputs, &status), &mut status, had_keys);
         supersede_attempt(inputs, &mut status);
         let history = training::history_with(&status);
         let old = status.progress;
@@ -56,6 +59,21 @@ pub fn stored_or_new(inputs: Inputs) -> TrainingJobStatus {
         status = TrainingJobStatus { run: job.run(), attempt: 1, history, progress, ..Default::default() };
     }
     TrainingJobStatus { spec_hash: Some(job.spec_hash.clone()), ..status }
+}
+
+/// Whether no rank of the attempt can start before all of its several pods have been made.
+pub fn agents_meet(progress: &Progress) -> bool {
+    progress.agent && progress.replicas > 1
+}
+
+/// Moves on to `Created` if the pods show that all were made, though one may have gone while no operator ran.
+pub fn notice_creation(roster: &Roster, status: &mut TrainingJobStatus, has_keys: bool) {
+    let progress = &mut status.progress;
+    let has_met = || agents_meet(progress) && roster.gang.iter().any(|pod| pod.has_met());
+    if progress.stage == Stage::Creating && (roster.vanished().next().is_none() || has_met()) {
+        progress.stage = Stage::Created;
+        progress.has_secret |= has_keys;
+    }
 }
 
 pub fn show(status: &mut TrainingJobStatus, phase: Phase, message: &str) {

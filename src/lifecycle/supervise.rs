@@ -8,7 +8,8 @@ use super::reason::Remedy;
 use super::remedy::{self, Restart};
 use super::roster::Roster;
 use super::status::{
-    abandon_attempt, cancel_back_off, count_unreported_start, end_attempt, finish, show, supersede_attempt,
+    abandon_attempt, cancel_back_off, count_unreported_start, end_attempt, finish, notice_creation, show,
+    supersede_attempt,
 };
 use super::wording::Holdup;
 use super::{
@@ -42,10 +43,7 @@ pub fn supervise(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     ledger::absorb_reports(inputs, &roster, status);
     replacement::observe(&roster, status);
     let is_whole = roster.vanished().next().is_none();
-    if status.progress.stage == Stage::Creating && is_whole {
-        status.progress.stage = Stage::Created;
-        status.progress.has_secret |= inputs.plan.is_ok_and(Plan::needs_keys);
-    }
+    notice_creation(&roster, status, inputs.plan.is_ok_and(Plan::needs_keys));
 
     let health = health::assess(inputs, &roster, status);
     let broken_time = seconds(&status.progress.broken_time.take()).unwrap_or(now);

@@ -1,5 +1,6 @@
 //! How soon a new status must be saved.
 
+use super::status::agents_meet;
 use crate::api::{Stage, TrainingJobStatus};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,8 +15,9 @@ pub enum Urgency {
 
 pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Urgency {
     let mut rest = new.clone();
-    // The pods show that they have all been made, and the scheduler's answer is about to need a write anyway.
-    if (old.progress.stage, new.progress.stage) == (Stage::Creating, Stage::Created) {
+    // The pods show that they have all been made, even after one is lost, and their start needs a write anyway.
+    let stages = (old.progress.stage, new.progress.stage);
+    if stages == (Stage::Creating, Stage::Created) && agents_meet(&new.progress) {
         rest.progress.stage = Stage::Creating;
         rest.progress.has_secret = old.progress.has_secret;
     }

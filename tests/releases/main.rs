@@ -156,8 +156,8 @@ fn the_pods_of_a_later_run_and_attempt_have_the_same_names() {
 
         let operator = Operator::start(&unmade);
 
-        operator.status_when(|status| status["progress"]["stage"] == "Created");
         for pod in released.pods() {
+            wait_for("the pod", || operator.current(pod).is_object().then_some(()));
             assert_includes(&operator.current(pod)["metadata"]["labels"], &pod["metadata"]["labels"]);
         }
     }

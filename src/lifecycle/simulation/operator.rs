@@ -9,8 +9,8 @@ use super::node::Container;
 use super::{Sabotage, Verdict, promises};
 use crate::api::TrainingJobStatus;
 use crate::lifecycle::{
-    Action, Decision, Job, NO_REPLICA, Observed, Pod, Refusal, Role, Seconds, SpareRefusal, Step,
-    agents_counters, decide, replacements,
+    Action, Decision, Job, NO_REPLICA, Observed, Pod, Refusal, Role, Seconds, SpareRefusal, Step, Urgency,
+    agents_counters, decide, replacements, urgency,
 };
 use crate::protocol::Orders;
 use crate::render::{Attempt, orders};
@@ -166,7 +166,7 @@ impl Operator {
         let forget = Write::Forget(gone.map(|pod| pod.uid.clone()).collect());
         let Step { status, actions, wake } = *step;
         self.wake = wake;
-        let changed = (status != stored.status).then(|| Box::new(status.clone()));
+        let changed = (urgency(&stored.status, &status) != Urgency::None).then(|| Box::new(status.clone()));
         self.writes.extend([Write::Status(self.job_version, changed), forget]);
         let attempt = Attempt {
             counters: agents_counters(&status),

@@ -85,6 +85,33 @@ fn only_a_change_that_nothing_acts_on_may_wait_to_be_saved() {
 }
 
 #[test]
+fn that_the_pods_exist_is_saved_at_once_where_no_survivor_could_show_it() {
+    for spec in ["replicas: 1", "replicas: 2, launcher: {agent: false}"] {
+        let mut story = Story::new(spec);
+        story.make_pods();
+        assert_eq!(urgency(&story.status().clone(), story.after(1).status()), Urgency::High, "{spec}");
+    }
+}
+
+#[test]
+fn a_pod_that_went_before_its_making_was_saved_is_a_loss_once_the_ranks_have_started() {
+    let mut story = Story::new("replicas: 2");
+    story.make_pods();
+    story.observed.pods.pop();
+    story.pod(0).trainer = Trainer::Running;
+    assert_eq!(story.settled().outcome(), (Phase::Restarting, "Deleted", Some(1), 0, 1));
+}
+
+#[test]
+fn an_edit_before_the_pods_making_was_saved_does_not_forget_the_secret() {
+    let mut story = Story::new("replicas: 2");
+    story.make_pods();
+    (story.job.generation, story.job.spec_hash) = (2, "b".into());
+    let status = story.after(1).status();
+    assert_eq!((status.run, status.progress.has_secret), (2, true));
+}
+
+#[test]
 fn a_code_above_the_signals_is_an_exit() {
     let mut story = Story::running("launcher: {agent: false}");
     story.pod(1).trainer = exited(255);
