@@ -80,10 +80,7 @@ pub fn observe(roster: &Roster, status: &mut TrainingJobStatus) {
 
 fn note_ends(roster: &Roster, status: &mut TrainingJobStatus) {
     for seat in &mut status.progress.seats {
-        while let Some(pod) = roster.earlier_pod(seat.replica, seat.ended)
-            && pod.has_ended()
-            && !pod.is_unconfirmed()
-        {
+        while roster.was_seen_to_end(seat.replica, seat.ended) {
             seat.ended += 1;
         }
     }

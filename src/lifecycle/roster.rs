@@ -105,8 +105,12 @@ impl<'a> Roster<'a> {
         self.seat(replica).is_some_and(|seat| !seat.started)
     }
 
-    pub fn earlier_pod(&self, replica: u32, incarnation: u32) -> Option<&'a Arc<Pod>> {
-        self.replaced.iter().copied().find(|pod| (pod.replica, pod.incarnation) == (replica, incarnation))
+    /// Whether this replaced pod is known to have ended. If it was made twice, the end of one is not enough.
+    pub fn was_seen_to_end(&self, replica: u32, incarnation: u32) -> bool {
+        let pods =
+            self.replaced.iter().filter(|pod| (pod.replica, pod.incarnation) == (replica, incarnation));
+        let mut pods = pods.peekable();
+        pods.peek().is_some() && pods.all(|pod| pod.has_ended() && !pod.is_unconfirmed())
     }
 
     /// How many replaced pods have vanished before any kubelet saw them end.

@@ -47,6 +47,16 @@ impl Story {
 }
 
 #[test]
+fn the_end_of_a_pod_that_was_made_again_does_not_vouch_for_its_namesake() {
+    let mut story = gang("");
+    let never_scheduled = Pod { gone: true, node: None, trainer: Trainer::default(), ..story.pod(2).clone() };
+    story.observed.pods.insert(0, Arc::new(never_scheduled));
+    story.delete(3);
+    assert_eq!(story.replace(1), [2]);
+    assert!(replacements(story.status()).unconfirmed.contains(&2));
+}
+
+#[test]
 fn a_drain_of_two_pods_is_one_disruption_and_the_gang_runs_again_when_both_replacements_do() {
     let mut story = gang("");
     for replica in [0, 1] {
