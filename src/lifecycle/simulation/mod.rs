@@ -93,7 +93,7 @@ fn simulate(cluster: &mut Cluster) -> Verdict {
 }
 
 /// These reach races that the first thousand do not, for as long as the model draws its numbers as it does now.
-const RARE_SEEDS: [u64; 9] = [6408, 10795, 15377, 17053, 20715, 39321, 50744, 73516, 77841];
+const RARE_SEEDS: [u64; 10] = [6408, 10795, 13608, 15377, 17053, 20715, 39321, 50744, 73516, 77841];
 
 /// Runs the seeds, and gives the phases, reasons, remedies and states that they reached.
 fn explore(rare_seeds: &[u64], is_elastic: bool) -> BTreeSet<String> {

@@ -14,7 +14,13 @@ const HUNG_INTERVAL: Duration = Duration::from_millis(500);
 impl Leader {
     pub(super) fn hear(&mut self, member: MemberId, said: Up, policy: PolicyFn) {
         match (&self.phase, said) {
-            (_, Up::Alive(round)) => self.lease.hear(member, round),
+            (_, Up::Alive(round)) => {
+                self.lease.hear(member, round);
+                // A member that is back must not be replaced because another stays away.
+                if self.gave_up_in == Some(self.lease.round()) {
+                    self.name_silent();
+                }
+            }
             (_, Up::Inspected(round, stacks)) => self.diagnosis.hear(member, round, stacks),
             (Phase::Running | Phase::Collecting { .. }, Up::TimedOut) => {
                 self.inspect(Some(Symptom::Timeout(self.readable_ranks)))

@@ -82,8 +82,8 @@ pub struct Leader {
     saving: BTreeSet<MemberId>,
     quiet: BTreeSet<MemberId>,
     stepping: BTreeSet<MemberId>,
-    /// Whether it has given up on this round's silent members.
-    gave_up: bool,
+    /// The round in which it gave up on the silent members, until all answer again.
+    gave_up_in: Option<u64>,
     /// Whether the gang is stopping for good, for its pods to meet again at another size.
     disbands: bool,
     finished_ranks: u32,
@@ -124,7 +124,7 @@ impl Leader {
             saving: BTreeSet::new(),
             quiet: BTreeSet::new(),
             stepping: BTreeSet::new(),
-            gave_up: false,
+            gave_up_in: None,
             disbands: false,
             finished_ranks: 0,
             started: None,
@@ -215,7 +215,7 @@ impl Leader {
         }
         if let Some(grant) = self.lease.grant(now) {
             self.announce(grant);
-            if std::mem::take(&mut self.gave_up) {
+            if self.gave_up_in.take().is_some() {
                 self.tell(self.own, Down::Silent(Vec::new()));
             }
         }
@@ -226,16 +226,17 @@ impl Leader {
         }
     }
 
-    /// Names the silent members, for the operator to replace.
     fn give_up(&mut self, policy: PolicyFn) {
-        if self.gave_up {
-            return;
-        }
-        let silent: Vec<_> = self.lease.silent(self.now).take(Report::MAX_MEMBERS).collect();
-        let Some(&first) = silent.first() else { return };
-        self.gave_up = true;
-        self.tell(self.own, Down::Silent(silent));
+        let (None, Some(first)) = (self.gave_up_in, self.lease.silent(self.now).next()) else { return };
+        self.gave_up_in = Some(self.lease.round());
+        self.name_silent();
         self.pause(failure_of(first, Cause::Lost, self.now), None, policy);
+    }
+
+    /// Names the silent members, for the operator to replace.
+    fn name_silent(&mut self) {
+        let silent = self.lease.silent(self.now).take(Report::MAX_MEMBERS).collect();
+        self.tell(self.own, Down::Silent(silent));
     }
 
     /// Stops the ranks until the gang is whole again, or ends the attempt if no pod would be replaced.
