@@ -1,17 +1,14 @@
 //! A member's half of the protocol: obey the leader, and stop by itself when it must.
 
+mod stop;
+
 use std::time::Duration;
 
+use self::stop::{GRACE_AFTER_HANG, GRACE_AFTER_LOSS, grace};
 use super::lease::Holding;
-use super::{Arrival, Down, GRACE_AFTER_FAILURE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of};
-use crate::protocol::{Cause, Failure, MemberId, Orders, Outcome, Policy, Report};
+use super::{Arrival, Down, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of};
+use crate::protocol::{Cause, Failure, MemberId, Orders, Outcome, Report};
 
-/// How long what successful ranks left running has between SIGTERM and SIGKILL.
-const GRACE_AFTER_SUCCESS: Duration = Duration::from_secs(1);
-/// How long ranks have whose peer is lost, and who therefore cannot save together.
-const GRACE_AFTER_LOSS: Duration = Duration::from_secs(5);
-/// How long the ranks of a hung gang have, from the last sign that any of them is saving.
-const GRACE_AFTER_HANG: Duration = Duration::from_secs(5);
 /// How long a member holds its devices for a replacement of which it hears nothing.
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(120);
 /// How long a member with a new place lets its ranks run on, since the leader is the last to get its own.
@@ -349,74 +346,6 @@ impl Member {
         self.stop(Phase::Saving, kill_at);
     }
 
-    /// Stops the processes. Time that the ranks have been given before is not taken away.
-    fn stop(&mut self, phase: Phase, kill_at: Time) {
-        match self.phase {
-            Phase::Idle => {
-                self.kill_at = kill_at;
-                self.tell(Up::Halted);
-            }
-            Phase::Working => {
-                self.phase = phase;
-                self.remains = Remains::Ranks;
-                self.kill_at = kill_at;
-                self.stopped_launchers = false;
-                self.actions.push(Action::Terminate);
-            }
-            Phase::Stuck => self.tell(Up::Stuck),
-            Phase::Saving | Phase::Saved | Phase::Halting if self.killed => {}
-            Phase::Saving | Phase::Saved | Phase::Halting => {
-                self.phase = phase;
-                self.kill_at = self.kill_at.max(kill_at);
-            }
-        }
-    }
-
-    fn release_launchers(&mut self) {
-        if matches!(self.phase, Phase::Saving | Phase::Saved) {
-            self.phase = Phase::Halting;
-        }
-    }
-
-    fn wind_down(&mut self, now: Time) {
-        if matches!(self.phase, Phase::Idle | Phase::Working) {
-            return;
-        }
-        // A leader that has given its verdict may exit before its `Bye` is out.
-        if self.will_exit() && !self.report.alone && !self.connected {
-            self.release_launchers();
-        }
-        if self.remains == Remains::Nothing {
-            self.phase = Phase::Idle;
-            self.killed = false;
-            self.kill_hung_at = None;
-            return self.tell(Up::Halted);
-        }
-        if self.kill_hung_at.take_if(|time| now >= *time).is_some() {
-            self.kill_at = self.kill_at.min(now);
-        }
-        if !self.killed && now >= self.kill_at {
-            self.killed = true;
-            self.actions.push(Action::Kill);
-        }
-        match (self.phase, self.remains) {
-            (Phase::Stuck, _) => {}
-            _ if now >= self.kill_at + KILL_PATIENCE => {
-                self.phase = Phase::Stuck;
-                self.tell(Up::Stuck);
-            }
-            (Phase::Saving, Remains::Launchers) => {
-                self.phase = Phase::Saved;
-                self.tell(Up::Saved);
-            }
-            (Phase::Halting, Remains::Launchers) if !self.killed && !self.stopped_launchers => {
-                self.stopped_launchers = true;
-                self.actions.push(Action::StopLaunchers);
-            }
-            _ => {}
-        }
-    }
-
     /// Has the ranks stop together with the others', and takes the new place once the leader has let go.
     fn move_on(&mut self, now: Time, policy: PolicyFn) {
         let is_due = self.disband_at.take_if(|time| now >= *time).is_some();
@@ -496,17 +425,6 @@ impl Member {
 
     fn tell(&mut self, news: Up) {
         self.actions.push(Action::Tell(news));
-    }
-}
-
-/// How long ranks have between SIGTERM and SIGKILL after a failure of this cause, or after their success.
-fn grace(cause: Option<Cause>, policy: &Policy) -> Duration {
-    let whole = Duration::from_secs(policy.grace_seconds.into());
-    match cause {
-        None => GRACE_AFTER_SUCCESS,
-        Some(Cause::Stopped | Cause::Reseat) => whole,
-        Some(Cause::Lost) => whole.min(GRACE_AFTER_LOSS),
-        Some(_) => whole.min(GRACE_AFTER_FAILURE),
     }
 }
 
