@@ -80,10 +80,8 @@ impl Stat {
     }
 
     pub fn any_thread_waits_for_disk(&self) -> bool {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten().flatten();
         // `/proc` answers to a thread's id too, though it does not list it.
-        let mut threads = threads.filter_map(|thread| Self::read(parse_pid(thread.file_name().to_str()?)?));
-        threads.any(|thread| thread.state == State::DiskWait)
+        listed_in(format!("/proc/{}/task", self.pid)).any(|thread| thread.state == State::DiskWait)
     }
 
     pub fn is_still_alive(&self) -> bool {
@@ -93,8 +91,13 @@ impl Stat {
 
 /// Every process that this one can see.
 pub fn all() -> Vec<Stat> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Stat::read(parse_pid(entry.file_name().to_str()?)?)).collect()
+    listed_in("/proc").collect()
+}
+
+/// The processes or threads whose ids name the entries of this folder.
+fn listed_in(folder: impl AsRef<Path>) -> impl Iterator<Item = Stat> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Stat::read(parse_pid(entry.file_name().to_str()?)?))
 }
 
 /// This process's descendants, at a cost that does not grow with the machine's other processes.
