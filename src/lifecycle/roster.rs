@@ -78,6 +78,10 @@ impl<'a> Roster<'a> {
         self.missing().filter(|replica| self.seat(*replica).is_none_or(|seat| seat.made))
     }
 
+    pub fn has_vanished_pods(&self) -> bool {
+        self.vanished().next().is_some()
+    }
+
     /// The replicas whose replacements have yet to be made.
     pub fn unmade(&self) -> impl Iterator<Item = u32> {
         self.seats

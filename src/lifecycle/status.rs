@@ -70,7 +70,7 @@ pub fn agents_meet(progress: &Progress) -> bool {
 pub fn notice_creation(roster: &Roster, status: &mut TrainingJobStatus, has_keys: bool) {
     let progress = &mut status.progress;
     let has_met = || agents_meet(progress) && roster.gang.iter().any(|pod| pod.has_met());
-    if progress.stage == Stage::Creating && (roster.vanished().next().is_none() || has_met()) {
+    if progress.stage == Stage::Creating && (!roster.has_vanished_pods() || has_met()) {
         progress.stage = Stage::Created;
         progress.has_secret |= has_keys;
     }

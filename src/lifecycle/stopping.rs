@@ -67,7 +67,7 @@ fn note_vanished_after_failure(inputs: Inputs, status: &mut TrainingJobStatus) {
         && is_releasing
         && status.progress.stage == Stage::Created
         && let roster = Roster::new(inputs, status)
-        && roster.vanished().next().is_some()
+        && roster.has_vanished_pods()
     {
         let grace = roster.grace_seconds().max(inputs.plan.ok().map(|plan| plan.policy.grace_seconds));
         note_straggler(&mut status.progress, end + grace.map_or(0, Seconds::from), inputs.now);

@@ -42,7 +42,6 @@ pub fn supervise(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     let roster = Roster::new(inputs, status);
     ledger::absorb_reports(inputs, &roster, status);
     replacement::observe(&roster, status);
-    let is_whole = roster.vanished().next().is_none();
     notice_creation(&roster, status, inputs.plan.is_ok_and(Plan::needs_keys));
 
     let health = health::assess(inputs, &roster, status);
@@ -50,7 +49,8 @@ pub fn supervise(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     // A pod may seem silent because the cache has yet to show its end.
     let is_silent = matches!(&health, Health::Broken(blame, _)
         if blame.reason == Reason::NodeLost && now >= broken_time + blame.patience);
-    let needs_live_view = is_silent || (status.progress.stage == Stage::Created && !is_whole);
+    let needs_live_view =
+        is_silent || (status.progress.stage == Stage::Created && roster.has_vanished_pods());
     let mut todo = Todo::wait_until(roster.gang.iter().filter_map(|pod| pod.lost_time()).min());
     match (health, interruption(inputs, status)) {
         (Health::Succeeded, _) => succeed(inputs, &roster, status),
