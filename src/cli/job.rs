@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::stream::{self, LocalBoxStream};
@@ -18,6 +19,9 @@ use crate::lifecycle::{self, Pod, Reason, Role, Trainer};
 use crate::plan::{Plan, Site};
 use crate::stored::{StoredJob, StoredPod, StoredSweep};
 use crate::suggest::nearest;
+
+/// How long to wait for the pods' statuses to catch up with their job's.
+pub const STATUS_LAG: Duration = Duration::from_secs(20);
 
 /// Where a job is.
 pub struct Handle {
@@ -101,6 +105,18 @@ impl View {
         gang
     }
 
+    /// One pod can show that the gang has started, or ended, before another pod's kubelet has reported its start.
+    pub fn has_lagging_pod(&self) -> bool {
+        let has_started = match self.phase() {
+            Some(Phase::Running | Phase::Succeeded) => true,
+            Some(Phase::Failed) => self.status().start_time.is_some(),
+            _ => false,
+        };
+        let is_unreported =
+            |pod: &Pod| pod.trainer == Trainer::Waiting(None) && pod.node.is_some() && !pod.finished;
+        has_started && self.gang().into_iter().any(is_unreported)
+    }
+
     /// A replica's pod, while its main container runs.
     pub fn running_pod(&self, replica: u32) -> Option<&Pod> {
         let is_up = |pod: &Pod| matches!(pod.trainer, Trainer::Running | Trainer::Meeting);
@@ -127,6 +143,18 @@ impl Handle {
         let pods = self.cluster.list(&self.cluster.api(), &self.selector(), |pod| pod_entry(&pod)).await?;
         view.pods.extend(pods);
         Ok(view)
+    }
+
+    /// For commands that read or enter containers, which a kubelet refuses until it has seen them start.
+    pub async fn get_with_started_pods(&self) -> Result<View> {
+        let began = Instant::now();
+        loop {
+            let view = self.get_with_pods().await?;
+            if !view.has_lagging_pod() || began.elapsed() > STATUS_LAG {
+                return Ok(view);
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
     }
 
     pub async fn patch(&self, patch: Value) -> Result<()> {

@@ -29,7 +29,7 @@ pub struct Options {
 
 pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     let job = options.job.find(cluster).await?;
-    let stacks = fetch(&job, &job.get_with_pods().await?).await?;
+    let stacks = fetch(&job, &job.get_with_started_pods().await?).await?;
     Ok(match options.output {
         Format::Text => output::print_styled(draw(&stacks)),
         Format::Json => output::print_json(&stacks),

@@ -8,6 +8,7 @@ mod documents;
 mod generated;
 mod limits;
 mod list;
+mod logs;
 mod page;
 mod ran;
 mod reference;

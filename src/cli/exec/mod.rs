@@ -40,7 +40,7 @@ pub struct Options {
 
 pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<u8> {
     let job = options.job.find(cluster).await?;
-    let view = job.get_with_pods().await?;
+    let view = job.get_with_started_pods().await?;
     let plan = view.plan.as_ref().context("the job's spec is not valid, so its ranks are not known")?;
     let ranks = output::count(plan.processes, "rank");
     ensure!(options.rank < plan.processes, "{} has {ranks}, numbered from 0", view.name);

@@ -14,14 +14,12 @@ use kube::api::LogParams;
 use super::reader::{self, Reader};
 use super::{Filter, Printer, has_log};
 use crate::cli::cluster::is_refusal;
-use crate::cli::job::{Handle, View};
+use crate::cli::job::{Handle, STATUS_LAG, View};
 use crate::cli::{output, status};
-use crate::lifecycle::{Pod, Trainer};
+use crate::lifecycle::Pod;
 
 /// The least time between two requests for one pod's log.
 const PAUSE: Duration = Duration::from_secs(1);
-/// How long to wait for the pods' statuses once the job has ended.
-const STATUS_LAG: Duration = Duration::from_secs(20);
 
 /// The replica of each pod that a resize may have moved while its log was being read.
 type Replicas = RefCell<HashMap<Box<str>, u32>>;
@@ -79,7 +77,7 @@ pub async fn run(filter: &Filter, job: &Handle) -> Result<View> {
 
         // The final phase is printed after the last lines of the logs.
         let is_late = finished && *finish_time.get_or_insert_with(Instant::now) + STATUS_LAG < Instant::now();
-        let over = finished && unread.is_empty() && reads.is_empty() && (is_late || !has_lagging_pod(view));
+        let over = finished && unread.is_empty() && reads.is_empty() && (is_late || !view.has_lagging_pod());
         let (phase, message) = status::phase_and_message(view);
         let news = format!("{}: {message}", anstream::adapter::strip_str(&phase));
         if news != last_shown && (over || !finished) {
@@ -104,13 +102,6 @@ pub async fn run(filter: &Filter, job: &Handle) -> Result<View> {
             () = tokio::time::sleep(PAUSE / 4) => {}
         }
     }
-}
-
-/// A short job can end on one pod's exit, before another pod's kubelet has said that it started.
-fn has_lagging_pod(view: &View) -> bool {
-    let is_unreported =
-        |pod: &Pod| pod.trainer == Trainer::Waiting(None) && pod.node.is_some() && !pod.finished;
-    view.status().start_time.is_some() && view.gang().into_iter().any(is_unreported)
 }
 
 /// Whether a pod has made way for newer ones, or will once the operator has seen the last change.

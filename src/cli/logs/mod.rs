@@ -17,7 +17,7 @@ use super::label::{Labels, RankOutput};
 use super::output::{self, count, printable};
 use super::target::Name;
 use crate::lifecycle::{Pod, Role, Trainer, headline, suspicion};
-use crate::protocol::StartMode;
+use crate::protocol::{StartMode, ranges};
 
 const MAX_LOG_REQUESTS: u16 = 50;
 
@@ -143,7 +143,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     if options.follow {
         return follow::run(filter, &job).await.map(drop);
     }
-    let view = job.get_with_pods().await?;
+    let view = job.get_with_started_pods().await?;
     if options.failed {
         return failed(filter, &job, &view).await;
     }
@@ -158,8 +158,24 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     for batch in pods.chunks(filter.max_log_requests.into()) {
         missing += merge(filter, &job, batch, printer).await?.missing;
     }
+    if printer.replica.is_none() {
+        note_absent(&view, &pods);
+    }
     ensure!(missing == 0, "{} could not be read", count(missing, "log"));
     Ok(())
+}
+
+/// Says which replicas were left out, so that a part of the output is not taken for the whole.
+fn note_absent(view: &View, read: &[&Pod]) {
+    let replicas = view.plan.as_ref().map_or(0, |plan| plan.replicas);
+    let is_absent = |replica: &u32| read.binary_search_by_key(replica, |pod| pod.replica).is_err();
+    let absent = Vec::from_iter((0..replicas).filter(is_absent));
+    if !absent.is_empty() {
+        let (all, absent) = (count(replicas, "replica"), ranges(&absent));
+        output::note(format!(
+            "these of the {all} have no log: {absent}. Their pods have not started, or are gone"
+        ));
+    }
 }
 
 fn has_log(pod: &Pod) -> bool {

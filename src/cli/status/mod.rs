@@ -49,7 +49,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
         }
     };
     if options.ranks {
-        let view = job.get_with_pods().await?;
+        let view = job.get_with_started_pods().await?;
         let stacks = stacks::fetch(&job, &view).await?;
         return Ok(match options.output {
             Format::Text => output::print_styled(ranks::draw(&stacks)),
