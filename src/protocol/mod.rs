@@ -12,6 +12,7 @@ mod replacement;
 mod report;
 mod resolve;
 mod stacks;
+mod suspect;
 mod training;
 
 pub use expand::{escape, references};
@@ -26,7 +27,8 @@ pub use policy::{Cause, Charge, Counters, Policy};
 pub use replacement::{MemberId, Replacements};
 pub use report::{Answer, Failure, Outcome, Report};
 pub use resolve::{Command, Facts, ResolveError};
-pub use stacks::{Frame, Group, RankState, Stack, Stacks, Suspect, Symptom, ranges};
+pub use stacks::{Frame, Group, RankState, Stack, Stacks, ranges};
+pub use suspect::{Suspect, Symptom};
 pub use training::{
     Point, Sample, Series, Source, Update, is_name, loss, loss_rank, normal_name, number, shortened,
 };

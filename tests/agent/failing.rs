@@ -114,6 +114,27 @@ fn after_a_hang_all_ranks_live_for_as_long_as_one_of_them_saves() {
 }
 
 #[test]
+fn after_a_crash_a_rank_that_spins_is_killed_early_and_one_that_sleeps_keeps_its_time() {
+    // The first is what NCCL makes of a rank that catches SIGTERM. The grace period is 30 s.
+    let gangs = ["pass", "time.sleep(end - time.time())"].map(|wait| {
+        let script = "[ $RANK = 0 ] || { await up; exit 7; }; exec python3 wait.py";
+        let gang = Gang::new(2, 1, script).with("policy.graceSeconds", 30);
+        let program =
+            "import signal, time\nsignal.signal(signal.SIGTERM, lambda *_: None)\nend = time.time() + 15";
+        gang.write(
+            "wait.py",
+            &format!("{program}\nopen('up', 'w')\nwhile time.time() < end: {wait}\nopen('outlived', 'w')"),
+        );
+        gang.start()
+    });
+    let outlived = gangs.map(|mut gang| {
+        assert_eq!(gang.ending()["exitCode"], 7);
+        gang.path("outlived").exists()
+    });
+    assert_eq!(outlived, [false, true]);
+}
+
+#[test]
 fn a_hang_timeout_can_be_added_to_a_job_that_already_hangs() {
     let mut gang = Gang::new(1, 1, "touch up; await never").start();
     gang.await_files(&["up"]);

@@ -77,7 +77,7 @@ pub enum Up {
     TimedOut,
     /// The answer to the `Inspect` of this round.
     Inspected(u64, Stacks),
-    /// After a hang, the ranks here seem to be saving a checkpoint.
+    /// After `Hung`, the ranks here seem to be saving a checkpoint.
     Writing,
     /// The ranks are gone, though launchers may remain.
     Saved,

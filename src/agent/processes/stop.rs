@@ -44,7 +44,7 @@ pub struct Stop {
     last_exit: Option<Time>,
     /// When MPI's launchers were allowed to see their ranks exit.
     released: Option<Time>,
-    /// Watched only after a hang.
+    /// Watched only if the ranks seem to be stuck.
     writing: Option<Writing>,
 }
 

@@ -186,6 +186,9 @@ impl Leader {
         self.diagnosis.settle(now);
         self.keep_lease(policy);
         while self.advance(policy) {}
+        if self.started.is_none() && !self.is_done() && self.diagnosis.take_stuck_survivors() {
+            self.say_hung();
+        }
         std::mem::take(&mut self.outbox)
     }
 
@@ -376,7 +379,7 @@ impl Leader {
         report.blamed.retain(|member| self.members.has(*member));
         self.finished_ranks = 0;
         self.said_hung = None;
-        self.diagnosis.conclude(self.now);
+        self.diagnosis.reset(self.now);
         self.quiet.clear();
         self.stepping.clear();
         self.enter(Phase::Running, Down::Start(self.report.clone().into()));

@@ -35,6 +35,30 @@ fn a_hang_waits_ten_seconds_for_stacks_and_a_crash_not_at_all() {
 }
 
 #[test]
+fn survivors_that_wait_for_a_crashed_rank_have_hung_unless_they_have_started_again() {
+    for (when, hangs) in [("in time", 1), ("while halting", 1), ("after the restart", 0)] {
+        let mut gang = with_rank_1_stuck(Running::new(orders(2)));
+        let mut waiting = gang.stacks[0].take();
+        let mut answer = |gang: &mut Running, now: &str| {
+            if let Some(stacks) = waiting.take_if(|_| now == when) {
+                gang.step(Event::Said(first(0), Up::Inspected(1, stacks)));
+            }
+        };
+        gang.stacks[1] = Some(Stacks::default());
+        gang.step(failed(1, Cause::Exit, Some(1), 1));
+        gang.after(1);
+        answer(&mut gang, "in time");
+        assert_eq!(gang.hangs, 0, "no rank has been told to stop yet");
+        assert_eq!(gang.after(1), Some(Down::Halt));
+        answer(&mut gang, "while halting");
+        restarted(&mut gang);
+        answer(&mut gang, "after the restart");
+        gang.all_say(&Up::Finished { ranks: 0 });
+        assert_eq!(gang.hangs, hangs, "{when}");
+    }
+}
+
+#[test]
 fn news_of_a_save_is_passed_on_sparingly_and_only_after_a_hang() {
     let mut gang = Running::new(orders(2));
     assert_eq!(gang.all_say(&Up::Quiet(true)), Some(Down::Halt));
