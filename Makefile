@@ -1,7 +1,7 @@
 # Each target does its own set-up. Those that start a cluster need root: see docs/testing.md.
 export CARGO ?= cargo
 
-.PHONY: demo test test-cluster test-disruptive test-frameworks test-cgroup-v2 lint bench image manifest
+.PHONY: demo test test-cluster test-disruptive test-frameworks test-cgroup-v2 test-gpu lint bench image manifest
 
 demo:
 	e2e/demo
@@ -28,10 +28,13 @@ test-frameworks:
 test-cgroup-v2:
 	e2e/test-cgroup-v2
 
+test-gpu:
+	$(CARGO) test --test gpu -- --test-threads 4
+
 lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets --all-features -- -D warnings
-	$(CARGO) clippy --test cluster --test frameworks --all-features -- -D warnings
+	$(CARGO) clippy --test cluster --test frameworks --test gpu --all-features -- -D warnings
 	e2e/lint
 
 bench: export MUSTER_CLUSTER ?= bench
