@@ -107,14 +107,19 @@ impl View {
 
     /// One pod can show that the gang has started, or ended, before another pod's kubelet has reported its start.
     pub fn has_lagging_pod(&self) -> bool {
+        let gang = self.gang();
         let has_started = match self.phase() {
             Some(Phase::Running | Phase::Succeeded) => true,
-            Some(Phase::Failed) => self.status().start_time.is_some(),
+            Some(Phase::Failed) => gang.iter().any(|pod| pod.has_met()),
             _ => false,
         };
-        let is_unreported =
-            |pod: &Pod| pod.trainer == Trainer::Waiting(None) && pod.node.is_some() && !pod.finished;
-        has_started && self.gang().into_iter().any(is_unreported)
+        let is_unreported = |pod: &Pod| {
+            pod.trainer == Trainer::Waiting(None)
+                && pod.node.is_some()
+                && pod.unreachable_time.is_none()
+                && !pod.finished
+        };
+        has_started && gang.into_iter().any(is_unreported)
     }
 
     /// A replica's pod, while its main container runs.

@@ -36,14 +36,14 @@ fn pod(replica: u32, is_waiting: bool) -> Value {
     json!({
         "metadata": {"name": format!("job-{replica}"), "uid": "p", "labels": labels, "ownerReferences": [owner]},
         "spec": {"nodeName": "node"},
-        "status": {"containerStatuses": [{"name": "trainer", "state": state}]},
+        "status": {"containerStatuses": [{"name": "trainer", "state": state, "started": !is_waiting}]},
     })
 }
 
 #[test]
 fn a_pod_that_is_known_to_have_started_is_read_once_its_kubelet_says_so() {
     for phase in ["Running", "Succeeded", "Failed"] {
-        let status = json!({"phase": phase, "startTime": "2030-01-01T00:00:00Z"});
+        let status = json!({"phase": phase});
         let ran = cluster(status.clone(), 3, 2).muster("logs job").exits(0);
         assert_eq!(
             ran.sorted_lines(),
