@@ -15,6 +15,8 @@ const COLLECTIVES: [&str; 7] = [
     "horovod/",
     "jax/experimental/multihost_utils",
 ];
+/// A rank whose innermost frame is here waits for storage instead.
+const CHECKPOINTING: &str = "torch/distributed/checkpoint/";
 /// The outermost functions of a Python program that has not begun to exit.
 const ENTRY_POINTS: [&str; 2] = ["<module>", "_run_module_as_main"];
 
@@ -97,7 +99,9 @@ impl Stacks {
 impl Group {
     /// A rank that waits for its GPU, and so for NCCL, spins at whichever line next needs a result.
     pub(super) fn spins(&self) -> bool {
-        !self.stack.frames.is_empty() && self.ranks.iter().all(|rank| rank.state == "Running")
+        // The state is one reading, which can catch a rank in a short sleep.
+        let running = self.ranks.iter().filter(|rank| rank.state == "Running").count();
+        !self.stack.frames.is_empty() && running * 2 >= self.ranks.len()
     }
 
     /// Such as `ranks 0-2,5`, or `2 processes of replicas 0-1`.
@@ -156,15 +160,23 @@ impl Stack {
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        let is_collective = |frame: &Frame| COLLECTIVES.iter().any(|path| frame.file.starts_with(path));
+        let is_collective = |frame: &Frame| {
+            COLLECTIVES.iter().any(|path| frame.file.starts_with(path))
+                && !frame.file.starts_with(CHECKPOINTING)
+        };
         self.note.is_none() && self.frames.first().is_some_and(is_collective)
     }
 
     pub(super) fn is_exiting(&self) -> bool {
         match self.frames.last() {
             Some(outermost) => outermost.library && !ENTRY_POINTS.contains(&&*outermost.function),
-            None => self.exit_code.is_some() || *self == Self::python_ending(),
+            None => self.has_ended(),
         }
+    }
+
+    /// Whether none of the program's code runs any more, not even at exit.
+    pub(super) fn has_ended(&self) -> bool {
+        self.exit_code.is_some() || *self == Self::python_ending()
     }
 
     pub fn unread() -> Self {

@@ -42,18 +42,27 @@ impl Stacks {
         let is_victim = |group: &Group| {
             group.stack.is_waiting() || (symptom != Symptom::Hang && group.stack.is_exiting())
         };
-        let beside_spinners = self.odd_rank(symptom, |group| is_victim(group) || group.spins());
-        beside_spinners.filter(|suspect| suspect.blamed).or_else(|| {
-            let suspect = self.by_spinning_line().odd_rank(symptom, is_victim)?;
-            // If all spin, all may be waiting for a GPU or the network, and the odd one only at another line.
-            let blamed = suspect.blamed && !self.groups.iter().all(Group::spins);
-            Some(Suspect { blamed, ..suspect })
-        })
+        let beside_spinners = self
+            .odd_rank(symptom, |group| is_victim(group) || group.spins())
+            .filter(|suspect| suspect.blamed);
+        let joined = self.by_spinning_line();
+        let spinners = || joined.groups.iter().filter(|group| group.spins());
+        // One busy rank may itself be the stuck one, but hardly several.
+        if beside_spinners.is_some() && spinners().flat_map(|group| &group.ranks).count() > 1 {
+            return beside_spinners;
+        }
+        let Some(suspect) = joined.odd_rank(symptom, is_victim) else {
+            return beside_spinners.map(|suspect| Suspect { blamed: false, ..suspect });
+        };
+        // All of these may be waiting for a GPU or the network, and the odd one only at another line.
+        let all_spin =
+            spinners().count() > 1 && joined.groups.iter().all(|group| group.spins() || is_victim(group));
+        Some(Suspect { blamed: suspect.blamed && !all_spin, ..suspect })
     }
 
     /// Whether all the ranks that are left seem to wait for one that has crashed.
     pub fn are_survivors_stuck(&self) -> bool {
-        let survivors = Vec::from_iter(self.groups.iter().filter(|group| !group.stack.is_exiting()));
+        let survivors = Vec::from_iter(self.groups.iter().filter(|group| !group.stack.has_ended()));
         let waits = |group: &&Group| group.spins() || group.stack.is_waiting();
         self.unanswered.is_empty() && !survivors.is_empty() && survivors.iter().all(waits)
     }
@@ -127,7 +136,7 @@ mod tests {
 
     /// A gang from a letter for each rank: `w` waits in a collective, `x` has exited, `e` is exiting, and any other
     /// is in a function of that name. A capital spins there instead of sleeping. `P` spins at the line of `A`, by way
-    /// of a progress bar.
+    /// of a progress bar. `Z` is where `A` is, but was read asleep, and `s` is saving a checkpoint.
     fn gang(letters: &str) -> Stacks {
         let frame = |function: &str, file: &str| Frame {
             function: function.into(),
@@ -138,10 +147,12 @@ mod tests {
         let mut stacks = Stacks::default();
         for (rank, letter) in (0..).zip(letters.chars()) {
             let main = frame("<module>", "train.py");
-            let state = if letter.is_ascii_uppercase() { "Running" } else { "Sleeping" }.into();
+            let state = if matches!(letter, 'A'..='Y') { "Running" } else { "Sleeping" }.into();
             let frames = match letter {
                 'P' => vec![frame("A", "train.py"), frame("draw", "bar.py"), main],
-                'A'..='Z' => vec![frame(&letter.to_string(), "train.py"), main],
+                'Z' => vec![frame("A", "train.py"), main],
+                's' => vec![frame("write", "torch/distributed/checkpoint/filesystem.py"), main],
+                'A'..='Y' => vec![frame(&letter.to_string(), "train.py"), main],
                 'w' => vec![frame("all_reduce", "torch/distributed/distributed_c10d.py"), main],
                 'e' => vec![frame("_shutdown", "threading.py")],
                 _ => vec![frame("read", "socket.py"), frame(&letter.to_string(), "train.py"), main],
@@ -182,7 +193,11 @@ mod tests {
             ("xaaa", Crash(4), None),
             ("PAbA", Hang, Some((2, true))),
             ("CAbA", Timeout(4), Some((2, true))),
-            ("Ab", Hang, Some((1, true))),
+            ("Ab", Hang, Some((1, false))),
+            ("PAAZ", Hang, None),
+            ("PAbZ", Hang, Some((2, true))),
+            ("xAABAA", Timeout(6), Some((3, false))),
+            ("wwsw", Hang, Some((2, true))),
             ("PABA", Hang, Some((2, false))),
             ("PAAA", Hang, None),
             ("PAAA", Timeout(4), None),
@@ -198,9 +213,16 @@ mod tests {
 
     #[test]
     fn survivors_are_stuck_only_if_all_of_them_spin_or_wait() {
-        for (letters, is_stuck) in
-            [("PAxA", true), ("wxeB", true), ("AxAa", false), ("xe", false), ("Ax?", false)]
-        {
+        for (letters, is_stuck) in [
+            ("PAxA", true),
+            ("wxB", true),
+            ("AAxZ", true),
+            ("AxAa", false),
+            ("AxAe", false),
+            ("AxAs", false),
+            ("xx", false),
+            ("Ax?", false),
+        ] {
             assert_eq!(gang(letters).are_survivors_stuck(), is_stuck, "{letters}");
         }
         assert!(!Stacks { unanswered: vec![2], ..gang("Ax") }.are_survivors_stuck());

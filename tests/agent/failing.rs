@@ -116,15 +116,11 @@ fn after_a_hang_all_ranks_live_for_as_long_as_one_of_them_saves() {
 #[test]
 fn after_a_crash_a_rank_that_spins_is_killed_early_and_one_that_sleeps_keeps_its_time() {
     // The first is what NCCL makes of a rank that catches SIGTERM. The grace period is 30 s.
-    let gangs = ["pass", "time.sleep(end - time.time())"].map(|wait| {
+    let gangs = ["while time.time() < began + 25: pass", "time.sleep(15)"].map(|wait| {
         let script = "[ $RANK = 0 ] || { await up; exit 7; }; exec python3 wait.py";
         let gang = Gang::new(2, 1, script).with("policy.graceSeconds", 30);
-        let program =
-            "import signal, time\nsignal.signal(signal.SIGTERM, lambda *_: None)\nend = time.time() + 15";
-        gang.write(
-            "wait.py",
-            &format!("{program}\nopen('up', 'w')\nwhile time.time() < end: {wait}\nopen('outlived', 'w')"),
-        );
+        let head = "import signal, time\nsignal.signal(signal.SIGTERM, lambda *_: None)\nbegan = time.time()";
+        gang.write("wait.py", &format!("{head}\nopen('up', 'w')\n{wait}\nopen('outlived', 'w')"));
         gang.start()
     });
     let outlived = gangs.map(|mut gang| {

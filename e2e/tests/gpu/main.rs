@@ -98,17 +98,14 @@ fn lightnings_ranks_do_not_wait_out_the_grace_period_after_a_crash() {
 }
 
 #[test]
-fn lightnings_stuck_rank_is_blamed_behind_a_shell() {
+fn lightnings_stuck_rank_is_named_behind_a_shell() {
     for (fault, replicas) in [("sleep", 4), ("freeze", 4), ("sleep", 2)] {
         let command =
             format!("command: [sh, -c, 'python trainer.py {fault} | cat']\nlauncher: {{type: PerDevice}}");
         let ran = run(&format!("{command}\n{ENDS_AT_A_HANG}"), &format!("--replicas {replicas}")).exits(1);
-        assert_eq!(
-            [&suspect(&ran)["rank"], &suspect(&ran)["blamed"]],
-            [&1.into(), &Value::from(true)],
-            "{}",
-            ran.err
-        );
+        let suspect = suspect(&ran);
+        assert_eq!(suspect["rank"], 1, "{}", ran.err);
+        assert_eq!(suspect["blamed"], replicas > 2, "{}", ran.err);
     }
 }
 
