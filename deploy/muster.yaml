@@ -14,7 +14,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -24,11 +24,11 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 data:
   site.yaml: |
     agent:
-      image: "muster:0.2.0"
+      image: "muster:0.3.0"
       pullPolicy: IfNotPresent
       pullSecrets: []
     gang: "None"
@@ -3027,7 +3027,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [muster.dev]
     resources: [trainingjobs]
@@ -3082,7 +3082,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [resourceflavors, workloadpriorityclasses]
@@ -3098,7 +3098,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [muster.dev]
@@ -3112,7 +3112,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
@@ -3127,7 +3127,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -3144,7 +3144,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -3162,7 +3162,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -3180,7 +3180,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -3198,7 +3198,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     app.kubernetes.io/name: muster
@@ -3216,7 +3216,7 @@ metadata:
   labels:
     app.kubernetes.io/name: muster
     app.kubernetes.io/instance: "muster"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   replicas: 1
   selector:
@@ -3228,7 +3228,7 @@ spec:
       labels:
         app.kubernetes.io/instance: muster
         app.kubernetes.io/name: muster
-        app.kubernetes.io/version: 0.2.0
+        app.kubernetes.io/version: 0.3.0
       annotations:
         # The operator reads its site file once, so a change must restart it.
         checksum/site: "4adc7e83c0060f7bc80eb8d4131705bd886fefba843c66e82c56db2c1a2ec926"
@@ -3240,7 +3240,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: operator
-          image: "muster:0.2.0"
+          image: "muster:0.3.0"
           imagePullPolicy: IfNotPresent
           command: [/muster, operator]
           args:

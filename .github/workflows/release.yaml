@@ -1,4 +1,4 @@
-# Publishes a tag such as v0.2.0. docs/releasing.md lists the variable and the secrets that it needs.
+# Publishes a tag such as v0.3.0. docs/releasing.md lists the variable and the secrets that it needs.
 name: release
 
 on:
