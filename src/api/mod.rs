@@ -53,6 +53,8 @@ pub const SPARE_LABEL: &str = "muster.dev/spare";
 pub const SWEEP_LABEL: &str = "muster.dev/sweep";
 /// This annotation of a trial says that its sweep has suspended it, and will resume it.
 pub const HOLD_ANNOTATION: &str = "muster.dev/held";
+/// This annotation of a trial says that its sweep has stopped it early, and will not resume it.
+pub const STOPPED_ANNOTATION: &str = "muster.dev/stopped";
 /// A new value in this annotation of a job asks for a new attempt, or a new run if the job has finished.
 pub const RESTART_ANNOTATION: &str = "muster.dev/restart";
 /// The annotation that says what a pod's labels must be, where its name does not.
