@@ -872,6 +872,16 @@ spec:
                           type: string
                         maxItems: 1000
                         type: array
+                      successPolicy:
+                        description: >-
+                          AllRanks (the default) succeeds when every rank has exited 0. RankZero succeeds
+                          when rank 0 has, and the others then get SIGTERM and the grace period.
+                        enum:
+                        - AllRanks
+                        - RankZero
+                        - allranks
+                        - rankzero
+                        type: string
                       suspend:
                         description: >-
                           True stops the pods and keeps the job; false resumes it. No restart is charged.

@@ -11,7 +11,7 @@ use serde_with::skip_serializing_none;
 
 use super::{
     Accelerator, DerivedHyperparameter, Elastic, FailurePolicy, HyperparameterFormat, Launcher, Logs,
-    Metrics, Scheduling, TrainingJobStatus, UpdatePolicy,
+    Metrics, Scheduling, SuccessPolicy, TrainingJobStatus, UpdatePolicy,
 };
 
 // Clippy takes two printer columns of one type for a repeated attribute.
@@ -112,6 +112,9 @@ pub struct TrainingJobSpec {
     pub metrics: Option<Metrics>,
     /// Where the ranks' output goes besides the pods' logs. Editable, for pods made afterwards.
     pub logs: Option<Logs>,
+    /// AllRanks (the default) succeeds when every rank has exited 0. RankZero succeeds when rank 0 has, and the
+    /// others then get SIGTERM and the grace period.
+    pub success_policy: Option<SuccessPolicy>,
     /// When to restart and when to give up. Editable at any time.
     pub failure_policy: Option<FailurePolicy>,
     /// True stops the pods and keeps the job; false resumes it. No restart is charged. Editable at any

@@ -24,7 +24,7 @@ pub use job::{
     VolumeClaimTemplate,
 };
 pub use launcher::{Launcher, LauncherType};
-pub use policy::{FailurePolicy, GangScheduler, RestartStrategy, Scheduling, UpdatePolicy};
+pub use policy::{FailurePolicy, GangScheduler, RestartStrategy, Scheduling, SuccessPolicy, UpdatePolicy};
 pub(crate) use rules::{ACCELERATOR_FIELDS, EDITABLE_FIELDS, LAUNCHER_FIELDS, RESERVED_VARIABLES};
 pub use status::{
     EarlierRun, FailureRecord, Held, HeldKind, Ledger, Phase, Progress, Seat, Stage, Stopping, Suspect,

@@ -73,6 +73,16 @@ choice! {
 }
 
 choice! {
+    /// Whose exit ends a job well.
+    SuccessPolicy {
+        /// That of every rank.
+        AllRanks,
+        /// That of rank 0.
+        RankZero,
+    }
+}
+
+choice! {
     /// Whether what runs may be edited once it has started.
     UpdatePolicy {
         /// Only if the job has failed.

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::EnvVar;
 use super::environment::Variables;
 use super::launcher::{HOSTFILE, Recipe, Request, hostfile};
 use super::{code, container, hyperparameters, setup, watching};
-use crate::api::{AcceleratorType, LauncherType};
+use crate::api::{AcceleratorType, LauncherType, SuccessPolicy};
 use crate::protocol::{Launch, Ranks, StartMode, Text, Variable, Work, references};
 
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -66,6 +66,7 @@ pub fn assemble(request: &Request, recipe: Recipe) -> (Work, MainContainer) {
         devices: devices.device_files().iter().map(|path| path.to_string()).collect(),
         // On a node's own network, the other ports are those of the whole node.
         awaits_sidecars: pod.has_restarting_sidecar && !pod.host_network,
+        ends_with_rank_zero: spec.success_policy == Some(SuccessPolicy::RankZero),
         interactive: false,
         failure_file: recipe.failure_file,
         share: devices.share.clone(),

@@ -110,6 +110,9 @@ pub struct Work {
     /// Whether a restart waits for the ports of the pod's other containers, which the kubelet restarts.
     #[serde(skip_serializing_if = "is_default")]
     pub awaits_sidecars: bool,
+    /// Whether the job has succeeded once rank 0 has exited 0, whatever the other ranks are doing.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ends_with_rank_zero: bool,
     /// Whether the only rank gets the agent's standard input, which is a terminal.
     #[serde(skip_serializing_if = "is_default")]
     pub interactive: bool,
