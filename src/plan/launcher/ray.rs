@@ -34,6 +34,8 @@ pub fn recipe(request: &Request, command: Vec<Text>) -> Recipe {
     env.compute("MASTER_ADDR", "{{hosts[0]}}");
     env.compute("NODE_RANK", "{{replica}}");
     env.compute("RAY_ADDRESS", format!("{{{{hosts[0]|bracketed}}}}:{port}"));
+    // Some versions of Ray ask for the token only if they are told to.
+    env.suggest("RAY_AUTH_MODE", Text::literal("token"));
     env.suggest("RAY_USAGE_STATS_ENABLED", Text::literal(0));
     Recipe {
         start: StartMode::Leader,
@@ -61,7 +63,10 @@ mod tests {
         );
         let command = started(&plan, 0, 0);
         assert_eq!(command.words[2..].join(" "), "run /venv/bin/python x.py --lr 1");
-        assert_env(&command, "RAY_ADDRESS=10.0.0.1:29500 !RANK !MASTER_PORT !OMP_NUM_THREADS");
+        assert_env(
+            &command,
+            "RAY_ADDRESS=10.0.0.1:29500 RAY_AUTH_MODE=token !RANK !MASTER_PORT !OMP_NUM_THREADS",
+        );
         let daemon = Launch { command: plan.work.daemon.clone(), env: Vec::new() };
         let node =
             |replica| plan.process(&daemon, &met(&plan, &[]).at(replica, 0, 4)).unwrap().words.join(" ");
