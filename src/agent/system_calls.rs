@@ -11,6 +11,8 @@ pub enum Trace {
     Seize { exit: bool },
     /// Go on, and receive this signal unless it is 0.
     Continue(i32),
+    /// Stop and report. Its other threads go on.
+    Interrupt,
     /// Stay stopped until SIGCONT.
     Listen,
 }
@@ -19,6 +21,7 @@ pub fn ptrace(process: Pid, request: Trace) -> io::Result<()> {
     let (request, data) = match request {
         Trace::Seize { exit } => (libc::PTRACE_SEIZE, if exit { libc::PTRACE_O_TRACEEXIT } else { 0 }),
         Trace::Continue(signal) => (libc::PTRACE_CONT, signal),
+        Trace::Interrupt => (libc::PTRACE_INTERRUPT, 0),
         Trace::Listen => (libc::PTRACE_LISTEN, 0),
     };
     // SAFETY: these requests take numbers, not pointers.

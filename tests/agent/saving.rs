@@ -99,6 +99,78 @@ fn ranks_that_a_program_starts_save_though_it_would_kill_them_at_the_first_exit(
     assert_saves(&mut with_programs(Gang::new(1, 1, spawn)).start(), 2);
 }
 
+/// Like torchrun, it kills its ranks when it is signalled or one has ended, and serves a store from another thread.
+const LAUNCHER: &str = r#"
+import os, signal, subprocess, sys, threading, time
+def abort(*_):
+    os.system(f"kill -KILL {' '.join(str(rank.pid) for rank in ranks)}")
+    sys.exit(1)
+def serve():
+    while True:
+        for name in os.listdir():
+            if name.startswith("asked"): open(name.replace("asked", "answered"), "w").close()
+        time.sleep(0.02)
+signal.signal(signal.SIGTERM, abort)
+first = 2 * int(os.environ["REPLICA"])
+if first == 0: threading.Thread(target=serve, daemon=True).start()
+ranks = [subprocess.Popen(["env", f"RANK={first + slot}", *sys.argv[1:]], start_new_session=True) for slot in (0, 1)]
+os.wait()
+abort()"#;
+
+fn under_launcher(replicas: u32, command: &str) -> Gang {
+    let gang = with_programs(Gang::new(replicas, 2, command).with("work.start", "EachReplica"));
+    ["torchrun", "deepspeed.launcher.launch", "tune"].iter().for_each(|name| gang.write(name, LAUNCHER));
+    gang
+}
+
+#[test]
+fn a_launchers_ranks_keep_their_helpers_and_outlive_each_other() {
+    for command in [
+        "exec python3 torchrun ./python train.py",
+        "python3 -u ./torchrun sh -c './python train.py | cat' | cat; touch next",
+        "exec ./conda -c 'python3 deepspeed.launcher.launch ./python train.py; touch next'",
+        "exec python3 tune TORCHELASTIC_MAX_RESTARTS=0 ./python train.py",
+        "exec ./conda -c 'trap \"kill \\$!\" TERM; python3 torchrun ./python train.py & wait; wait'",
+        "exec bash -c 'exec > >(cat); exec python3 torchrun ./python train.py'",
+    ] {
+        assert_saves(&mut under_launcher(1, command).start(), 2);
+    }
+}
+
+#[test]
+fn a_launcher_serves_its_store_until_the_ranks_of_every_replica_have_saved() {
+    let gang = under_launcher(2, "exec python3 torchrun ./python train.py");
+    gang.write("train.py", &TRAINER.replace("echo saved", "touch asked.$RANK; await answered.$RANK"));
+    assert_saves(&mut gang.start(), 4);
+}
+
+#[test]
+fn where_ptrace_is_forbidden_a_launchers_ranks_still_save() {
+    let mut gang = under_launcher(1, "exec python3 torchrun ./python train.py");
+    gang.start_with(0, forbid_ptrace);
+    assert_saves(&mut gang, 2);
+}
+
+#[test]
+fn a_submitted_ray_job_saves_in_any_replica_and_its_last_output_arrives() {
+    for (replica, job) in [(0, "sh -c './python train.py; touch next'"), (1, "./conda job_process.py")] {
+        let node = "[ $REPLICA = $(cat place) ] && RANK=0 ./ray::JobSupervisor supervise; await never";
+        let gang = Gang::new(2, 1, "./python ray job submit | cat; touch next").with("work.start", "Leader");
+        let gang = with_programs(gang.with("work.daemon", shell(node)));
+        symlink("/bin/sh", gang.path("ray::JobSupervisor")).unwrap();
+        gang.write("place", &replica.to_string());
+        gang.write(
+            "supervise",
+            &format!(". ./orders.sh; await submitted; trap exit TERM; {job}; await never"),
+        );
+        gang.write("job_process.py", "trap : TERM; ./python train.py; true");
+        gang.write("ray", ". ./orders.sh; touch submitted; await saved.0; sleep 0.2; echo the job has ended");
+        let mut gang = gang.start();
+        assert_saves(&mut gang, 1);
+        assert_eq!(gang.read("0.out").lines().last(), Some("the job has ended"));
+    }
+}
+
 #[test]
 fn a_stopped_trainer_is_continued() {
     let mut gang = with_programs(Gang::new(1, 1, "./python train.py; true")).start();

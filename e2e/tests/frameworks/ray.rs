@@ -104,3 +104,15 @@ fn the_nodes_outlast_a_program_that_saves_on_sigterm() {
     job.lets_go();
     assert_eq!(job.notes(), ["saved"]);
 }
+
+#[test]
+fn a_submitted_job_saves_on_sigterm() {
+    let test = Test::alone();
+    let command = "command: [ray, job, submit, --, python, /shared/program.py]";
+    let job = test.submit(running(&test, SAVING, "save").with(command));
+    job.noted(1, "training");
+
+    job.patch("spec: {suspend: true}");
+    job.lets_go();
+    assert_eq!(job.notes(), ["saved"]);
+}

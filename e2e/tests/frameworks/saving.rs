@@ -1,7 +1,9 @@
-//! Real trainers with DataLoader workers save when they are stopped, under each MPI and in the libraries.
+//! Real trainers with DataLoader workers save when they are stopped, under each launcher and MPI, and in the libraries.
+
+use serde_json::json;
 
 use crate::mpi::under_each_mpi;
-use crate::support::{Job, Manifest, Test, wait_until};
+use crate::support::{Job, Manifest, Test, name, wait_until};
 
 under_each_mpi!(ranks_of_a_drivers_mpirun_save_though_one_exits_first);
 
@@ -45,6 +47,81 @@ fn ranks_of_the_mpi_launcher_save() {
     let test = Test::start();
     let spec = "{command: [python, saving.py, spawn], replicas: 2, launcher: {type: MPI}}";
     assert_saves(&job(&test, SAVER, spec, &["torch", "openmpi5"]));
+}
+
+/// Suspends a launcher's two ranks, and then evicts those that it starts behind a shell.
+fn saves_under(launcher: &str, environment: &str) {
+    let test = Test::start();
+    let spec = "{launcher: {type: PerPod, processesPerReplica: 2}, command:";
+    let words = Vec::from_iter(launcher.split(' ').chain(["saving.py"]));
+    let job = job(&test, include_str!("accumulating.py"), &format!("{spec} {words:?}}}"), &[environment]);
+    job.noted(2, "up");
+    job.patch("spec: {suspend: true}");
+    job.lets_go();
+
+    job.patch(&format!("spec: {{suspend: false, command: [sh, -c, '{launcher} saving.py 2>&1 | tee log']}}"));
+    job.noted(4, "up");
+    let pod = &job.pods()[0];
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name(pod)}});
+    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", test.namespace, name(pod));
+    test.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string()).unwrap();
+    job.noted(4, "saved");
+
+    let mut notes = job.notes();
+    notes.retain(|note| note.starts_with("saved"));
+    assert_eq!(notes, ["saved 0 after 1", "saved 1 after 1"].repeat(2));
+}
+
+#[test]
+fn ranks_of_torchrun_save() {
+    saves_under("torchrun", "torch");
+}
+
+#[test]
+fn ranks_of_accelerate_save() {
+    saves_under("accelerate launch --multi_gpu --num_processes=2", "libraries");
+}
+
+#[test]
+fn ranks_of_deepspeed_save() {
+    saves_under(
+        "deepspeed --no_ssh --hostfile=$(MUSTER_HOSTFILE) --node_rank=0 --master_addr=$(MASTER_ADDR)",
+        "deepspeed",
+    );
+}
+
+/// Rank 0 takes two locks as PyTorch does for a build, and rank 1 then fails once.
+const BUILDING: &str = r#"
+import os, sys, time
+from torch.utils.cpp_extension import _get_build_directory
+from torch.utils.file_baton import FileBaton
+is_first, shared = os.environ['MUSTER_RESTARTS'] == '0', FileBaton(os.environ['MUSTER_JOB'] + '.lock')
+if os.environ['RANK'] == '0':
+    own = FileBaton(os.path.join(_get_build_directory('extension', False), 'lock'))
+    own.try_acquire() or own.wait()
+    shared.try_acquire()
+    time.sleep(600 * is_first)
+elif is_first:
+    while not os.path.exists(shared.lock_file_path):
+        time.sleep(0.1)
+    sys.exit(1)
+"#;
+
+#[test]
+fn a_restart_deletes_a_file_baton_of_the_pods_own_and_none_on_a_shared_volume() {
+    let test = Test::start();
+    test.write("building.py", BUILDING);
+    // torchrun ends rank 0 by itself, before the agent knows of the failure.
+    let jobs = ["python", "torchrun"].map(|program| {
+        let spec = format!("{{command: [{program}, building.py], launcher: {{processesPerReplica: 2}}}}");
+        let manifest = Manifest::new(program, &spec).with("workingDir: /shared").environment("torch");
+        test.submit(test.share(manifest, "/shared"))
+    });
+    for job in jobs {
+        let status = job.reaches("Succeeded");
+        assert_eq!((&status["restarts"], &status["attempt"]), (&json!(1), &json!(1)));
+        assert!(test.folder.join(format!("{}.lock", job.name)).exists());
+    }
 }
 
 const NOTE: &str = r#"

@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group};
 
 use super::Children;
+use super::launchers::{launchers, ranks_of, ray_jobs};
 use super::targets::{Targets, is_filter, is_mpi_launcher, is_trainer, mpi_ranks};
 use super::tree::Process;
 use super::writing::Writing;
@@ -38,6 +39,8 @@ pub struct Stop {
     /// The processes that have had SIGTERM and are still alive.
     awaited: Vec<Stat>,
     paused: HashSet<Pid>,
+    /// torchrun and its like, while the ranks save.
+    frozen: HashSet<Pid>,
     /// The pipes into which the processes have been seen to write.
     pipes: BTreeSet<PathBuf>,
     /// When an awaited process last ended.
@@ -50,7 +53,7 @@ pub struct Stop {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
-    /// Everything but MPI's launchers, which the other replicas' ranks may still need.
+    /// Everything but the launchers, which the other replicas' ranks may still need.
     #[default]
     Ranks,
     Launchers,
@@ -119,17 +122,48 @@ impl Stop {
             // mpirun kills the other ranks when it learns that one has ended.
             roots.iter().for_each(|rank| children.tracer.borrow_mut().trace(rank.pid, true));
         }
+        if self.stage == Stage::Ranks {
+            roots = roots.into_iter().flat_map(|root| self.bypass_launchers(children, root)).collect();
+        }
         let is_awaited = |process: &Process| self.awaited.iter().any(|awaited| awaited.pid == process.pid);
         let due: Vec<_> =
             roots.iter().copied().filter(|root| !root.family().into_iter().any(is_awaited)).collect();
-        let targets =
-            self.choose(&due, |pid| holds_exits || children.has_started(pid) || rank_groups.contains(&pid));
+        let is_launched = |pid| trees.iter().all(|tree| tree.pid != pid);
+        let targets = self
+            .choose(&due, |pid| is_launched(pid) || children.has_started(pid) || rank_groups.contains(&pid));
         self.carry_out(children, &due, &targets);
+        if self.stage == Stage::Launchers {
+            self.thaw_launchers(children);
+        }
         let ranks_gone = roots.is_empty() && self.awaited.is_empty();
         match (ranks_gone, all.iter().any(|process| children.includes(process))) {
             (true, false) => Remains::Nothing,
-            (true, true) if spares_launchers => Remains::Launchers,
+            (true, true) if spares_launchers || !self.frozen.is_empty() => Remains::Launchers,
             _ => Remains::Ranks,
+        }
+    }
+
+    /// Freezes the launchers in a tree, and returns their ranks. A tree that has none is returned whole.
+    fn bypass_launchers<'a>(&mut self, children: &Children, root: &'a Process) -> Vec<&'a Process> {
+        let launchers = launchers(root, &self.frozen);
+        for launcher in launchers.iter().filter(|launcher| self.frozen.insert(launcher.pid)) {
+            send(launcher.pid, Signal::CONT);
+            // Another thread of torchrun serves the store, which ranks need to make a new group for their save.
+            if !children.tracer.borrow_mut().freeze(launcher.pid) {
+                self.paused.insert(launcher.pid);
+                send(launcher.pid, Signal::STOP);
+            }
+        }
+        if launchers.is_empty() { vec![root] } else { launchers.into_iter().flat_map(ranks_of).collect() }
+    }
+
+    /// Call it after the signals have been sent, so that a launcher does not start its ranks again.
+    fn thaw_launchers(&mut self, children: &Children) {
+        for launcher in self.frozen.drain() {
+            children.tracer.borrow_mut().thaw(launcher);
+            if self.paused.remove(&launcher) {
+                send(launcher, Signal::CONT);
+            }
         }
     }
 
@@ -162,9 +196,7 @@ impl Stop {
             }
         }
         for process in roots.iter().flat_map(|root| root.family()) {
-            let outputs =
-                process.streams[1..].iter().filter(|stream| stream.to_string_lossy().starts_with("pipe:"));
-            self.pipes.extend(outputs.cloned());
+            self.pipes.extend(process.output_pipes().cloned());
             if process.stat.state == State::Stopped && !self.paused.contains(&process.pid) {
                 send(process.pid, Signal::CONT);
             }
@@ -201,7 +233,8 @@ fn launched_ranks<'a>(trees: &'a [Process], starter: Starter) -> Option<Vec<&'a 
     match starter {
         Starter::Wrapper(_) => return Some(trees.iter().collect()),
         Starter::AgentWithDaemon(daemon) => {
-            return Some(trees.iter().filter(|tree| tree.pid != daemon).collect());
+            let ranks = |tree: &'a Process| if tree.pid == daemon { ray_jobs(tree) } else { vec![tree] };
+            return Some(trees.iter().flat_map(ranks).collect());
         }
         Starter::Agent | Starter::Driver => {}
     }

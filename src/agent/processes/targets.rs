@@ -42,6 +42,11 @@ impl<'a> Targets<'a> {
 
     /// Says whether it found any.
     fn add_trainers(&mut self, process: &'a Process) -> bool {
+        if follows_ray_job(process) {
+            // It passes on the job's last output, and ends when the job does.
+            self.resume.push(process);
+            return true;
+        }
         if is_trainer(process) {
             self.signal.push(process);
             self.resume.push(process);
@@ -84,7 +89,7 @@ pub fn is_trainer(process: &Process) -> bool {
 }
 
 /// Copies of a trainer that listen for peers, as a collective library does and a data loader does not.
-/// One in another process group has a launcher that signals it, as under torchrun.
+/// One in another process group has a launcher that signals it.
 fn child_ranks(trainer: &Process) -> Vec<&Process> {
     let is_copy = |process: &Process| {
         process.executable == trainer.executable
@@ -145,6 +150,12 @@ fn is_wrapper(process: &Process) -> bool {
 /// Its command is stopped by the agent of the replica in which it runs.
 fn is_remote_shell(process: &Process) -> bool {
     matches!(&*process.program, "ssh" | "muster-rsh") && is_agent(process)
+}
+
+/// Whether it is `ray job submit`. The job is stopped by the agent of the replica in which it runs.
+fn follows_ray_job(process: &Process) -> bool {
+    matches!(process.script(), "ray" | "ray.scripts.scripts")
+        && process.words.windows(2).any(|pair| pair == ["job", "submit"])
 }
 
 /// Pausing a wrapper that reads its child's output would block the child.

@@ -1,4 +1,5 @@
 //! Traces a few processes during a stop, to keep a second SIGTERM from them and their exit from their parent.
+//! It also freezes a launcher's main thread, so that the launcher cannot kill its ranks.
 //!
 //! Where tracing is not allowed, they still get their SIGTERM.
 
@@ -19,6 +20,17 @@ struct Traced {
     holds_exit: bool,
     /// It has ended, but keeps its files open, and its parent does not know.
     held: bool,
+    main_thread: MainThread,
+}
+
+#[derive(Default)]
+enum MainThread {
+    #[default]
+    Free,
+    /// It has been told to stop, and has yet to report.
+    Freezing,
+    /// It waits for this answer to its report.
+    Frozen(Trace),
 }
 
 impl Tracer {
@@ -28,11 +40,27 @@ impl Tracer {
         }
     }
 
+    /// Stops a process's main thread alone, and says whether it could.
+    pub fn freeze(&mut self, pid: Pid) -> bool {
+        self.trace(pid, false);
+        let Some(traced) = self.traced.get_mut(&pid) else { return false };
+        traced.main_thread = MainThread::Freezing;
+        ptrace(pid, Trace::Interrupt).is_ok()
+    }
+
+    pub fn thaw(&mut self, pid: Pid) {
+        let main_thread = self.traced.get_mut(&pid).map(|traced| std::mem::take(&mut traced.main_thread));
+        if let Some(MainThread::Frozen(answer)) = main_thread {
+            ptrace(pid, answer).ok();
+        }
+    }
+
     /// Answers a traced process that has stopped to report.
     pub fn stopped(&mut self, pid: Pid, status: WaitStatus) {
         let traced = self.traced.entry(pid).or_default();
         let signal = status.stopping_signal().unwrap_or(0);
-        let answer = match status.as_raw() >> 16 {
+        let event = status.as_raw() >> 16;
+        let answer = match event {
             libc::PTRACE_EVENT_EXIT if traced.holds_exit => {
                 traced.held = true;
                 return;
@@ -47,7 +75,11 @@ impl Tracer {
             _ if signal != Signal::TRAP.as_raw() => Trace::Listen,
             _ => Trace::Continue(0),
         };
-        ptrace(pid, answer).ok();
+        if matches!(traced.main_thread, MainThread::Freezing) && event != libc::PTRACE_EVENT_EXIT {
+            traced.main_thread = MainThread::Frozen(answer);
+        } else {
+            ptrace(pid, answer).ok();
+        }
     }
 
     pub fn forget(&mut self, pid: Pid) {

@@ -15,6 +15,7 @@ pub struct Process {
     pub stat: Stat,
     /// The file name of its first word: for a script, the interpreter.
     pub program: String,
+    pub words: Vec<String>,
     pub executable: Option<PathBuf>,
     /// Its input, output and error. A pipe's name is the same at both ends.
     pub streams: [PathBuf; 3],
@@ -31,13 +32,14 @@ impl Process {
         let pid = stat.pid;
         let link = |name| fs::read_link(format!("/proc/{pid}/{name}")).ok();
         let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        let first = String::from_utf8_lossy(words.split(|byte| *byte == 0).next().unwrap_or_default());
+        let words: Vec<_> = String::from_utf8_lossy(&words).split('\0').map(String::from).collect();
         let children = all.iter().filter(|child| depth > 0 && child.parent == Some(pid));
         Self {
             pid,
             stat: *stat,
             // A login shell's name starts with a dash.
-            program: first.rsplit('/').next().unwrap_or_default().trim_start_matches('-').into(),
+            program: words.first().map_or("", |word| file_name(word)).trim_start_matches('-').into(),
+            words,
             executable: link("exe"),
             streams: ["fd/0", "fd/1", "fd/2"].map(|name| link(name).unwrap_or_default()),
             children: children.map(|child| Self::read_to_depth(child, all, depth - 1)).collect(),
@@ -49,6 +51,25 @@ impl Process {
         std::iter::once(self).chain(self.children.iter().flat_map(Self::family)).collect()
     }
 
+    /// For an interpreter: the file name of the script that it runs, or the module's name.
+    pub fn script(&self) -> &str {
+        self.words.iter().skip(1).find(|word| !word.starts_with('-')).map_or("", |word| file_name(word))
+    }
+
+    /// Whether it was started with this variable.
+    pub fn has_variable(&self, name: &str) -> bool {
+        let (variables, start) = (fs::read(format!("/proc/{}/environ", self.pid)), format!("{name}="));
+        variables
+            .unwrap_or_default()
+            .split(|byte| *byte == 0)
+            .any(|entry| entry.starts_with(start.as_bytes()))
+    }
+
+    /// Those of its output and error that are pipes.
+    pub fn output_pipes(&self) -> impl Iterator<Item = &PathBuf> {
+        self.streams[1..].iter().filter(|stream| stream.to_string_lossy().starts_with("pipe:"))
+    }
+
     /// The TCP sockets on which it listens.
     pub fn listeners(&self) -> Vec<PathBuf> {
         let mut sockets = sockets_of(self.pid);
@@ -58,6 +79,10 @@ impl Process {
         }
         sockets
     }
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
 }
 
 pub fn sockets_of(pid: Pid) -> Vec<PathBuf> {
