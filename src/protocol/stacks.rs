@@ -17,6 +17,8 @@ const COLLECTIVES: [&str; 7] = [
 ];
 /// A rank whose innermost frame is here waits for storage instead.
 const CHECKPOINTING: &str = "torch/distributed/checkpoint/";
+/// A rank that is in one of these is still importing PyTorch or opening its device, which needs no peer.
+const SETTING_UP: [&str; 5] = ["<module>", "_lazy_init", "set_device", "is_available", "device_count"];
 /// The outermost functions of a Python program that has not begun to exit.
 const ENTRY_POINTS: [&str; 2] = ["<module>", "_run_module_as_main"];
 
@@ -163,6 +165,7 @@ impl Stack {
         let is_collective = |frame: &Frame| {
             COLLECTIVES.iter().any(|path| frame.file.starts_with(path))
                 && !frame.file.starts_with(CHECKPOINTING)
+                && !SETTING_UP.contains(&&*frame.function)
         };
         self.note.is_none() && self.frames.first().is_some_and(is_collective)
     }

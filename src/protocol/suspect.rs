@@ -136,7 +136,8 @@ mod tests {
 
     /// A gang from a letter for each rank: `w` waits in a collective, `x` has exited, `e` is exiting, and any other
     /// is in a function of that name. A capital spins there instead of sleeping. `P` spins at the line of `A`, by way
-    /// of a progress bar. `Z` is where `A` is, but was read asleep, and `s` is saving a checkpoint.
+    /// of a progress bar. `Z` is where `A` is, but was read asleep, `s` is saving a checkpoint, and `d` is opening
+    /// its device.
     fn gang(letters: &str) -> Stacks {
         let frame = |function: &str, file: &str| Frame {
             function: function.into(),
@@ -154,6 +155,7 @@ mod tests {
                 's' => vec![frame("write", "torch/distributed/checkpoint/filesystem.py"), main],
                 'A'..='Y' => vec![frame(&letter.to_string(), "train.py"), main],
                 'w' => vec![frame("all_reduce", "torch/distributed/distributed_c10d.py"), main],
+                'd' => vec![frame("set_device", "torch/cuda/__init__.py"), main],
                 'e' => vec![frame("_shutdown", "threading.py")],
                 _ => vec![frame("read", "socket.py"), frame(&letter.to_string(), "train.py"), main],
             };
@@ -184,6 +186,7 @@ mod tests {
             ("aabc", Hang, None),
             ("waaa", Hang, Some((1, false))),
             ("xewa", Timeout(4), Some((3, true))),
+            ("wxd", Timeout(3), Some((2, true))),
             ("a", Timeout(4), Some((0, true))),
             ("aaaa", Timeout(32), None),
             ("?wwx", Timeout(4), None),

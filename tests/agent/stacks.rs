@@ -108,3 +108,12 @@ fn a_launcher_cannot_kill_its_ranks_between_a_timeout_and_the_reading_of_their_s
     gang.wait();
     assert!(gang.read("0.err").contains("rank 2: in stay (train.py:7)"), "{}", gang.read("0.err"));
 }
+
+#[test]
+fn a_rank_that_never_comes_to_the_store_is_blamed_for_the_timeout_of_those_that_wait_there() {
+    let script = "[ $RANK = 2 ] && exec python3 train.py
+        await up2; echo 'DistStoreError: wait timeout after 600000ms, keys: /0'; exit 1";
+    let gang = Gang::new(3, 1, script);
+    gang.write("train.py", PROGRAM);
+    assert_has(&gang.start().ending()["suspect"], json!({"rank": 2, "blamed": true}));
+}

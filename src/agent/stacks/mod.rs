@@ -5,6 +5,7 @@
 mod caller;
 mod find;
 mod python;
+mod timeouts;
 mod tree;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub use caller::{Callers, print};
 pub use find::Found;
+pub use timeouts::tells_of_timeout;
 pub use tree::{Launched, Tree};
 
 /// How long all the reading in one replica may take.

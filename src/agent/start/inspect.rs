@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use memchr::memmem;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::Mutex;
 use tokio::task::spawn_local;
@@ -17,9 +16,6 @@ use crate::agent::stacks::{self, Found, Launched};
 use crate::process::Stat;
 use crate::protocol::{Group, RankState, Stack, Stacks};
 
-/// What Gloo and NCCL write when a collective has waited too long.
-const TIMEOUT_NOTICES: [&str; 3] =
-    ["ms for recv operation", "ms for send operation", "collective operation timeout"];
 /// All ranks that wait for one time out at about the same moment, which needs only one look.
 const TIMEOUT_SPACING: Duration = Duration::from_secs(60);
 /// For how long a reading answers further requests.
@@ -68,9 +64,7 @@ impl Start {
         let (inspection, now) = (&self.inspection, now());
         inspection.output_times.borrow_mut().insert(rank, now);
         let mut last = inspection.timeout_time.borrow_mut();
-        if last.is_none_or(|last| now >= last + TIMEOUT_SPACING)
-            && TIMEOUT_NOTICES.iter().any(|notice| memmem::find(bytes, notice.as_bytes()).is_some())
-        {
+        if last.is_none_or(|last| now >= last + TIMEOUT_SPACING) && stacks::tells_of_timeout(bytes) {
             *last = Some(now);
             self.tell(Up::TimedOut);
             let start = self.clone();
