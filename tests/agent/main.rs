@@ -6,6 +6,7 @@ mod driver;
 mod failing;
 mod gang;
 mod listening;
+mod locks;
 mod output;
 mod replacing;
 mod saving;

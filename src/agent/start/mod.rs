@@ -4,6 +4,8 @@ mod command;
 mod devices;
 mod files;
 mod inspect;
+mod locks;
+mod storage;
 mod watch;
 mod wrapped;
 
@@ -23,6 +25,7 @@ use tokio::time::timeout;
 
 pub use command::{cannot_start, piped_command};
 use inspect::Inspection;
+use locks::Locks;
 use wrapped::WrappedRanks;
 
 use super::clock::now;
@@ -52,6 +55,7 @@ pub struct Start {
     daemon: Cell<Option<Pid>>,
     inspection: Inspection,
     oom_kills: RefCell<OomKills>,
+    locks: RefCell<Locks>,
     running: Cell<u32>,
     /// When a process last wrote.
     last_output: Sender<Time>,
@@ -71,6 +75,7 @@ impl Start {
             daemon: Cell::new(None),
             inspection: Inspection::default(),
             oom_kills: OomKills::from_now().into(),
+            locks: Locks::from_now().into(),
             running: Cell::new(0),
             last_output: Sender::default(),
             unread: Sender::default(),
@@ -279,6 +284,13 @@ impl Start {
             None if settings.has_remote_shell() => Starter::Driver,
             None => self.daemon.get().map_or(Starter::Agent, Starter::AgentWithDaemon),
         };
-        stop.advance(&self.context.children, starter)
+        self.locks.borrow_mut().note_held(settings);
+        let remains = stop.advance(&self.context.children, starter);
+        if remains == Remains::Nothing {
+            for lock in self.locks.borrow_mut().delete(settings, &self.environment()) {
+                self.context.log.say(format_args!("deleted the lock {lock:?}, whose holder has ended"));
+            }
+        }
+        remains
     }
 }
