@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use kube::api::{ListParams, PatchParams};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::Kubeconfig;
 use kube::core::NamespaceResourceScope;
 use kube::runtime::watcher;
 use kube::{Api, Client, Config, Resource};
 use serde::de::DeserializeOwned;
 
-use super::output;
+use super::{kubeconfig, output, proxy};
 use crate::stored::StoredSweep;
 
 pub const FIELD_MANAGER: &str = "muster-cli";
@@ -37,18 +37,17 @@ pub struct Options {
 }
 
 impl Options {
-    pub async fn config(&self) -> Result<Config> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let kubeconfig = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+    pub fn config(&self) -> Result<Config> {
+        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         let given = self.kubeconfig.is_some() || self.context.is_some();
-        let config = match kubeconfig {
-            Ok(kubeconfig) => Config::from_custom_kubeconfig(kubeconfig, &options).await,
-            Err(error) => Err(error),
-        };
-        let in_pod = || if given { None } else { Config::incluster().ok() };
-        let mut config = config.or_else(|error| in_pod().ok_or(error)).map_err(|error| {
+        let loaded =
+            file.map_err(Into::into).and_then(|file| kubeconfig::load(file, self.context.as_deref()));
+        let in_pod = || if given { None } else { Some((Config::incluster().ok()?, None)) };
+        let (mut config, proxy_url) = loaded.or_else(|error| in_pod().ok_or(error)).map_err(|error| {
             anyhow!("no cluster is configured ({error}): set KUBECONFIG, or give --kubeconfig or --context")
         })?;
+        config.proxy_url =
+            proxy::choose(&config.cluster_url, proxy_url.as_deref(), |name| std::env::var(name).ok())?;
         if let Some(namespace) = &self.namespace {
             config.default_namespace.clone_from(namespace);
         }
@@ -56,9 +55,12 @@ impl Options {
     }
 
     pub async fn connect(&self) -> Result<Connection> {
-        let mut config = self.config().await?;
+        let mut config = self.config()?;
         config.connect_timeout = Some(CONNECT_TIMEOUT);
-        let (server, namespace) = (config.cluster_url.to_string(), config.default_namespace.clone());
+        let (mut server, namespace) = (config.cluster_url.to_string(), config.default_namespace.clone());
+        if let Some(url) = &config.proxy_url {
+            server += &format!(" through the proxy {}", proxy::address(url));
+        }
         let client =
             Client::try_from(config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
         Ok(Connection { client, namespace, server })

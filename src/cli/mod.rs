@@ -4,6 +4,7 @@ mod cluster;
 mod convert;
 mod exec;
 mod job;
+mod kubeconfig;
 mod label;
 mod list;
 mod logs;
@@ -12,6 +13,7 @@ mod output;
 mod parameters;
 mod plot;
 mod port_forward;
+mod proxy;
 mod render;
 mod resize;
 mod restart;
@@ -149,7 +151,7 @@ async fn dispatch(Cli { command, cluster }: Cli) -> Result<u8> {
         Command::Resume(name) => suspend::run(&name.find(&cluster).await?, false).await?,
         Command::Operator(options) => {
             let site = manifest::read_site(options.site.as_deref())?;
-            crate::operator::run(options, site, cluster.config().await?).await?;
+            crate::operator::run(options, site, cluster.config()?).await?;
         }
         Command::Crd { resource } => output::print(serde_saphyr::to_string(&match resource {
             Resource::Trainingjobs => crate::api::crd(),

@@ -28,7 +28,7 @@ fn cluster(status: Value, pods: u32, lag: u32) -> Folder {
     })
 }
 
-fn pod(replica: u32, is_waiting: bool) -> Value {
+pub fn pod(replica: u32, is_waiting: bool) -> Value {
     let labels = json!({"muster.dev/run": "1", "muster.dev/replica": replica.to_string()});
     let owner = json!({"apiVersion": "muster.dev/v1alpha1", "kind": "TrainingJob", "name": "job", "uid": "u", "controller": true});
     let state =

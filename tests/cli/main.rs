@@ -10,6 +10,7 @@ mod limits;
 mod list;
 mod logs;
 mod page;
+mod proxy;
 mod ran;
 mod reference;
 mod render;
