@@ -20,6 +20,8 @@ pub const MAX_UNPACKED: u64 = 128 << 20;
 pub const PART_BYTES: usize = 1 << 20;
 /// The key of a part in its Secret.
 pub const SECRET_KEY: &str = "archive";
+/// The unit of a tar stream.
+const BLOCK: u64 = 512;
 
 /// Something in a folder, by its path from there.
 #[derive(Debug, PartialEq)]
@@ -41,11 +43,18 @@ impl Entry {
         if let Kind::File { bytes } = self.kind { bytes } else { 0 }
     }
 
-    /// The most that it adds to the tar stream: its header, one each for a long name and target, and padding.
+    /// The most that it adds to the tar stream. A path or a target too long for its header gets blocks of its own.
     pub fn unpacked_bytes(&self) -> u64 {
         let target = if let Kind::Link { target } = &self.kind { target.as_os_str().len() } else { 0 };
-        self.bytes() + (6 * 512 + self.path.as_os_str().len() + target) as u64
+        let with_header = |bytes: u64| BLOCK + bytes.next_multiple_of(BLOCK);
+        let long = [self.path.as_os_str().len(), target].into_iter().filter(|length| *length >= 100);
+        with_header(self.bytes()) + long.map(|length| with_header(length as u64 + 1)).sum::<u64>()
     }
+}
+
+/// The most that the tar stream takes, with the two blocks that end it.
+pub fn unpacked_bytes(entries: &[Entry]) -> u64 {
+    entries.iter().map(Entry::unpacked_bytes).fold(2 * BLOCK, u64::saturating_add)
 }
 
 pub fn sha256(archive: &[u8]) -> String {
@@ -146,7 +155,7 @@ mod tests {
         assert_eq!(fs::read_link(to.path().join("link")).unwrap(), Path::new(&long));
         assert_eq!(fs::read_to_string(to.path().join("link")).unwrap(), "#!/bin/sh");
         let stream = io::copy(&mut GzDecoder::new(&archive[..]), &mut io::sink()).unwrap();
-        assert!(stream <= entries.iter().map(Entry::unpacked_bytes).sum());
+        assert_eq!(stream, unpacked_bytes(&entries));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::manifest::{self, Planned};
-use super::output::{self, command_line, count, yaml};
+use super::output::{command_line, count, yaml};
 use super::setting::Settings;
 use crate::plan::Plan;
 use crate::protocol::{Facts, Keys, Launch, StartMode};
@@ -37,7 +37,7 @@ enum Format {
 
 pub fn run(options: &Options, namespace: Option<&str>) -> Result<()> {
     let mut reading = options.manifests.read(namespace)?;
-    reading.manifests.iter_mut().flat_map(|manifest| options.settings.apply(manifest)).for_each(output::note);
+    reading.manifests.iter_mut().for_each(|manifest| options.settings.apply(manifest));
     let plans = reading.valid_plans()?;
     let mut out = BufWriter::new(io::stdout().lock());
     let objects = plans.iter().flat_map(|planned| -> Box<dyn Iterator<Item = Result<Value>>> {

@@ -2,11 +2,14 @@
 
 use anyhow::Result;
 
-use super::manifest::{self, Diagnostic, Planned};
+use super::manifest::{self, Diagnostic, Manifest, Planned};
 use super::output::{self, BAD, GOOD, count, paint};
 
 pub fn run(options: &manifest::Options, namespace: Option<&str>) -> Result<u8> {
     let mut reading = options.read(namespace)?;
+    if reading.manifests.iter().any(Manifest::has_parts) {
+        output::note("reading the files as `muster submit` does: kubectl needs a whole job, with its kind");
+    }
     let plans = reading.plan();
     let sweeps = plans.iter().filter(|planned| matches!(planned, Planned::Sweep(_))).count();
     let jobs = plans.len() - sweeps;

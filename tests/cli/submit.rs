@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::Command;
 use std::sync::mpsc;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -121,6 +122,43 @@ fn a_problem_is_placed_in_the_file_that_has_it() {
 }
 
 #[test]
+fn a_flag_sets_a_variable_or_a_label_and_answers_for_its_own_mistakes() {
+    let folder = Folder::with(job("command: [a]\nreplicas: 2\nenv: [{name: A, value: a}]"));
+    let settings = "-f job.yaml --set env.FOO=1 --set metadata.labels.team=x --set metadata.name=mine";
+    let job = submitted(&folder, settings);
+    assert_eq!(job["metadata"], json!({"name": "mine", "labels": {"team": "x"}}));
+    assert_eq!(job["spec"]["env"], json!([{"name": "A", "value": "a"}, {"name": "FOO", "value": "1"}]));
+    let sweep = submitted(&folder, &format!("{settings} --sweep lr=1,2"));
+    assert_eq!(sweep["spec"]["job"]["metadata"]["labels"], job["metadata"]["labels"]);
+    assert_eq!(sweep["spec"]["job"]["spec"]["env"], job["spec"]["env"]);
+
+    let ran = folder.muster("submit --dry-run -f job.yaml --set maxRestarts=0").exits(0);
+    assert!(ran.says("spec.failurePolicy.maxRestarts").err.contains("warning"));
+    for flag in
+        ["--set env.RANK=1", "--set command.0=b", "--set replicas=x", "--replicas 99999", "--set image=null"]
+    {
+        let ran = folder.muster(&format!("submit --dry-run -f job.yaml {flag}")).exits(1);
+        assert!(!ran.says("<flags>: error").err.contains("job.yaml"), "{flag}");
+    }
+}
+
+#[test]
+fn validate_render_and_run_read_parts_of_a_job_as_submit_does() {
+    let folder = Folder::with(job("command: [echo]"));
+    folder.write("team.yaml", "spec: {image: i, command: [echo], hyperparameters: {a: 1}}");
+    folder.write("mine.yaml", "spec:\n  hyperparameters: {b: 2}");
+    folder.muster("validate -f team.yaml -f mine.yaml").exits(0).says("1 valid job");
+    folder.muster("validate -f mine.yaml").exits(1).says("mine.yaml:1: error: spec.image: is missing");
+    folder.muster("render -f team.yaml -f mine.yaml -o commands").exits(0).says("echo --a 1 --b 2");
+    folder.pipe("spec: {args: [c]}", "render -f job.yaml -f - -o commands").exits(0).says("echo c");
+    folder.muster("run -f team.yaml").exits(0).says("--a 1");
+    // The second whole job would hide the first one's faults.
+    folder.write("other.yaml", job("replicas: 0"));
+    folder.muster("validate -f other.yaml -f job.yaml -f mine.yaml").exits(1).says("other.yaml:6: error");
+    folder.muster("validate -f .").exits(1).says("give -f only that job's files");
+}
+
+#[test]
 fn an_export_is_submitted_as_a_new_job() {
     let metadata = json!({"name": "old", "uid": "u", "resourceVersion": "1", "ownerReferences": [{}], "labels": {"a": "b"}, "annotations": {"muster.dev/restart": "1"}});
     let export = json!({"apiVersion": "muster.dev/v1alpha1", "kind": "TrainingJob", "metadata": metadata, "spec": {"image": "i", "suspend": true}, "status": {"phase": "Failed"}});
@@ -179,6 +217,53 @@ fn the_rules_of_the_repository_above_count_unless_they_ignore_the_whole_folder()
     assert_eq!(packed(&folder.muster(SUBMIT).exits(0)), ["train.py"]);
     folder.write(".gitignore", "*");
     assert_eq!(packed(&folder.muster(SUBMIT).exits(0)).len(), 3);
+}
+
+#[test]
+fn a_file_that_git_tracks_is_sent_unless_it_is_a_secret_or_musterignore_names_it() {
+    let tracked = "logging_tools.py logs/tracked.py data/a.csv prod.env venv/patch.py";
+    let folder =
+        project(&format!("{tracked} a.py log.txt logs/run.txt venv/pyvenv.cfg lib/log.py lib/log.out"));
+    let git = |within: &str, arguments: &str| {
+        let mut git = Command::new("git");
+        git.args(arguments.split(' ')).current_dir(folder.0.path().join(within)).env_clear();
+        assert!(git.output().unwrap().status.success(), "{arguments}");
+    };
+    git("", "init");
+    git("project", &format!("add {tracked}"));
+    git("project/lib", "init");
+    git("project/lib", "add log.py");
+    folder.write(".gitignore", "log*\n*.env\nproj*");
+    folder.write(".musterignore", "*.csv");
+    folder.write("project/data/.gitignore", "*");
+
+    let ran = folder.muster(SUBMIT).exits(0).says("secrets: prod.env").says("logs/run.txt");
+
+    let expected = "a.py data lib lib/log.py logging_tools.py logs logs/tracked.py venv venv/patch.py";
+    assert_eq!(packed(&ran).join(" "), expected);
+    let without_git = Ran::from(folder.command(SUBMIT).env("PATH", "/none").output().unwrap());
+    without_git.exits(0).says("for untracked: cannot run git");
+}
+
+#[test]
+fn each_limit_on_a_folder_can_be_reached_and_is_named_when_passed() {
+    let many = project(&String::from_iter((0..20_000).map(|index| format!("{}/{index} ", index / 100))));
+    many.muster(SUBMIT).exits(0).says("20000 files");
+    many.write("project/one-more", "");
+    many.muster(SUBMIT).exits(1).says("too large").says("20000 files");
+
+    project(&("d/".repeat(100) + "a")).muster(SUBMIT).exits(0);
+    project(&("d/".repeat(101) + "a"))
+        .muster(SUBMIT)
+        .exits(1)
+        .says("in d are nested deeper than the limit of 100");
+
+    let ruled = project("a.py");
+    ruled.write(
+        "project/.gitignore",
+        String::from_iter((0..10_000).map(|index| format!("a?/[a-z]*{index}*/**/b*\n"))),
+    );
+    ruled.muster(SUBMIT).exits(1).says("project/.gitignore has too many rules with wildcards: the limit is");
 }
 
 #[test]

@@ -39,6 +39,11 @@ impl Document {
         self.root.text(key)
     }
 
+    /// Whether it is part of a job, and no Kubernetes object by itself.
+    pub(super) fn is_part(&self) -> bool {
+        self.root.get("kind").is_none() && self.root.get("spec").or(self.root.get("metadata")).is_some()
+    }
+
     /// `file:line`.
     pub fn place(&self) -> String {
         format!("{}:{}", self.file, self.root.line)

@@ -1,14 +1,15 @@
 //! One job from several files, each laid over those before it.
 
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use kube::Resource;
 use serde_json::{Value, json};
 
-use super::{Diagnostic, Manifest, Reading};
+use super::{Diagnostic, Document, Manifest, Reading};
 use crate::api::{TrainingJob, TrainingSweep};
-use crate::json::{items, merged, without_nulls};
+use crate::json::{items, merged, put, without_nulls};
 use crate::plan::Problem;
 
 /// The lists of a spec that merge, with the place of each item's key.
@@ -23,43 +24,44 @@ const KEYED_LISTS: [(&str, &str); 5] = [
 impl Reading {
     /// Reads one job. A file may hold any part of it, and so needs no `apiVersion` or `kind`.
     pub fn from_layers(files: &[PathBuf]) -> Result<Self> {
-        let (mut reading, mut layers) = (Self::default(), Vec::new());
-        let mut json =
-            json!({"apiVersion": TrainingJob::api_version(&()), "kind": TrainingJob::kind(&()), "spec": {}});
-        for file in files {
-            let documents = reading.read_file(file);
-            let name = file.display();
-            ensure!(
-                documents.len() < 2,
-                "{name} holds several objects: give one job, and apply the rest with kubectl"
-            );
-            ensure!(documents.len() == 1 || reading.errors() > 0, "{name} is empty");
-            for document in documents {
-                let mut layer = document.json();
-                let is_job = document.text("kind").is_none_or(|kind| {
-                    [TrainingJob::kind(&()), TrainingSweep::kind(&())].contains(&kind.into())
-                });
-                ensure!(
-                    layer.is_object() && is_job,
-                    "{name} is no part of a TrainingJob: try `muster convert`"
-                );
-                match (is_sweep(&json), is_sweep(&layer)) {
-                    (false, true) => json = as_sweep(json),
-                    (true, false) => layer = as_sweep(layer),
-                    _ => {}
-                }
-                lay_over(&mut json, layer, "");
-                layers.push(document);
-            }
-        }
+        let mut reading = Self::default();
+        let files = Vec::from_iter(files.iter().map(|file| (reading.read_file(file), file.clone())));
         if reading.errors() > 0 {
             reading.report()?;
         }
-        let version = TrainingJob::api_version(&());
-        ensure!(json["apiVersion"] == *version, "apiVersion must be {version}");
-        reading.manifests.push(Manifest { layers, json });
+        reading.manifests.push(merge(files)?);
         Ok(reading)
     }
+}
+
+/// One job, from each file's documents and its path.
+pub(super) fn merge(files: Vec<(Vec<Document>, PathBuf)>) -> Result<Manifest> {
+    let version = TrainingJob::api_version(&());
+    let mut json = json!({"apiVersion": version, "kind": TrainingJob::kind(&()), "spec": {}});
+    let mut layers = Vec::new();
+    for (mut documents, file) in files {
+        let name = file.display();
+        ensure!(
+            documents.len() < 2,
+            "{name} holds several objects: give one job, and apply the rest with kubectl"
+        );
+        let document = documents.pop().with_context(|| format!("{name} is empty"))?;
+        let mut layer = document.json();
+        let is_job = document
+            .text("kind")
+            .is_none_or(|kind| [TrainingJob::kind(&()), TrainingSweep::kind(&())].contains(&kind.into()));
+        ensure!(layer.is_object() && is_job, "{name} is no part of a TrainingJob: try `muster convert`");
+        match (is_sweep(&json), is_sweep(&layer)) {
+            (false, true) => json = as_sweep(json),
+            (true, false) => layer = as_sweep(layer),
+            _ => {}
+        }
+        lay_over(&mut json, layer, "");
+        layers.push(document);
+    }
+    ensure!(json["apiVersion"] == *version, "apiVersion must be {version}");
+    put(&mut json, &["status"], Value::Null);
+    Ok(Manifest { layers, json, flagged: Vec::new() })
 }
 
 fn is_sweep(layer: &Value) -> bool {
@@ -92,23 +94,26 @@ fn lay_over(base: &mut Value, over: Value, path: &str) {
         }
         // An item keeps its place, since a later variable or expression may refer to it.
         (Value::Array(base), Value::Array(over), Some((_, key))) => {
-            let earlier = base.len();
+            let places =
+                base.iter().enumerate().rev().map(|(index, item)| (item.pointer(key).cloned(), index));
+            let places = HashMap::<_, _>::from_iter(places);
             for item in over {
-                match base[..earlier].iter_mut().find(|known| known.pointer(key) == item.pointer(key)) {
-                    Some(known) => *known = item,
+                match places.get(&item.pointer(key).cloned()) {
+                    Some(place) => base[*place] = item,
                     None => base.push(item),
                 }
             }
         }
         (Value::Array(base), Value::Array(mut over), None) if path == ".spec.envFrom" => {
-            base.retain(|source| !over.contains(source));
+            let later = HashSet::<_>::from_iter(&over);
+            base.retain(|source| !later.contains(source));
             base.append(&mut over);
         }
         (base, over, _) => *base = over,
     }
 }
 
-/// Puts a problem in the last file that has the most of its field's path.
+/// Puts a problem in the last file that has the most of its field's path, unless a flag has set that field.
 pub(super) fn locate(job: &Manifest, problem: &Problem, is_error: bool) -> Diagnostic {
     // A file may hold a job that flags or other files have made a sweep's.
     let in_job = problem.field.strip_prefix("spec.job.");
@@ -119,9 +124,10 @@ pub(super) fn locate(job: &Manifest, problem: &Problem, is_error: bool) -> Diagn
             _ => (layer, field_within(&layer.json(), &job.json, &problem.field)),
         }
     });
+    let is_flagged = job.is_flagged(&problem.field);
     // Flags alone can make a job a sweep.
     let is_sweeps_own = job.is_sweep() && in_job.is_none() && problem.field.starts_with("spec.");
-    let fields = fields.filter(|(layer, _)| !is_sweeps_own || is_sweep(&layer.json()));
+    let fields = fields.filter(|(layer, _)| !is_flagged && (!is_sweeps_own || is_sweep(&layer.json())));
     match fields.min_by_key(|(layer, field)| layer.root.nearest(field).1.len()) {
         Some((layer, field)) => layer.diagnostic(&field, problem.to_string(), is_error),
         None => Diagnostic { file: "<flags>".into(), line: None, is_error, message: problem.to_string() },

@@ -2,6 +2,7 @@
 
 mod diagnostic;
 mod documents;
+mod flags;
 mod job;
 mod layers;
 mod metadata;
@@ -24,7 +25,7 @@ pub use self::diagnostic::Diagnostic;
 pub use self::documents::Document;
 pub use self::job::{check_and_plan, plan};
 pub use self::scalar::{is_whole_float, warning as spelling_warning};
-pub use self::schema::{is_spec_field, is_sweep_field};
+pub use self::schema::{fields_named, is_spec_field, is_sweep_field};
 pub use self::source::read as read_text;
 pub use self::sweep::check_and_plan_sweep;
 use self::tree::Budget;
@@ -71,6 +72,8 @@ pub struct Manifest {
     layers: Vec<Document>,
     /// What kubectl would send. An edit to it is checked like the rest.
     pub json: Value,
+    /// The fields that flags have changed, so that a problem in one is not blamed on a file.
+    flagged: Vec<String>,
 }
 
 /// A valid manifest.
@@ -99,22 +102,30 @@ impl Options {
             return Ok(reading);
         }
         let mut layered = Reading { site: reading.site, ..Reading::from_layers(&self.filename)? };
-        for manifest in
-            layered.manifests.iter_mut().filter(|manifest| manifest.json["metadata"]["name"].is_null())
-        {
-            put(&mut manifest.json, &["metadata", "name"], "job".into());
-        }
+        layered.give_name();
         Ok(layered)
     }
 
+    /// Each object by itself. But if a file holds only part of a job, the files are one job, as for `submit`.
     pub fn read(&self, namespace: Option<&str>) -> Result<Reading> {
         let mut reading = Reading { site: read_site(self.site.as_deref())?, ..Reading::default() };
+        let mut files = Vec::new();
         for path in &self.filename {
-            let files = source::files(path, self.recursive)
+            let listed = source::files(path, self.recursive)
                 .with_context(|| format!("cannot list {}", path.display()))?;
-            for file in files {
-                reading.read_file(&file).into_iter().for_each(|document| reading.add_object(document));
-            }
+            files.extend(listed.into_iter().map(|file| (reading.read_file(&file), file)));
+        }
+        let documents = || files.iter().flat_map(|(documents, _)| documents);
+        let parts = documents().filter(|document| document.is_part()).count();
+        // Merging two whole jobs would hide the first one's faults.
+        let are_layers = parts > 0
+            && documents().count() - parts < 2
+            && files.iter().all(|(documents, file)| documents.len() < 2 && self.filename.contains(file));
+        if !are_layers {
+            files.into_iter().flat_map(|(documents, _)| documents).for_each(|it| reading.add_object(it));
+        } else if reading.errors() == 0 {
+            reading.manifests.push(layers::merge(files)?);
+            reading.give_name();
         }
         let empty = reading.manifests.is_empty() && reading.skipped == 0 && reading.diagnostics.is_empty();
         ensure!(
@@ -157,12 +168,19 @@ impl Reading {
         roots.filter(|root| !root.is_null()).flat_map(|root| Document::each(&file, root)).collect()
     }
 
+    /// Stands in for the name that `submit` would make up.
+    fn give_name(&mut self) {
+        for job in self.manifests.iter_mut().filter(|job| job.json["metadata"]["name"].is_null()) {
+            put(&mut job.json, &["metadata", "name"], "job".into());
+        }
+    }
+
     fn add_object(&mut self, document: Document) {
         match classify(&document) {
             Class::Ours => {
                 let mut json = document.json();
                 put(&mut json, &["status"], Value::Null);
-                self.manifests.push(Manifest { layers: vec![document], json });
+                self.manifests.push(Manifest { layers: vec![document], json, flagged: Vec::new() });
             }
             Class::Other(warning) => {
                 self.skipped += 1;
@@ -250,6 +268,11 @@ impl Manifest {
         self.json["kind"] == *TrainingSweep::kind(&())
     }
 
+    /// Whether only `submit` could apply it, since a file of it has no `kind`.
+    pub fn has_parts(&self) -> bool {
+        self.layers.iter().any(Document::is_part)
+    }
+
     fn spec_pointer(&self) -> &'static str {
         if self.is_sweep() { "/spec/job/spec" } else { "/spec" }
     }
@@ -297,7 +320,9 @@ fn classify(document: &Document) -> Class {
     let (our_version, our_kind) = (TrainingJob::api_version(&()), TrainingJob::kind(&()));
     let (Some(version), Some(kind)) = (document.text("apiVersion"), document.text("kind")) else {
         let start = format!("`apiVersion: {our_version}` and `kind: {our_kind}`");
-        return Class::Faulty("", format!("is not a Kubernetes object: a job has {start}"));
+        let or =
+            if document.is_part() { ". If it is part of one, give -f only that job's files" } else { "" };
+        return Class::Faulty("", format!("is not a Kubernetes object: a job has {start}{or}"));
     };
     let is_ours = kind == our_kind || kind == TrainingSweep::kind(&());
     let group = version.split('/').next().unwrap_or_default();

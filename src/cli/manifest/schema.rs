@@ -45,6 +45,25 @@ pub fn is_sweep_field(name: &str) -> bool {
     SWEEP["properties"]["spec"]["properties"].get(name).is_some()
 }
 
+/// The paths of the fields that have this name, however deep and in whichever case.
+pub fn fields_named(name: &str, in_sweep: bool) -> Vec<String> {
+    let (name, mut found) = (name.replace(['_', '-'], ""), Vec::new());
+    let mut pending = vec![("spec.podTemplate.spec".to_owned(), &*POD)];
+    pending.extend(in_sweep.then(|| ("spec".to_owned(), &SWEEP["properties"]["spec"])));
+    pending.push(("spec".into(), &JOB["properties"]["spec"]));
+    while let Some((parent, schema)) = pending.pop() {
+        for (key, inner) in schema["properties"].as_object().into_iter().flatten() {
+            found.extend(key.eq_ignore_ascii_case(&name).then(|| child(&parent, key)));
+            // The job is searched by itself, and of a pod only its own fields are.
+            if !["job", "podTemplate"].contains(&key.as_str()) && parent != "spec.podTemplate.spec" {
+                pending.push((child(&parent, key), inner));
+            }
+        }
+    }
+    found.extend(["labels", "annotations", "namespace"].contains(&&*name).then(|| child("metadata", &name)));
+    found
+}
+
 /// Returns the fields that could not be mended, and so were dropped.
 pub fn check(job: &mut Value, findings: &mut Findings) -> Vec<String> {
     check_against(&JOB, job, findings)
@@ -231,7 +250,11 @@ fn fault(value: &Value, schema: &Value) -> Option<(String, Option<Value>)> {
     let refuse = |message: &str| Some((message.into(), None));
     let unquoted = value.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
     match (schema["type"].as_str(), value) {
-        (None, Value::Number(_) | Value::String(_)) | (Some("object"), Value::Object(_)) => None,
+        (None, Value::Number(_) | Value::String(_)) => None,
+        (Some("object"), Value::Object(fields)) => {
+            let most = schema["maxProperties"].as_u64().filter(|most| fields.len() as u64 > *most)?;
+            refuse(&format!("has {} keys, and the limit is {most}: remove some", fields.len()))
+        }
         (None, _) => refuse("must be a number or a string"),
         (Some("string"), Value::String(text)) => text_fault(text, schema),
         (Some("string"), Value::Bool(_) | Value::Number(_)) if schema["enum"].is_null() => {
@@ -254,6 +277,9 @@ fn fault(value: &Value, schema: &Value) -> Option<(String, Option<Value>)> {
         (Some("integer"), _) => refuse("must be a whole number"),
         (Some("object"), Value::Array(_)) if schema["properties"].get("values").is_some() => {
             refuse("must be a map: write {values: [a, b]}")
+        }
+        (Some("array"), Value::Array(items)) if items.is_empty() && schema["minItems"] == 1 => {
+            refuse("is empty: list some")
         }
         (Some("array"), Value::Array(items)) => {
             let most = schema["maxItems"].as_u64().filter(|most| items.len() as u64 > *most)?;

@@ -136,7 +136,7 @@ async fn run_attempts(
 fn read(options: &Options) -> Result<(Reading, Vec<String>)> {
     let (mut reading, mut notes) = (options.manifests.read_one()?, Vec::new());
     if let Some(manifest) = reading.manifests.first_mut() {
-        notes = options.settings.apply(manifest);
+        options.settings.apply(manifest);
         if options.no_sweep {
             manifest.unwrap_sweep();
         }

@@ -7,35 +7,35 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ignore::gitignore::{Gitignore, GitignoreBuilder, Glob};
 
-use crate::cli::manifest::read_text;
+use super::ignored::{Rules, Verdict};
 use crate::cli::output::{self, count, size};
 use crate::code::{self, Entry, Kind, MAX_PACKED, MAX_UNPACKED};
 
-/// In each folder, the later file's rules win.
-const IGNORE_FILES: [&str; 2] = [".gitignore", ".musterignore"];
-/// The walk ends here, so that a folder with millions of files is refused at once.
-const MAX_ENTRIES: usize = 20_000;
+/// The most files, and the most folders. The walk ends there, so that a folder with millions is refused at once.
+const MAX_FILES: usize = 20_000;
+/// The work for each path grows with its depth, here and in every pod.
+const MAX_DEPTH: usize = 100;
 /// How many paths a message names.
 const MAX_NAMED: usize = 5;
+const DOTENV: &str = ".env files, which may hold secrets";
+const IGNORED: &str = "what .gitignore or .musterignore names";
 
 /// Packs a folder, and says what it has left out.
 pub fn pack(folder: &Path) -> Result<Vec<u8>> {
     let root = folder.canonicalize().with_context(|| format!("--code: cannot read {}", folder.display()))?;
     ensure!(root.is_dir(), "--code: {} is a file: give its folder", folder.display());
-    let mut walk =
-        Walk { root: &root, rules: Vec::new(), entries: Vec::new(), bytes: 0, left_out: BTreeMap::new() };
-    walk.add_rules_from_above()?;
-    walk.visit(&root)?;
-    ensure!(walk.entries.len() < MAX_ENTRIES, too_large(&walk.entries));
+    let rules = Rules::above(&root)?;
+    let mut walk = Walk { root: &root, rules, entries: Vec::new(), folders: 0, left_out: BTreeMap::new() };
+    walk.visit(&root, None)?;
     walk.drop_links_to_what_is_left_out();
     for (why, paths) in &walk.left_out {
         output::note(format_args!("leaving out {why}: {}", some_of(paths)));
     }
     let files = walk.entries.iter().filter(|entry| entry.kind != Kind::Folder).count();
     ensure!(files > 0, "--code: {} has no file to send", folder.display());
-    let packed = if walk.bytes <= MAX_UNPACKED { code::pack(&root, &walk.entries)? } else { None };
+    let fits = code::unpacked_bytes(&walk.entries) < MAX_UNPACKED;
+    let packed = if fits { code::pack(&root, &walk.entries)? } else { None };
     let packed = packed.ok_or_else(|| too_large(&walk.entries))?;
     output::note(format_args!(
         "the code has {}, and is {} packed",
@@ -47,66 +47,39 @@ pub fn pack(folder: &Path) -> Result<Vec<u8>> {
 
 struct Walk<'a> {
     root: &'a Path,
-    /// Those of the folders that the walk is in, the outermost first.
-    rules: Vec<Gitignore>,
+    rules: Rules,
     /// In order of path, so that the archive is reproducible.
     entries: Vec<Entry>,
-    bytes: u64,
+    folders: usize,
     left_out: BTreeMap<&'static str, Vec<PathBuf>>,
 }
 
 impl Walk<'_> {
-    /// In a Git repository, the rules of the folders above count too.
-    fn add_rules_from_above(&mut self) -> Result<()> {
-        let Some(top) = self.root.ancestors().find(|folder| folder.join(".git").exists()) else {
-            return Ok(());
-        };
-        self.rules.push(read_rules(top, &[".git/info/exclude"])?);
-        let above =
-            Vec::from_iter(self.root.ancestors().skip(1).take_while(|folder| folder.starts_with(top)));
-        for folder in above.into_iter().rev() {
-            self.rules.push(read_rules(folder, &IGNORE_FILES)?);
-        }
-        // A folder that the repository ignores, as under a home folder's `*`, is no part of it.
-        let is_ignored = |folder: &Path| self.rule_for(folder, true).is_some_and(|rule| !rule.is_whitelist());
-        if self.root.ancestors().take_while(|folder| *folder != top).any(is_ignored) {
-            self.rules.clear();
-        }
-        Ok(())
-    }
-
-    /// The innermost rule that names a path.
-    fn rule_for(&self, path: &Path, is_folder: bool) -> Option<&Glob> {
-        let mut rules =
-            self.rules.iter().rev().filter(|rules| path.starts_with(rules.path()) && path != rules.path());
-        rules.find_map(|rules| rules.matched(path, is_folder).inner().copied())
-    }
-
-    fn visit(&mut self, folder: &Path) -> Result<()> {
+    /// `excluded` says why the folder would have been left out, had Git tracked nothing in it.
+    fn visit(&mut self, folder: &Path, excluded: Option<&'static str>) -> Result<()> {
         let listed =
             fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut paths: Vec<_> = listed.with_context(|| unreadable(folder))?;
         paths.sort();
-        self.rules.push(read_rules(folder, &IGNORE_FILES)?);
-        for path in paths {
-            if self.entries.len() < MAX_ENTRIES {
-                self.add(&path)?;
-            }
-        }
-        self.rules.pop();
+        self.rules.enter(folder)?;
+        paths.iter().try_for_each(|path| self.add(path, excluded))?;
+        self.rules.leave(folder);
         Ok(())
     }
 
-    fn add(&mut self, path: &Path) -> Result<()> {
+    fn add(&mut self, path: &Path, excluded: Option<&'static str>) -> Result<()> {
         let metadata = path.symlink_metadata().with_context(|| unreadable(path))?;
-        let relative = path.strip_prefix(self.root)?.to_owned();
-        let rule = self.rule_for(path, metadata.is_dir());
-        let is_ignored = rule.is_some_and(|rule| !rule.is_whitelist());
-        let kind = match unwanted(path, metadata.is_dir()) {
-            _ if is_ignored && path.ends_with("__pycache__") => return Ok(()),
-            None if is_ignored => Err("what .gitignore or .musterignore names"),
-            Some(why) if !rule.is_some_and(|rule| asks_for(rule, path)) => Err(why),
-            _ if metadata.is_dir() => Ok(Kind::Folder),
+        let (relative, is_folder) = (path.strip_prefix(self.root)?.to_owned(), metadata.is_dir());
+        let verdict = self.rules.verdict(path, is_folder);
+        let objection = match verdict {
+            Verdict::AskedFor => None,
+            Verdict::Ignored => unwanted(path, is_folder).or(Some(IGNORED)),
+            Verdict::Unnamed => unwanted(path, is_folder).or(excluded),
+        };
+        let is_kept = || self.rules.keeps_tracked(path, is_folder) && objection != Some(DOTENV);
+        let kind = match objection {
+            Some(why) if !is_kept() => Err(why),
+            _ if is_folder => Ok(Kind::Folder),
             _ if metadata.is_file() => Ok(Kind::File { bytes: metadata.len() }),
             _ if metadata.is_symlink() => {
                 self.link(path).ok_or("links that lead out of the folder or nowhere")
@@ -115,15 +88,21 @@ impl Walk<'_> {
         };
         let kind = match kind {
             Ok(kind) => kind,
+            Err(_) if verdict == Verdict::Ignored && path.ends_with("__pycache__") => return Ok(()),
             Err(why) => {
                 self.left_out.entry(why).or_default().push(relative);
                 return Ok(());
             }
         };
-        let entry = Entry { path: relative, mode: metadata.permissions().mode(), kind };
-        self.bytes += entry.unpacked_bytes();
-        self.entries.push(entry);
-        if metadata.is_dir() { self.visit(path) } else { Ok(()) }
+        ensure!(
+            !is_folder || relative.components().count() <= MAX_DEPTH,
+            "--code: the folders in {} are nested deeper than the limit of {MAX_DEPTH}: name it in .musterignore",
+            PathBuf::from_iter(relative.iter().take(1)).display()
+        );
+        self.entries.push(Entry { path: relative, mode: metadata.permissions().mode(), kind });
+        self.folders += usize::from(is_folder);
+        ensure!(self.folders.max(self.entries.len() - self.folders) <= MAX_FILES, too_large(&self.entries));
+        if is_folder { self.visit(path, objection) } else { Ok(()) }
     }
 
     /// Such a link would lead nowhere in a pod.
@@ -154,13 +133,6 @@ impl Walk<'_> {
     }
 }
 
-/// Whether it is a `!` rule of a `.musterignore` that spells the name. One in `.gitignore` is not meant for a cluster.
-fn asks_for(rule: &Glob, path: &Path) -> bool {
-    rule.is_whitelist()
-        && Path::new(&rule.original()[1..]).file_name() == path.file_name()
-        && rule.from().is_some_and(|file| file.ends_with(IGNORE_FILES[1]))
-}
-
 /// Why something is left out unless a rule asks for it by name, if it is.
 fn unwanted(path: &Path, is_folder: bool) -> Option<&'static str> {
     let name = path.file_name()?.to_str()?;
@@ -174,22 +146,8 @@ fn unwanted(path: &Path, is_folder: bool) -> Option<&'static str> {
     } else if is_folder && name == "__pycache__" {
         Some("Python's caches")
     } else {
-        (is_dotenv && !is_folder).then_some(".env files, which may hold secrets")
+        (is_dotenv && !is_folder).then_some(DOTENV)
     }
-}
-
-fn read_rules(folder: &Path, names: &[&str]) -> Result<Gitignore> {
-    let mut rules = GitignoreBuilder::new(folder);
-    for file in names.iter().map(|name| folder.join(name)).filter(|file| file.is_file()) {
-        let text = read_text(&file).with_context(|| file.display().to_string())?;
-        for line in text.split(['\r', '\n']) {
-            // Git takes a pattern that it cannot parse for one that matches nothing.
-            if let Err(error) = rules.add_line(Some(file.clone()), line) {
-                output::note(format_args!("{}: skipping a rule: {error}", file.display()));
-            }
-        }
-    }
-    Ok(rules.build()?)
 }
 
 fn unreadable(path: &Path) -> String {
@@ -225,7 +183,7 @@ fn too_large(entries: &[Entry]) -> anyhow::Error {
         }
     }
     anyhow!(
-        "the code is too large: the limit is {} MiB packed, {} MiB unpacked and {MAX_ENTRIES} files, since every pod fetches it from the \
+        "the code is too large: the limit is {} MiB packed, {} MiB unpacked, {MAX_FILES} files and as many folders, since every pod fetches it from the \
          API server. Name what is not code in .musterignore; put data on a volume, and install packages with spec.setup",
         MAX_PACKED >> 20,
         MAX_UNPACKED >> 20,

@@ -2,6 +2,7 @@
 
 mod create;
 mod folder;
+mod ignored;
 pub mod name;
 mod sweep;
 
@@ -63,11 +64,13 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<u8> {
     let mut reading = Reading::from_layers(&options.filename)?;
     reading.site = manifest::read_site(options.site.as_deref())?;
     let manifest = reading.manifests.first_mut().context("there is no job")?;
-    manifest.spec_mut().into_iter().for_each(|spec| edit(spec, options));
+    manifest.change_by_flag(|job| job.spec_mut().into_iter().for_each(|spec| edit(spec, options)));
     let name = options.name.clone().unwrap_or_else(|| name::fresh(manifest, options.code.as_deref()));
     name::make_new(&mut manifest.json, &name);
     options.sweep.apply(manifest)?;
-    options.settings.apply(manifest).iter().for_each(output::note);
+    options.settings.apply(manifest);
+    // `--set metadata.name` may have changed it.
+    let name = manifest.json["metadata"]["name"].as_str().map_or(name, str::to_owned);
     if options.code.is_some() {
         // The job is checked before the folder is packed, and so with an archive that stands in for it.
         set_code(manifest, Some(&Archive::new(&name, vec![0])));

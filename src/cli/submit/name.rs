@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::api::{HOLD_ANNOTATION, RESTART_ANNOTATION, SWEEP_LABEL};
+use crate::api::{HOLD_ANNOTATION, RESTART_ANNOTATION, STOPPED_ANNOTATION, SWEEP_LABEL};
 use crate::cli::manifest::Manifest;
 use crate::json::put;
 use crate::stored::LAST_APPLIED;
@@ -55,8 +55,8 @@ pub fn make_new(job: &mut Value, name: &str) {
     }
     metadata.remove("generateName");
     if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
-        annotations
-            .retain(|key, _| ![LAST_APPLIED, RESTART_ANNOTATION, HOLD_ANNOTATION].contains(&key.as_str()));
+        let dropped = [LAST_APPLIED, RESTART_ANNOTATION, HOLD_ANNOTATION, STOPPED_ANNOTATION];
+        annotations.retain(|key, _| !dropped.contains(&key.as_str()));
     }
     if let Some(Value::Object(labels)) = metadata.get_mut("labels") {
         labels.remove(SWEEP_LABEL);
