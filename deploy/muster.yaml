@@ -33,6 +33,7 @@ data:
       pullSecrets: []
     gang: "None"
     accelerators: {}
+    departureTaints: ["karpenter.sh/disrupted","ToBeDeletedByClusterAutoscaler","cloud.google.com/impending-node-termination","aws-node-termination-handler/spot-itn"]
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -3104,6 +3105,9 @@ metadata:
     app.kubernetes.io/instance: "muster"
     app.kubernetes.io/version: "0.3.0"
 rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [resourceflavors, workloadpriorityclasses]
     verbs: [get]
@@ -3251,7 +3255,7 @@ spec:
         app.kubernetes.io/version: 0.3.0
       annotations:
         # The operator reads its site file once, so a change must restart it.
-        checksum/site: "7b02f319480c58b9dd934b00e48496d16acfc5b675c729b6bbf2ac9a887f6884"
+        checksum/site: "2545d8f0c0a5146e08b614ab57af8ba11e6298a163c173be69f4c17d9941484e"
     spec:
       serviceAccountName: muster
       securityContext:

@@ -25,6 +25,13 @@ gang: None
 #     podTemplate: {spec: {runtimeClassName: nvidia}}
 accelerators: {}
 
+# When a node gets a taint with one of these keys, the ranks of its jobs save and its pods are replaced.
+departureTaints:
+  - karpenter.sh/disrupted
+  - ToBeDeletedByClusterAutoscaler
+  - cloud.google.com/impending-node-termination
+  - aws-node-termination-handler/spot-itn
+
 # Serve only these namespaces, with a Role in each instead of a ClusterRole. Default: all.
 watchNamespaces: []
 
@@ -36,7 +43,7 @@ rbac:
   create: true
   # Let the built-in admin, edit and view roles cover TrainingJobs. These are ClusterRoles.
   aggregate: true
-  # With watchNamespaces, also grant the cluster-wide reads that Kueue's jobs need:
+  # With watchNamespaces, also grant the cluster-wide reads: Nodes for departureTaints, and for Kueue's jobs
   # ResourceFlavors, WorkloadPriorityClasses and PriorityClasses.
   clusterReads: false
 

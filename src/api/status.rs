@@ -283,7 +283,7 @@ pub struct Seat {
     pub made: bool,
     /// Whether its ranks have started.
     pub started: bool,
-    /// Whether an earlier pod's node is lost, which the scheduler may not know yet.
+    /// Whether an earlier pod's node is lost or going, so that the present one must stay off it.
     pub lost: bool,
     /// The number of the spare that is its present pod, if one is.
     pub spare: Option<u32>,

@@ -130,6 +130,10 @@ fn disruption(pod: &Pod) -> Option<Blame> {
         },
         (Some(_), None) if pod.was_refused() => (Reason::Refused, Charge::Excused, rejection?),
         _ if pod.lost_time().is_some() => (Reason::NodeLost, Charge::Free, &Note::default()),
+        _ if let Some(taint) = &pod.departure => {
+            let message = format!("its node has the taint {taint}");
+            return Some(Blame::of_pod(pod, Reason::NodeLeaving, Charge::Free, &message));
+        }
         _ => return None,
     };
     Some(Blame::of_pod(pod, reason, charge, &note.message))
@@ -224,7 +228,9 @@ pub fn start_timeout(gang: &[&Arc<Pod>], is_scheduled: bool, timeout: u32, has_s
     };
     let Holdup { replica, why } =
         holdup.unwrap_or(Holdup { replica: None, why: "a replacement had yet to join the gang".into() });
-    Blame { replica, ..Blame::of_gang(reason, charge, format!("after {timeout} s, {why}")) }
+    let sidecar = gang.iter().find(|pod| Some(pod.replica) == replica).and_then(|pod| pod.failing_sidecar());
+    let lines = sidecar.map_or("", |exit| &exit.last_lines);
+    Blame { replica, ..Blame::of_gang(reason, charge, format!("after {timeout} s, {why}\n{lines}")) }
 }
 
 /// What the pod's ranks wrote last, as its agent noted before it was killed or as the kubelet kept.

@@ -38,7 +38,10 @@ pub fn clean_up(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
 /// A replaced pod that may never end would stay behind the gang's Services, beside its replacement.
 fn unlabel(roster: &Roster) -> Todo {
     let lingers = |pod: &&Arc<Pod>| {
-        let is_given_up = roster.seat(pod.replica).is_some_and(|seat| seat.lost || seat.started)
+        // One whose node is going is still saving, for which its peers may look up its name.
+        let is_given_up = roster
+            .seat(pod.replica)
+            .is_some_and(|seat| (seat.lost && pod.departure.is_none()) || seat.started)
             || (pod.role == Role::Unseated && pod.is_deleted() && pod.node.is_some());
         is_given_up && !pod.has_ended() && !pod.attempt_id.is_empty()
     };

@@ -6,8 +6,8 @@ use super::room::Room;
 use super::roster::Roster;
 use super::status::{abandon_attempt, end_attempt, show};
 use super::{
-    Action, DefaultQueue, Inputs, NEVER, Pod, Refusal, Todo, remedy, resize, seating, seconds, spares, time,
-    wording,
+    Action, DefaultQueue, Inputs, NEVER, Pod, Refusal, Seconds, Todo, remedy, resize, seating, seconds,
+    spares, time, wording,
 };
 use crate::api::{HeldKind, Phase, Stage, TrainingJobStatus};
 use crate::plan::Plan;
@@ -37,7 +37,8 @@ pub fn launch(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
         Some(Admission::Admitted) => {
             let is_running = status.phase == Some(Phase::Running);
             let state = if is_running { WorkloadState::Ready } else { WorkloadState::NotReady };
-            make_pods(inputs, &roster, status).and(Todo::act(Action::UpdateWorkload(state)))
+            let todo = make_pods(inputs, &roster, status).and(Todo::act(Action::UpdateWorkload(state)));
+            todo.and(return_unusable_quota(inputs, &roster))
         }
         Some(Admission::Unknown(why)) => await_workload(inputs, status, why),
         Some(admission) => wait_in_queue(inputs, &roster, status, admission),
@@ -67,12 +68,32 @@ fn must_requeue(inputs: Inputs, status: &TrainingJobStatus) -> bool {
     else {
         return false;
     };
-    let can_start = quota.admitted.is_some_and(|pods| pods >= plan.elastic.least());
-    status.progress.requeue || !(quota.suits(plan) || can_start)
+    status.progress.requeue || quota.pods().map_or(!quota.suits(plan), |pods| pods < plan.elastic.least())
+}
+
+/// Kueue may admit any number of pods, and the job may have no size for it. Quota that is returned never comes back,
+/// so a job keeps what it has only stopped using because its bounds were lowered.
+fn return_unusable_quota(inputs: Inputs, roster: &Roster) -> Todo {
+    let (Some(quota), Ok(plan)) = (inputs.observed.quota, inputs.plan) else { return Todo::default() };
+    let room = Room::new(inputs, plan);
+    let pods = roster.gang.iter().chain(&roster.spares).chain(&roster.leaving);
+    let in_use = pods.filter(|pod| inputs.now < pod.vacant_time()).count();
+    let has_surplus = quota.suits(plan) && room.largest().is_some() && quota.admitted > Some(room.pods);
+    if has_surplus && in_use <= room.pods as usize {
+        Todo::act(Action::UpdateWorkload(WorkloadState::Using { pods: room.pods }))
+    } else {
+        Todo::default()
+    }
 }
 
 fn requeue(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> Todo {
-    show(status, Phase::Queued, "Queued: again, for the size that it wants now");
+    let is_pinned = inputs.observed.quota.is_some_and(|quota| quota.pins_pods);
+    let why = if is_pinned && !status.avoided_nodes.is_empty() {
+        format!("for other nodes than {}", wording::avoided_nodes(status))
+    } else {
+        "for the size that it wants now".into()
+    };
+    show(status, Phase::Queued, &format!("Queued: again, {why}"));
     if !roster.is_vacant(inputs.now) || status.progress.stopping.is_some() {
         return Todo::wait_until([roster.vacant_time()]);
     }
@@ -104,7 +125,25 @@ fn wait_in_queue(
             Todo::act(Action::CreateWorkload)
         }
         Admission::Evicted(_) => Todo::act(Action::UpdateWorkload(WorkloadState::Vacated)),
-        _ => Todo::default(),
+        _ => await_other_nodes(inputs, status, admission),
+    }
+}
+
+/// A job that fits only with its avoided nodes must still run, or fail, in the end.
+fn await_other_nodes(inputs: Inputs, status: &mut TrainingJobStatus, admission: &Admission) -> Todo {
+    let Some(since) = inputs.observed.quota.and_then(|quota| quota.excluding_since) else {
+        return Todo::default();
+    };
+    let timeout = inputs.job.controls.start_timeout_seconds();
+    let (nodes, why) = (wording::avoided_nodes(status), wording::not_admitted(admission));
+    show(
+        status,
+        Phase::Queued,
+        &format!("Queued, for up to {timeout} s only for other nodes than {nodes}: {why}"),
+    );
+    match since + Seconds::from(timeout) {
+        due if inputs.now >= due => Todo::act(Action::AllowAvoidedNodes),
+        due => Todo::wait_until([due]),
     }
 }
 

@@ -174,11 +174,13 @@ pub fn record_failure(
     remedy: Remedy,
     at: Seconds,
 ) -> FailureRecord {
-    let is_of_ranks =
-        matches!(Reason::parse(&record.reason), Some(Reason::Error | Reason::Signal | Reason::Hang));
-    let sidecar = pod.and_then(|pod| pod.sidecar_exit.as_deref()).filter(|exit| {
-        // The two times are from different clocks, in whole seconds.
-        is_of_ranks && exit.time <= at + 1 && (exit.is_down || at <= exit.time + SIDECAR_SECONDS)
+    let sidecar = pod.and_then(|pod| match Reason::parse(&record.reason)? {
+        Reason::Error | Reason::Signal | Reason::Hang => pod.sidecar_exit.as_deref().filter(|exit| {
+            // The two times are from different clocks, in whole seconds.
+            exit.time <= at + 1 && (exit.is_down || at <= exit.time + SIDECAR_SECONDS)
+        }),
+        Reason::StartTimeout => pod.failing_sidecar(),
+        _ => None,
     });
     let failure = FailureRecord {
         time: time(at),

@@ -41,6 +41,7 @@ mod simulation;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -60,7 +61,7 @@ pub use self::replacement::replacements;
 use self::roster::Roster;
 pub use self::training::to_status as training_status;
 pub use self::urgency::{Urgency, urgency};
-pub use self::wording::{headline, line, problems, suspicion, telling_line};
+pub use self::wording::{headline, last_lines, line, problems, sidecar_exited, suspicion, telling_line};
 use crate::api::{Held, Stage, TrainingJobStatus};
 use crate::plan::{Plan, Problem};
 use crate::scheduling::kueue::{Admission, Quota, WorkloadState};
@@ -85,7 +86,7 @@ pub struct Observed {
     pub admission: Option<Admission>,
     pub quota: Option<Quota>,
     /// Allowed sizes at which the job does not plan. A size is tried only when a decision chooses it.
-    pub invalid_sizes: Vec<u32>,
+    pub invalid_sizes: BTreeSet<u32>,
     /// The namespace's default LocalQueue. It is looked for only when a job with no queue is about to get pods.
     pub default_queue: Option<DefaultQueue>,
     /// A Secret of the job's code that does not exist. It is looked for only when a pod [awaits it](Pod::code_deadline).
@@ -183,6 +184,8 @@ pub enum Action {
     Release(Vec<Held>),
     UpdateWorkload(WorkloadState),
     CreateWorkload,
+    /// Lets a waiting Workload have the avoided nodes that it excludes.
+    AllowAvoidedNodes,
     /// Labels the job for its namespace's default LocalQueue.
     JoinDefaultQueue,
     /// Makes what the current attempt needs, then these replicas.

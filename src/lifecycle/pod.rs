@@ -49,13 +49,13 @@ pub struct Pod {
     pub spare: Option<u32>,
     pub creation_time: Seconds,
     pub node: Option<Box<str>>,
-    /// Whether its node selector names one node.
-    pub is_pinned: bool,
+    /// The taint by which its node has given notice that it is going.
+    pub departure: Option<Box<str>>,
     pub scheduled_time: Option<Seconds>,
     pub trainer: Trainer,
     /// Whether another container is running.
     pub sidecars: bool,
-    /// The last failure of another container while the trainer ran.
+    /// The last failure of another container while the trainer ran, or that of one which keeps it from starting.
     pub sidecar_exit: Option<Box<SidecarExit>>,
     /// The objects that its volumes need, while those are not mounted.
     pub unmounted: Option<Box<str>>,
@@ -122,6 +122,7 @@ pub struct SidecarExit {
     pub time: Seconds,
     /// Whether it has yet to be started again.
     pub is_down: bool,
+    pub last_lines: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -217,9 +218,19 @@ impl Pod {
         self.gone || self.deletion_time.is_some()
     }
 
-    /// Whether something other than its trainer ended it. A trainer may exit 0 on SIGTERM.
+    /// Whether something other than its trainer ended it, or soon will. A trainer may exit 0 on SIGTERM.
     pub fn was_interrupted(&self) -> bool {
-        self.is_deleted() || self.rejection.is_some() || (self.disruption.is_some() && self.has_ended())
+        self.is_deleted()
+            || self.rejection.is_some()
+            || self.departure.is_some()
+            || (self.disruption.is_some() && self.has_ended())
+    }
+
+    /// A sidecar that has failed, and is down or keeps the trainer from starting.
+    pub fn failing_sidecar(&self) -> Option<&SidecarExit> {
+        self.sidecar_exit
+            .as_deref()
+            .filter(|exit| exit.is_down || matches!(self.trainer, Trainer::Waiting(_)))
     }
 
     /// Whether the kubelet turned it away. It may make up an exit for containers that never ran.

@@ -22,6 +22,7 @@ pub enum Reason {
     Evicted,
     NodeLost,
     NodeShutdown,
+    NodeLeaving,
     Refused,
     WrongArchitecture,
     StorageExceeded,

@@ -5,9 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use super::blame::Blame;
 use super::roster::{Roster, resizes};
-use super::{Inputs, Pod, Reason, Role, Seconds, Trainer, ledger, seconds, time};
+use super::{Inputs, Pod, Role, Seconds, Trainer, ledger, seconds, time};
 use crate::api::{Seat, Stage, TrainingJobStatus};
 use crate::protocol::{Replacements, Report};
 
@@ -20,7 +19,6 @@ pub fn is_possible(
     roster: &Roster,
     status: &TrainingJobStatus,
     lost: &BTreeSet<u32>,
-    blame: &Blame,
 ) -> bool {
     let progress = &status.progress;
     let allowed = inputs.plan.is_ok_and(|plan| plan.is_replaceable() && plan.policy.in_place);
@@ -30,15 +28,12 @@ pub fn is_possible(
     let has_survivor = roster.gang.iter().any(|pod| {
         pod.trainer == Trainer::Running && pod.unreachable_time.is_none() && !lost.contains(&pod.replica)
     });
-    // Kueue's topology would send the replacement to the very node that was lost.
-    let is_stranded = blame.reason == Reason::NodeLost
-        && lost.iter().filter_map(|at| roster.pod(*at)).any(|pod| pod.is_pinned);
     let seats = progress.seats.len() + lost.iter().filter(|replica| roster.seat(**replica).is_none()).count();
     // Survivors do not hold their devices for ever while one replacement after another is lost.
     let timeout = Seconds::from(inputs.job.controls.start_timeout_seconds());
     let is_overdue = seconds(&progress.replacing_time).is_some_and(|since| inputs.now >= since + timeout);
     (allowed && progress.stage == Stage::Created && agents_wait && has_survivor)
-        && !(lost.is_empty() || is_stranded || seats > MAX_SEATS || is_overdue)
+        && !(lost.is_empty() || seats > MAX_SEATS || is_overdue)
 }
 
 /// Gives these replicas their next incarnation. From here on their pods are leaving.
@@ -46,7 +41,8 @@ pub fn begin(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, lo
     let progress = &mut status.progress;
     for &replica in lost {
         let old = roster.seat(replica).unwrap_or(Seat { replica, ..Seat::default() });
-        let is_lost = old.lost || roster.pod(replica).is_some_and(|pod| is_lost_by_silence(pod));
+        let is_lost = old.lost
+            || roster.pod(replica).is_some_and(|pod| pod.departure.is_some() || is_lost_by_silence(pod));
         let seat = Seat {
             incarnation: old.incarnation.saturating_add(1),
             made: false,
@@ -67,7 +63,7 @@ pub fn begin(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, lo
 
 /// For a pod that must be replaced: whether that is because nothing is heard of it.
 pub fn is_lost_by_silence(pod: &Pod) -> bool {
-    !pod.has_ended() && (pod.unreachable_time.is_some() || !pod.is_deleted())
+    !pod.has_ended() && (pod.unreachable_time.is_some() || !pod.was_interrupted())
 }
 
 /// Brings the seats up to date with their pods.

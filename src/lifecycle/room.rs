@@ -2,6 +2,7 @@
 
 use super::Inputs;
 use crate::plan::Plan;
+use crate::scheduling::kueue::Quota;
 
 pub struct Room {
     /// The allowed sizes that fit, in ascending order.
@@ -12,7 +13,7 @@ pub struct Room {
 
 impl Room {
     pub fn new(Inputs { job, observed, .. }: Inputs, plan: &Plan) -> Self {
-        let admitted = observed.quota.and_then(|quota| quota.admitted).unwrap_or(u32::MAX);
+        let admitted = observed.quota.and_then(Quota::pods).unwrap_or(u32::MAX);
         let fits = |size: &u32| *size <= admitted && !observed.invalid_sizes.contains(size);
         let sizes: Vec<_> = plan.elastic.sizes.iter().copied().filter(fits).collect();
         // A gang that its quota keeps from every allowed size goes on as it is.

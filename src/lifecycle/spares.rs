@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::nodes::is_on_avoided_node;
 use super::reason::Remedy;
 use super::remedy::change_remedy;
 use super::room::Room;
@@ -31,9 +32,15 @@ pub fn usable<'a>(roster: &Roster<'a>, status: &TrainingJobStatus) -> Vec<&'a Ar
     spares.retain(|pod| {
         pod.node.is_some() && !is_spoilt(pod) && !lost_nodes.contains(&pod.node) && !has_other_image(pod)
     });
-    let is_avoided = |pod: &Pod| status.avoided_nodes.iter().any(|node| Some(&**node) == pod.node.as_deref());
-    spares.sort_by_key(|pod| (is_avoided(pod), !is_set_up(pod), pod.spare));
+    spares.sort_by_key(|pod| (is_on_avoided_node(status, pod), !is_set_up(pod), pod.spare));
     spares
+}
+
+/// Whether these replicas' places would all go to spares on other nodes, which have not failed the run.
+pub fn can_stand_in(roster: &Roster, status: &TrainingJobStatus, lost: &BTreeSet<u32>) -> bool {
+    let nodes = BTreeSet::from_iter(lost.iter().filter_map(|replica| Some(&roster.pod(*replica)?.node)));
+    let is_elsewhere = |pod: &&Arc<Pod>| !nodes.contains(&pod.node) && !is_on_avoided_node(status, pod);
+    usable(roster, status).into_iter().filter(is_elsewhere).count() >= lost.len()
 }
 
 fn is_spoilt(spare: &Pod) -> bool {
@@ -146,19 +153,16 @@ pub fn shortfall(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) ->
     let plan = inputs.plan.ok()?;
     let (size, elastic) = (roster.replicas, &plan.elastic);
     let can_grow = Room::new(inputs, plan).largest() > Some(size);
-    let admitted = inputs
-        .observed
-        .quota
-        .and_then(|quota| quota.admitted)
-        .filter(|pods| *pods < elastic.pods() && !can_grow);
+    let quota = inputs.observed.quota.and_then(|quota| quota.admitted.zip(quota.pods()));
     let holdup = roster.spares.iter().find_map(|pod| match &pod.trainer {
         Trainer::Waiting(why) => why.as_deref(),
         _ => None,
     });
-    let why = match admitted {
-        Some(pods) => Some(format!(
-            "its queue admitted {pods} of {} pods, and `muster restart` queues it again",
-            elastic.pods()
+    let why = match quota.filter(|(_, pods)| *pods < elastic.pods() && !can_grow) {
+        Some((admitted, pods)) => Some(format!(
+            "its queue admitted {admitted} of {} pods, {}and `muster restart` queues it again",
+            elastic.pods(),
+            if pods < admitted { format!("it could use {pods}, ") } else { String::new() }
         )),
         None => holdup.map(str::to_owned).or_else(|| status.progress.spares.as_ref()?.problem.clone()),
     };
@@ -171,5 +175,10 @@ pub fn shortfall(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) ->
             elastic.grow_after_seconds
         )
     };
-    Some(format!("with {size} of {} replicas: {}", elastic.wanted(), why.unwrap_or_else(wait)))
+    // The bounds have been raised under a running gang, which is not stopped for that.
+    let too_few = match elastic.least() {
+        least if size < least => format!(", which is below minReplicas ({least})"),
+        _ => String::new(),
+    };
+    Some(format!("with {size} of {} replicas{too_few}: {}", elastic.wanted(), why.unwrap_or_else(wait)))
 }

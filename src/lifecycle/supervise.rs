@@ -19,7 +19,7 @@ use super::{
 use crate::api::{FailureRecord, Phase, Stage, TrainingJobStatus};
 use crate::plan::Plan;
 use crate::protocol::{Charge, Counters};
-use crate::scheduling::kueue::Admission;
+use crate::scheduling::kueue::{Admission, Quota};
 
 /// The longest between two checks that a slow start's objects still exist.
 const MAX_CHECK_SECONDS: Seconds = 60;
@@ -62,7 +62,7 @@ pub fn supervise(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
                 ledger::pay(status, Counters { disruptions: counters.disruptions + 1, ..counters });
                 show(status, Phase::Restarting, "Restarting on request");
             }
-            let admitted = inputs.observed.quota.and_then(|quota| quota.admitted);
+            let admitted = inputs.observed.quota.and_then(Quota::pods);
             status.progress.requeue =
                 admitted.zip(inputs.plan.ok()).is_some_and(|(pods, plan)| pods != plan.elastic.pods());
             supersede_attempt(inputs, status);
@@ -150,7 +150,9 @@ fn recover(
     let (now, budget) = (inputs.now, inputs.job.controls.budget());
     replacement::notice_starts(roster, status, now);
     let roster = &Roster::new(inputs, status);
-    let can_replace = replacement::is_possible(inputs, roster, status, lost, blame);
+    let can_replace = replacement::is_possible(inputs, roster, status, lost);
+    let charged = earned(inputs, status).is_charged(blame.charge);
+    let is_pinned = nodes::is_pinned_to_bad_node(inputs, roster, status, blame, charged);
     if blame.reason == Reason::NodeLost {
         let pods = lost.iter().filter_map(|replica| roster.pod(*replica));
         let silent = pods.filter(|pod| replacement::is_lost_by_silence(pod));
@@ -170,10 +172,8 @@ fn recover(
         };
     }
 
-    let record = FailureRecord {
-        charged: earned(inputs, status).is_charged(blame.charge),
-        ..blame.record(&roster.gang)
-    };
+    let can_replace = can_replace && (!is_pinned || spares::can_stand_in(roster, status, lost));
+    let record = FailureRecord { charged, ..blame.record(&roster.gang) };
     let pod = blame.replica.and_then(|replica| roster.pod(replica)).map(|pod| &**pod);
     let (history, uptime) = (ledger::history(status), ledger::uptime(status, now));
     let Some(Restart { remedy, history, delay }) =
@@ -191,6 +191,7 @@ fn recover(
         status.progress.retry_time = None;
     } else {
         abandon_attempt(inputs, status, "");
+        status.progress.requeue |= is_pinned;
     }
     let failure = ledger::record_failure(status, record, pod, remedy, now);
     let progress = &mut status.progress;

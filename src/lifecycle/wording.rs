@@ -6,7 +6,7 @@ use super::reason::Remedy;
 use super::{Pod, Reason, SidecarExit, Trainer};
 use crate::api::{FailureRecord, Suspect, TrainingJobStatus};
 use crate::plan::Problem;
-use crate::protocol::{Charge, Failure};
+use crate::protocol::{Cause, Charge, Failure};
 use crate::scheduling::kueue::Admission;
 
 pub const STARTING: &str = "Waiting for the pods to start";
@@ -54,13 +54,32 @@ pub fn resizing(size: u32) -> String {
 }
 
 pub fn spare_failed(spare: &Pod) -> String {
-    let ending = spare.ending().map(|ending| &ending.message);
-    let texts =
-        [ending, spare.rejection.as_ref().map(|note| &note.message), spare.exit().map(|exit| &exit.message)];
-    match texts.into_iter().flatten().find_map(|text| telling_line(text)) {
-        Some(why) => format!("pod {} failed: {why}", spare.name),
-        None => format!("pod {} was lost", spare.name),
+    let note = spare.rejection.as_ref().or(spare.disruption.as_ref());
+    let (how, output) = match (note, spare.ending(), spare.exit()) {
+        (Some(note), ..) => ("was stopped by the cluster".into(), &*note.message),
+        _ if spare.is_deleted() => ("was deleted".into(), ""),
+        (_, Some(Failure { cause: Cause::Setup, exit_code: Some(code), message, .. }), _) => {
+            (format!("failed its setup with code {code}"), &**message)
+        }
+        (_, Some(ending), _) => ("failed".into(), &*ending.message),
+        (.., Some(exit)) if exit.out_of_memory => ("ran out of memory".into(), ""),
+        (.., Some(exit)) => (format!("exited with code {}", exit.code), &*exit.message),
+        _ if spare.departure.is_some() => ("was on a node that is going".into(), ""),
+        _ => ("lost its node".into(), ""),
+    };
+    with_reason(format!("pod {} {how}", spare.name), output)
+}
+
+/// Adds the line of `output` that is most likely to say why, if there is one.
+fn with_reason(what: String, output: &str) -> String {
+    match telling_line(output) {
+        Some(why) => format!("{what}: {why}"),
+        None => what,
     }
+}
+
+pub fn sidecar_exited(exit: &SidecarExit) -> String {
+    with_reason(format!("has exited with code {}", exit.code), &exit.last_lines)
 }
 
 pub fn held_up(failure: &FailureRecord, holdup: &Holdup) -> String {
@@ -78,10 +97,17 @@ fn action(failure: &FailureRecord) -> String {
 }
 
 fn avoiding(status: &TrainingJobStatus) -> String {
+    if status.avoided_nodes.is_empty() {
+        String::new()
+    } else {
+        format!(", avoiding {},", avoided_nodes(status))
+    }
+}
+
+pub fn avoided_nodes(status: &TrainingJobStatus) -> String {
     match &status.avoided_nodes[..] {
-        [] => String::new(),
-        nodes @ ([_] | [_, _] | [_, _, _]) => format!(", avoiding {},", nodes.join(" and ")),
-        [earlier @ .., last] => format!(", avoiding {last} and {} more nodes,", earlier.len()),
+        [earlier @ .., last] if earlier.len() > 2 => format!("{last} and {} more nodes", earlier.len()),
+        nodes => nodes.join(" and "),
     }
 }
 
@@ -155,12 +181,14 @@ pub fn headline(failure: &FailureRecord) -> String {
         Reason::Stopped => "was told to stop",
         Reason::Setup if failure.exit_code.is_some() => &format!("failed its setup with code {code}"),
         Reason::Setup | Reason::Unrunnable | Reason::InvalidSpec | Reason::CodeMissing => "could not run",
+        Reason::StartTimeout if failure.sidecar.is_some() => "did not start in time",
         Reason::StartTimeout | Reason::Unschedulable => return "the gang did not start in time".into(),
         Reason::Deleted => "was deleted",
         Reason::Preempted => "was preempted",
         Reason::Evicted => "was evicted",
         Reason::NodeLost => "lost its node",
         Reason::NodeShutdown => "was stopped by its node's shutdown",
+        Reason::NodeLeaving => "was on a node that is going",
         Reason::Refused => "was refused by the kubelet",
         Reason::WrongArchitecture => "cannot run muster's own image",
         Reason::StorageExceeded => "passed its storage limit",
@@ -176,8 +204,8 @@ pub fn headline(failure: &FailureRecord) -> String {
 /// Names a sidecar that has failed and is not running.
 pub fn sidecar_down(gang: &[&Arc<Pod>]) -> Option<String> {
     gang.iter().find_map(|pod| {
-        let SidecarExit { name, code, .. } = pod.sidecar_exit.as_deref().filter(|exit| exit.is_down)?;
-        Some(format!("the sidecar {name} of replica {} has exited with code {code}", pod.replica))
+        let exit = pod.failing_sidecar()?;
+        Some(format!("the sidecar {} of replica {} {}", exit.name, pod.replica, sidecar_exited(exit)))
     })
 }
 

@@ -70,19 +70,20 @@ pub async fn run(options: Options, site: Site, mut config: kube::Config) -> anyh
     tokio::spawn(server::serve(listener, Arc::new(registry), ready.clone()));
 
     let scopes = watch::scopes(&options.namespaces);
+    let taints = site.departure_taints();
     let plan: job::PlanFn = Arc::new(move |job, run, size| job.plan(run, size, &site));
     let set_ready = || ready.store(true, Ordering::Relaxed);
     let thread = ControllerThread::default();
     let controllers = async || {
         leading.set(1);
-        let (config, scopes, plan) = (config.clone(), scopes.clone(), plan.clone());
+        let (config, scopes, taints, plan) = (config.clone(), scopes.clone(), taints.clone(), plan.clone());
         let (job_metrics, sweep_metrics, ready) = (job_metrics.clone(), sweep_metrics.clone(), ready.clone());
         let control = async move || {
             // A client's connections are served by the thread that made it.
             let (client, on_ready) =
                 (kube::Client::try_from(config)?, || ready.store(true, Ordering::Relaxed));
             tokio::select! {
-                () = job::control(Api::new(client.clone()), &scopes, plan, job_metrics, on_ready) => {}
+                () = job::control(Api::new(client.clone()), &scopes, &taints, plan, job_metrics, on_ready) => {}
                 () = sweep::control(Api::new(client), &scopes, sweep_metrics) => {}
             }
             anyhow::bail!("a controller stopped")

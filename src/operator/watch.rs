@@ -66,8 +66,27 @@ where
     Ok(Listing { version: objects.list(labels, visit).await?, uids })
 }
 
-/// Lists and then watches for ever. A short, fixed pause after an error keeps jobs from idling after an outage.
+/// A short, fixed pause after an error keeps jobs from idling after an outage.
+const PAUSE: Duration = Duration::from_secs(5);
+
+/// Lists and then watches for ever.
 pub async fn follow<K>(objects: Collection<'_>, labels: &str, mut handle: impl FnMut(Event<K>))
+where
+    K: AsRef<ObjectMeta> + Clone + DeserializeOwned,
+{
+    loop {
+        let error = follow_until_forbidden(&objects, labels, &mut handle).await;
+        tracing::warn!(%error, path = objects.path(), "cannot watch");
+        sleep(jittered(PAUSE)).await;
+    }
+}
+
+/// Lists and then watches for as long as the operator may. Returns the refusal.
+pub async fn follow_until_forbidden<K>(
+    objects: &Collection<'_>,
+    labels: &str,
+    mut handle: impl FnMut(Event<K>),
+) -> Error
 where
     K: AsRef<ObjectMeta> + Clone + DeserializeOwned,
 {
@@ -75,9 +94,9 @@ where
     loop {
         let result = match &mut version {
             Some(version) => {
-                timeout(WATCH_DEADLINE, watch(&objects, labels, version, &mut handle)).await.unwrap_or(Ok(()))
+                timeout(WATCH_DEADLINE, watch(objects, labels, version, &mut handle)).await.unwrap_or(Ok(()))
             }
-            None => match list(&objects, labels, |object| handle(Event::Changed(object))).await {
+            None => match list(objects, labels, |object| handle(Event::Changed(object))).await {
                 Ok(listing) => {
                     version = Some(listing.version.clone());
                     handle(Event::Listed(listing));
@@ -88,6 +107,7 @@ where
         };
         match result {
             Ok(()) => {}
+            Err(error) if error.code() == Some(403) => return error,
             Err(error) if error.code() == Some(410) => {
                 tracing::info!(path, "the watch has expired; listing again");
                 version = None;
@@ -97,7 +117,7 @@ where
                 tracing::warn!(%error, path, "cannot watch");
                 let asked =
                     if let Error::Busy { retry_after, .. } = error { retry_after } else { Duration::ZERO };
-                sleep(asked + jittered(Duration::from_secs(5))).await;
+                sleep(asked + jittered(PAUSE)).await;
             }
         }
     }

@@ -6,7 +6,7 @@ use regex::Regex;
 use serde_json::json;
 
 use super::policy::START_TIMEOUT_SECONDS;
-use super::{Findings, Plan, agent, sidecars};
+use super::{Findings, Plan, agent, scheduling, sidecars};
 use crate::api::{AcceleratorType, LauncherType, REPLICA_LABEL, RestartStrategy, TrainingJobSpec};
 use crate::json::items;
 use crate::protocol::references;
@@ -82,6 +82,7 @@ pub fn plan(spec: &TrainingJobSpec, replicas: u32, findings: &mut Findings) -> E
 /// Refuses what would go wrong if a pod changed its place, or the gang its size.
 pub fn check(spec: &TrainingJobSpec, plan: &Plan, findings: &mut Findings) {
     let elastic = &plan.elastic;
+    scheduling::check_slices(plan, findings);
     if elastic.is_given {
         let is_tpu = plan.devices.family == AcceleratorType::TPU;
         check_places("spec.elastic", is_tpu, spec, plan, findings);

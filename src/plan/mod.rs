@@ -38,7 +38,7 @@ pub use self::identity::{Identity, spec_hash};
 use self::pod::EffectivePod;
 pub use self::policy::Controls;
 use self::scheduling::Scheduling;
-pub use self::scheduling::{QUEUE_LABEL, SCHEDULING_ANNOTATIONS, TIME_LIMIT_LABEL};
+pub use self::scheduling::{QUEUE_LABEL, SCHEDULING_ANNOTATIONS, TIME_LIMIT_LABEL, slice_size};
 pub use self::sidecars::{CONTAINER_LISTS, INSTALLER, MAX_SIDECARS, is_sidecar};
 pub use self::site::Site;
 use self::volume_claims::VolumeClaim;

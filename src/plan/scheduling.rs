@@ -2,21 +2,29 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::pod::EffectivePod;
-use super::{Findings, Site};
+use super::policy::START_TIMEOUT_SECONDS;
+use super::{Findings, Plan, Site};
 use crate::api::{GangScheduler, REPLICA_LABEL, TrainingJob};
-use crate::json::without_nulls;
+use crate::json::{items, without_nulls};
 
 pub const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 pub const TIME_LIMIT_LABEL: &str = "kueue.x-k8s.io/max-exec-time-seconds";
 const POD_SET_PREFIX: &str = "kueue.x-k8s.io/podset-";
 const PROVISIONING_PREFIX: &str = "provreq.kueue.x-k8s.io/";
+const STALENESS_ANNOTATION: &str = "kai.scheduler/staleness-grace-period";
 /// How the annotations that are read from a job begin.
-pub const SCHEDULING_ANNOTATIONS: [&str; 4] =
-    [POD_SET_PREFIX, PROVISIONING_PREFIX, "kai.scheduler/topology", "volcano.sh/network-topology"];
+pub const SCHEDULING_ANNOTATIONS: [&str; 5] = [
+    POD_SET_PREFIX,
+    PROVISIONING_PREFIX,
+    STALENESS_ANNOTATION,
+    "kai.scheduler/topology",
+    "volcano.sh/network-topology",
+];
 
 #[derive(Clone, Debug)]
 pub struct Scheduling {
@@ -56,7 +64,10 @@ pub fn plan(job: &TrainingJob, site: &Site, pod: &EffectivePod, findings: &mut F
         .then(|| label("kai.scheduler/queue").unwrap_or_else(|| "default-queue".into()));
     let group_fields = match gang_scheduler {
         GangScheduler::Volcano => volcano_fields(&Hints::new(job, pod), findings),
-        GangScheduler::KAI => kai_fields(&Hints::new(job, pod), findings),
+        GangScheduler::KAI => {
+            let timeout = job.spec.failure_policy.as_ref().and_then(|policy| policy.start_timeout_seconds);
+            kai_fields(&Hints::new(job, pod), timeout.unwrap_or(START_TIMEOUT_SECONDS), findings)
+        }
         GangScheduler::None | GangScheduler::Coscheduling => Value::Null,
     };
     let queue_name = label(QUEUE_LABEL).filter(|name| !name.is_empty());
@@ -171,7 +182,9 @@ fn topology_request(hints: &Hints, findings: &mut Findings) -> Value {
         (Some(layers), ..) => {
             let expected = r#"a list of 1 to 3 layers, like [{"topology": "example.org/rack", "size": 4}]"#;
             let parse = |text: &str| {
-                serde_json::from_str::<Vec<SliceLayer>>(text).ok().filter(|all| (1..=3).contains(&all.len()))
+                serde_json::from_str::<Vec<SliceLayer>>(text)
+                    .ok()
+                    .filter(|all| (1..=3).contains(&all.len()) && all.iter().all(|layer| layer.size > 0))
             };
             request["podsetSliceRequiredTopologyConstraints"] = json!(layers.read(expected, parse, findings));
         }
@@ -189,8 +202,37 @@ fn topology_request(hints: &Hints, findings: &mut Findings) -> Value {
     without_nulls(&request)
 }
 
+/// How many pods Kueue places at a time for this `topologyRequest`. The first of several layers is the largest.
+pub fn slice_size(request: &Value) -> u32 {
+    let layers = items(&request["podsetSliceRequiredTopologyConstraints"]).map(|layer| &layer["size"]);
+    let size = layers.chain([&request["podSetSliceSize"]]).find_map(Value::as_u64);
+    size.and_then(|size| size.try_into().ok()).unwrap_or(1).max(1)
+}
+
+/// Kueue admits any number of pods, but finds nodes only for whole slices of them.
+pub(super) fn check_slices(plan: &Plan, findings: &mut Findings) {
+    let Some(queue) = &plan.scheduling.kueue else { return };
+    let (slice, least, pods) = (slice_size(&queue.topology), plan.elastic.least(), plan.elastic.pods());
+    let placed = pods - pods % slice;
+    let rule = format!("Kueue places only whole slices of {slice} pods");
+    if placed < least {
+        let message =
+            format!("{rule}, so it would never place {least}: use a multiple, or another slice size");
+        findings.refuse("spec.replicas", message);
+    } else if placed < pods {
+        let field = if plan.elastic.spares > 0 { "spec.failurePolicy.spares" } else { "spec.elastic" };
+        findings.warn(field, format!("{rule}, so the job gets {placed} of its {pods}: make that a multiple"));
+    } else if least < plan.elastic.wanted() && least % slice != 0 {
+        let message = format!(
+            "{rule}, so the job waits for quota for {}: use a multiple",
+            least.next_multiple_of(slice)
+        );
+        findings.warn("spec.elastic.minReplicas", message);
+    }
+}
+
 /// KAI reads these only for the PodGroups that it makes itself.
-fn kai_fields(hints: &Hints, findings: &mut Findings) -> Value {
+fn kai_fields(hints: &Hints, start_timeout: u32, findings: &mut Findings) -> Value {
     let known = |text: &str| ["preemptible", "non-preemptible"].into_iter().find(|known| *known == text);
     let preemptibility = hints.label("kai.scheduler/preemptibility");
     let preemptibility =
@@ -207,7 +249,21 @@ fn kai_fields(hints: &Hints, findings: &mut Findings) -> Value {
             "preferredTopologyLevel": preferred.map(|level| level.value),
         })
     });
-    without_nulls(&json!({"preemptibility": preemptibility, "topologyConstraint": constraint}))
+    // KAI evicts a group that has lacked a pod for this long, and its own 60 s would cut a replacement's wait short.
+    let staleness = hints.annotation(STALENESS_ANNOTATION);
+    let staleness = staleness
+        .and_then(|hint| hint.read("a duration such as 30m, or -1s for never", staleness_seconds, findings));
+    without_nulls(&json!({
+        "preemptibility": preemptibility,
+        "topologyConstraint": constraint,
+        "stalenessGracePeriod": format!("{}s", staleness.unwrap_or(start_timeout.into())),
+    }))
+}
+
+/// The API server takes any text for the period, so it is written anew in a form that KAI is sure to read.
+fn staleness_seconds(text: &str) -> Option<i64> {
+    let period: SignedDuration = if text == "0" { SignedDuration::ZERO } else { text.parse().ok()? };
+    Some(if period.is_negative() { -1 } else { period.as_secs().min(i32::MAX.into()) })
 }
 
 /// Volcano reads these only for the PodGroups that it makes itself.
@@ -264,7 +320,7 @@ mod tests {
                 json!({"podsetSliceRequiredTopologyConstraints": [{"topology": "rack", "size": 2}]}),
             ),
         ] {
-            let plan = planned("", "", &on_pods(annotations));
+            let plan = planned("", "", &format!("replicas: 4, {}", on_pods(annotations)));
             expected["podIndexLabel"] = json!(REPLICA_LABEL);
             assert_eq!(plan.scheduling.kueue.unwrap().topology, expected);
             assert_eq!(plan.warnings, []);
@@ -280,7 +336,7 @@ mod tests {
             json!({"topology": "hall", "requiredTopologyLevel": "zone", "preferredTopologyLevel": "rack"});
         assert_eq!(
             planned("kai.scheduler/preemptibility: preemptible", kai, &spec).scheduling.group_fields,
-            json!({"preemptibility": "preemptible", "topologyConstraint": constraint})
+            json!({"preemptibility": "preemptible", "topologyConstraint": constraint, "stalenessGracePeriod": "1800s"})
         );
         for (annotation, expected) in [
             ("highest-tier: '2'", json!({"mode": "hard", "highestTierAllowed": 2})),
@@ -289,6 +345,35 @@ mod tests {
             let pods = on_pods(&format!("volcano.sh/network-topology-{annotation}"));
             let plan = planned("", "", &format!("scheduling: {{gang: Volcano}}, {pods}"));
             assert_eq!(plan.scheduling.group_fields, json!({"networkTopology": expected}));
+        }
+    }
+
+    #[test]
+    fn kai_waits_for_a_replacement_as_long_as_the_job_does_unless_its_annotation_says_otherwise() {
+        for (given, period) in [("''", "7200s"), ("1h30m", "5400s"), ("-1ms", "-1s"), ("'0'", "0s")] {
+            let spec = "scheduling: {gang: KAI}, failurePolicy: {startTimeoutSeconds: 7200}";
+            let plan = planned("", &format!("{STALENESS_ANNOTATION}: {given}"), spec);
+            assert_eq!(plan.scheduling.group_fields["stalenessGracePeriod"], period);
+        }
+    }
+
+    #[test]
+    fn pods_that_fill_no_whole_slice_are_warned_of_or_refused() {
+        let layers = r#"@slice-required-topology-constraints: '[{"topology": "a", "size": 4}, {"topology": "b", "size": 2}]'"#;
+        for slices in ["@slice-required-topology: rack, @slice-size: '4'", layers].map(on_pods) {
+            for (spec, fields) in [
+                ("replicas: 8, failurePolicy: {spares: 4}, elastic: {minReplicas: 4}", &[][..]),
+                ("replicas: 6, failurePolicy: {spares: 2}", &[]),
+                ("replicas: 8, failurePolicy: {spares: 1}", &["spec.failurePolicy.spares"]),
+                ("replicas: 8, elastic: {minReplicas: 3}", &["spec.elastic.minReplicas"]),
+                ("replicas: 6, elastic: {minReplicas: 4}", &["spec.elastic"]),
+            ] {
+                let warnings = planned("", "", &format!("{spec}, {slices}")).warnings;
+                assert_eq!(Vec::from_iter(warnings.iter().map(|warning| &*warning.field)), fields, "{spec}");
+            }
+            let mut job = job(&format!("replicas: 6, {slices}"));
+            job.metadata.labels = Some([(QUEUE_LABEL.into(), "q".into())].into());
+            assert!(plan(&job, 1, &Site::default()).unwrap_err()[0].message.contains("never place 6"));
         }
     }
 
@@ -303,13 +388,18 @@ mod tests {
             (planned("", "", &on_pods("@slice-required-topology: rack, @slice-size: x")), "size"),
             (planned("", "", &on_pods("@slice-required-topology-constraints: '[]'")), "constraints"),
             (planned("", "", &on_pods("@unconstrained-topology: maybe")), "unconstrained-topology"),
+            (planned("", "kai.scheduler/staleness-grace-period: soon", kai), "period"),
             (planned("kai.scheduler/preemptibility: never", "", kai), "preemptibility"),
             (planned("", "kai.scheduler/topology-required-placement: rack", kai), "placement"),
             (planned("", "volcano.sh/network-topology-highest-tier: '-1'", volcano), "tier"),
         ] {
             assert!(matches!(&plan.warnings[..], [only] if only.field.ends_with(key)), "{:?}", plan.warnings);
             let Scheduling { group_fields, kueue, .. } = plan.scheduling;
-            assert!(group_fields.is_null() || group_fields == json!({}));
+            assert!(
+                group_fields.is_null()
+                    || group_fields == json!({})
+                    || group_fields == json!({"stalenessGracePeriod": "1800s"})
+            );
             let Queue { max_seconds, topology, .. } = kueue.unwrap();
             assert_eq!((max_seconds, topology), (None, json!({"podIndexLabel": REPLICA_LABEL})));
         }

@@ -9,12 +9,14 @@ use crate::api::{Held, HeldKind};
 use crate::digest::digest;
 use crate::json::{items, merge};
 use crate::object::{owned, type_of};
-use crate::plan::{Plan, TIME_LIMIT_LABEL};
+use crate::plan::{Plan, TIME_LIMIT_LABEL, slice_size};
 
 pub const API_VERSION: &str = type_of(HeldKind::Workload).0;
 const POD_SET: &str = "main";
 /// A copy of `minCount`, which Kueue removes if its partial admission is turned off.
 const MIN_COUNT_ANNOTATION: &str = "muster.dev/min-count";
+/// The nodes that the Workload's template keeps off.
+const EXCLUDED_NODES_ANNOTATION: &str = "muster.dev/excluded-nodes";
 
 /// Where a job stands in its queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,15 +31,26 @@ pub enum Admission {
     Unknown(String),
 }
 
-/// The numbers of pods in a Workload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a Workload asks for, and what it has been given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quota {
     pub least: u32,
     pub most: u32,
     pub admitted: Option<u32>,
+    /// How many of the admitted pods have been given back, or are left over from whole slices.
+    pub unusable: u32,
+    /// Whether Kueue has chosen each pod's node.
+    pub pins_pods: bool,
+    /// Since when it has been waiting with some nodes excluded, in seconds since the Unix epoch.
+    pub excluding_since: Option<i64>,
 }
 
 impl Quota {
+    /// How many pods the job may have, once it has been admitted.
+    pub fn pods(self) -> Option<u32> {
+        Some(self.admitted?.saturating_sub(self.unusable))
+    }
+
     /// Whether it asks for what the job wants now. A Workload's counts cannot be edited once it has quota.
     pub fn suits(self, plan: &Plan) -> bool {
         (self.least, self.most) == (plan.elastic.least(), plan.elastic.pods())
@@ -49,6 +62,10 @@ impl Quota {
 pub enum WorkloadState {
     NotReady,
     Ready,
+    /// The job will never have more, so the rest of its quota can go back.
+    Using {
+        pods: u32,
+    },
     /// No pod is left after an eviction, so the quota can go back.
     Vacated,
     Finished {
@@ -81,7 +98,7 @@ pub fn workload(plan: &Plan, pod: &Value, priority: Option<&Priority>) -> Option
     let mut pod_set =
         json!({"name": POD_SET, "count": most, "template": template, "topologyRequest": queue.topology});
     if least < most {
-        pod_set["minCount"] = json!(least);
+        pod_set["minCount"] = json!(least.next_multiple_of(slice_size(&queue.topology)).min(most));
         workload["metadata"]["annotations"][MIN_COUNT_ANNOTATION] = json!(least.to_string());
     }
     workload["spec"] = json!({"queueName": queue.name, "podSets": [pod_set]});
@@ -92,6 +109,18 @@ pub fn workload(plan: &Plan, pod: &Value, priority: Option<&Priority>) -> Option
     });
     merge(&mut workload["spec"], &optional);
     Some(workload)
+}
+
+/// Keeps Kueue's topology-aware placement off these nodes. It pays no heed to the preference that the pods have.
+pub fn exclude_nodes(workload: &mut Value, nodes: &[String]) {
+    if nodes.is_empty() {
+        return;
+    }
+    let rule = |node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
+    let required = json!({"nodeSelectorTerms": [{"matchFields": Vec::from_iter(nodes.iter().map(rule))}]});
+    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
+    merge(&mut workload["spec"]["podSets"][0]["template"], &json!({"spec": {"affinity": affinity}}));
+    workload["metadata"]["annotations"][EXCLUDED_NODES_ANNOTATION] = json!(nodes.join(","));
 }
 
 /// A pod takes `cpu: 0.5`, but the schema of a Workload takes only whole numbers and strings.
@@ -108,6 +137,10 @@ fn with_quoted_quantities(value: &Value) -> Value {
         Value::Array(items) => items.iter().map(with_quoted_quantities).collect(),
         scalar => scalar.clone(),
     }
+}
+
+fn number(count: &Value) -> Option<u32> {
+    count.as_u64()?.try_into().ok()
 }
 
 impl Workload {
@@ -136,14 +169,50 @@ impl Workload {
     }
 
     pub fn quota(&self) -> Option<Quota> {
-        let number = |count: &Value| count.as_u64()?.try_into().ok();
-        let most = number(&self.0["spec"]["podSets"][0]["count"])?;
+        let most = self.count()?;
         let admitted =
             self.assignment().is_object().then(|| number(&self.assignment()["count"]).unwrap_or(most));
         let least = self.metadata()["annotations"][MIN_COUNT_ANNOTATION]
             .as_str()
             .and_then(|least| least.parse().ok());
-        Some(Quota { least: least.unwrap_or(most), most, admitted })
+        let topology = &self.assignment()["topologyAssignment"];
+        // Kueue finds nodes only for whole slices, and leaves any further pod gated.
+        let request = &self.0["spec"]["podSets"][0]["topologyRequest"];
+        let slice = if topology.is_object() { slice_size(request) } else { 1 };
+        let kept = most.saturating_sub(self.reclaimable());
+        Some(Quota {
+            least: least.unwrap_or(most),
+            most,
+            admitted,
+            unusable: admitted.map_or(0, |pods: u32| pods - kept.min(pods - pods % slice)),
+            pins_pods: items(&topology["levels"]).any(|level| level == "kubernetes.io/hostname"),
+            excluding_since: self.excluding_since().filter(|_| admitted.is_none()),
+        })
+    }
+
+    fn count(&self) -> Option<u32> {
+        number(&self.0["spec"]["podSets"][0]["count"])
+    }
+
+    /// Kueue takes these from the count that was asked for, not from the one that it admitted.
+    fn reclaimable(&self) -> u32 {
+        number(&self.0["status"]["reclaimablePods"][0]["count"]).unwrap_or(0)
+    }
+
+    fn excluding_since(&self) -> Option<i64> {
+        self.metadata()["annotations"].get(EXCLUDED_NODES_ANNOTATION)?;
+        let times =
+            [&self.condition("QuotaReserved")["lastTransitionTime"], &self.metadata()["creationTimestamp"]];
+        times.into_iter().find_map(|time| time.as_str()?.parse().ok()).map(Timestamp::as_second)
+    }
+
+    /// The patch that ends its exclusion of nodes, and keeps its place in the queue. `plain` was rendered with none.
+    pub fn without_exclusion(&self, plain: &Value) -> Value {
+        let version = &self.metadata()["resourceVersion"];
+        json!({
+            "metadata": {"resourceVersion": version, "annotations": {EXCLUDED_NODES_ANNOTATION: null}},
+            "spec": {"podSets": plain["spec"]["podSets"]},
+        })
     }
 
     /// Why it is deactivated, and the way on. Kueue never admits it again by itself.
@@ -220,9 +289,17 @@ impl Workload {
             WorkloadState::NotReady => updated.set("PodsReady", false, not_ready, now),
             WorkloadState::Finished { succeeded: true } => updated.set("Finished", true, "Succeeded", now),
             WorkloadState::Finished { succeeded: false } => updated.set("Finished", true, "Failed", now),
+            WorkloadState::Using { pods } => updated.reclaim(self.count()?.saturating_sub(pods)),
             WorkloadState::Vacated => updated.vacate(now),
         }
         (updated.0 != self.0).then_some(updated.0)
+    }
+
+    /// Kueue refuses a lower number while the Workload has quota.
+    fn reclaim(&mut self, count: u32) {
+        if count > self.reclaimable() {
+            merge(&mut self.0, &json!({"status": {"reclaimablePods": [{"name": POD_SET, "count": count}]}}));
+        }
     }
 
     /// Kueue does not free an evicted job's quota: the job's controller does, when the pods have gone.
@@ -236,6 +313,8 @@ impl Workload {
         let reason = self.condition("Evicted")["reason"].as_str().unwrap_or("Evicted").to_owned();
         let Some(status) = self.0["status"].as_object_mut() else { return };
         status.remove("admission");
+        // It asks for all of its pods again.
+        status.remove("reclaimablePods");
         let before = status.get("accumulatedPastExecutionTimeSeconds").and_then(Value::as_i64).unwrap_or(0);
         status.insert("accumulatedPastExecutionTimeSeconds".into(), before.saturating_add(ran.max(0)).into());
         self.set("QuotaReserved", false, "Pending", now);
@@ -334,6 +413,24 @@ mod tests {
             placement["metadata"]["annotations"]["kueue.x-k8s.io/podset-unconstrained-topology"],
             "true"
         );
+    }
+
+    #[test]
+    fn only_whole_slices_are_asked_for_and_used() {
+        let mut job = crate::plan::fixtures::job(
+            "replicas: 8, elastic: {minReplicas: 3}, podTemplate: {metadata: {annotations: \
+             {kueue.x-k8s.io/podset-slice-required-topology: rack, kueue.x-k8s.io/podset-slice-size: '4'}}}",
+        );
+        job.metadata.labels = Some([(crate::plan::QUEUE_LABEL.into(), "q".into())].into());
+        let plan = crate::plan::plan(&job, 1, &Default::default()).unwrap();
+        let mut workload = Workload(workload(&plan, &json!({}), None).unwrap());
+        assert_eq!(workload.0["spec"]["podSets"][0]["minCount"], 4);
+
+        workload.0["status"] =
+            json!({"admission": {"podSetAssignments": [{"count": 7, "topologyAssignment": {}}]}});
+        let quota = workload.quota().unwrap();
+        assert!(quota.suits(&plan));
+        assert_eq!((quota.admitted, quota.pods()), (Some(7), Some(4)));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 
 mod backup;
 mod job;
+mod node;
 mod pod;
 mod sweep;
 mod volumes;
@@ -13,12 +14,16 @@ use serde::de::IgnoredAny;
 
 pub use self::backup::LAST_APPLIED;
 pub use self::job::{SpecSummary, StoredJob};
+pub use self::node::StoredNode;
 pub use self::pod::StoredPod;
 pub use self::sweep::StoredSweep;
 use crate::plan::SCHEDULING_ANNOTATIONS;
+use crate::render::POLICY_ANNOTATION;
 
-/// Longer than any of muster's own annotations needs to be.
+/// More than the operator reads of any of muster's own annotations, but the policy.
 const MAX_ANNOTATION_BYTES: usize = 4 << 10;
+/// A pod's policy is also in one of its variables, which Linux limits to this.
+const MAX_POLICY_BYTES: usize = 128 << 10;
 
 /// An object of any kind, less all but its metadata.
 #[derive(Clone, Deserialize)]
@@ -54,8 +59,9 @@ fn lean_metadata<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Ob
             let mut prefixes = ["muster.dev/"].into_iter().chain(SCHEDULING_ANNOTATIONS);
             prefixes.any(|prefix| key.starts_with(prefix)) || backup::may_hold_status(key, value)
         });
-        for (_, value) in annotations.iter_mut().filter(|(key, _)| *key != backup::LAST_APPLIED) {
-            value.truncate(value.floor_char_boundary(MAX_ANNOTATION_BYTES));
+        for (key, value) in annotations.iter_mut().filter(|(key, _)| key.starts_with("muster.dev/")) {
+            let most = if key == POLICY_ANNOTATION { MAX_POLICY_BYTES } else { MAX_ANNOTATION_BYTES };
+            value.truncate(value.floor_char_boundary(most));
             value.shrink_to_fit();
         }
     }

@@ -11,7 +11,9 @@ use crate::api::{
     ATTEMPT_LABEL, INCARNATION_LABEL, JOB_LABEL, MAIN_CONTAINER, PLACE_ANNOTATION, REPLICA_LABEL, RUN_LABEL,
 };
 use crate::digest::digest;
-use crate::lifecycle::{Exit, NEVER, NO_REPLICA, Note, Pod, Role, SidecarExit, Trainer, seconds};
+use crate::lifecycle::{
+    Exit, NEVER, NO_REPLICA, Note, Pod, Role, SidecarExit, Trainer, last_lines, seconds, sidecar_exited,
+};
 use crate::plan::Identity;
 use crate::protocol::{MemberId, Report, Sample};
 use crate::render::{
@@ -36,17 +38,10 @@ pub struct StoredPod {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     node_name: Option<Box<str>>,
-    node_selector: NodeSelector,
     active_deadline_seconds: Option<i64>,
     readiness_gates: Vec<serde::de::IgnoredAny>,
     termination_grace_period_seconds: i64,
     volumes: Vec<Volume>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-struct NodeSelector {
-    #[serde(rename = "kubernetes.io/hostname")]
-    hostname: Option<serde::de::IgnoredAny>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -155,7 +150,7 @@ impl StoredPod {
             spare,
             creation_time: seconds(&metadata.creation_timestamp).unwrap_or(0),
             node: self.spec.node_name.clone(),
-            is_pinned: self.spec.node_selector.hostname.is_some(),
+            departure: None,
             scheduled_time: self
                 .condition("PodScheduled", "True")
                 .and_then(|since| seconds(&since.last_transition_time)),
@@ -164,7 +159,9 @@ impl StoredPod {
                 None => self.unended(trainer),
             },
             sidecars: others.any(|container| container.state.terminated.is_none()),
-            sidecar_exit: trainer.and_then(|trainer| self.sidecar_exit(trainer)).map(Box::new),
+            sidecar_exit: (self.sidecar_that_holds_up_start())
+                .or_else(|| self.sidecar_exit(trainer?))
+                .map(Box::new),
             // The kubelet makes a pod's sandbox only once it has mounted the volumes.
             unmounted: self
                 .condition("PodReadyToStartContainers", "False")
@@ -221,10 +218,7 @@ impl StoredPod {
         let containers = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         let exits = containers.filter(|container| container.name != MAIN_CONTAINER).flat_map(|container| {
             let ends = [&container.state.terminated, &container.last_state.terminated].into_iter().flatten();
-            ends.filter_map(|end| {
-                let (name, is_down) = (container.name.clone(), container.state.running.is_none());
-                Some(SidecarExit { name, code: end.exit_code, time: seconds(&end.finished_at)?, is_down })
-            })
+            ends.filter_map(|end| container.sidecar_exit(end))
         });
         // The kubelet itself ends the sidecars, once the trainer has ended.
         exits
@@ -232,10 +226,25 @@ impl StoredPod {
             .max_by_key(|exit| exit.time)
     }
 
+    /// The kubelet starts the trainer only after each native sidecar, and starts one that exits again and again.
+    fn sidecar_that_holds_up_start(&self) -> Option<SidecarExit> {
+        let inits = &self.status.init_container_statuses;
+        let mut unstarted =
+            inits.iter().filter(|init| self.status.phase == "Pending" && init.started != Some(true));
+        // No other kind of init container runs twice in these pods.
+        unstarted.find_map(|init| {
+            let before = init.last_state.terminated.as_ref()?;
+            init.sidecar_exit(init.state.terminated.as_ref().unwrap_or(before))
+        })
+    }
+
     /// What keeps it from starting, in the scheduler's or the kubelet's words.
     fn obstacle(&self) -> Option<String> {
         if let Some(PodCondition { message: Some(why), .. }) = self.condition("PodScheduled", "False") {
             return Some(unschedulable(why));
+        }
+        if let Some(exit) = self.sidecar_that_holds_up_start() {
+            return Some(format!("its sidecar {} {}", exit.name, sidecar_exited(&exit)));
         }
         let containers = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         let mut waits = containers.filter_map(|container| container.state.waiting.as_ref());
@@ -269,10 +278,16 @@ impl StoredPod {
 fn unschedulable(message: &str) -> String {
     let (why, preemption) = message.split_once(" preemption: ").unwrap_or((message, ""));
     let why = why.trim_end_matches(" no new claims to deallocate,");
+    // A reason of single nodes begins with their number. Any other, such as Coscheduling's lack of room for the whole
+    // group, was found before a node was looked at, and says nothing of the nodes.
+    let is_of_nodes = why
+        .split_once(" nodes are available: ")
+        .is_some_and(|(_, reasons)| reasons.starts_with(|first: char| first.is_ascii_digit()));
     // It says this of a node that would not take the pod even with all others gone. It never preempts for a claim.
     match preemption.strip_prefix("0/").and_then(|rest| rest.split_once(" nodes are available: ")) {
         Some((all, nodes))
             if nodes.starts_with(&format!("{all} Preemption is not helpful"))
+                && is_of_nodes
                 && !why.to_lowercase().contains("claim") =>
         {
             format!("{why} It would fit none of the present nodes even if they were empty")
@@ -282,6 +297,16 @@ fn unschedulable(message: &str) -> String {
 }
 
 impl Container {
+    fn sidecar_exit(&self, end: &ContainerStateTerminated) -> Option<SidecarExit> {
+        Some(SidecarExit {
+            name: self.name.clone(),
+            code: end.exit_code,
+            time: seconds(&end.finished_at)?,
+            is_down: self.state.running.is_none(),
+            last_lines: last_lines(end.message.as_deref().unwrap_or_default()),
+        })
+    }
+
     /// Once the kubelet has removed a container it reports only that it cannot find it, with the real exit in `lastState`.
     fn end(&self) -> Option<&ContainerStateTerminated> {
         let end = self.state.terminated.as_ref()?;
@@ -348,6 +373,37 @@ mod tests {
     }
 
     #[test]
+    fn a_sidecar_that_exits_at_every_start_is_named_in_each_of_its_states() {
+        let ended = json!({"terminated": {"exitCode": 1, "message": "mounting\nno bucket\n", "finishedAt": "1970-01-01T00:00:10Z"}});
+        let pod = |state: &Value, started| {
+            summary(json!({
+                "phase": "Pending",
+                "initContainerStatuses": [{"name": "cache", "started": started, "state": state, "lastState": ended}],
+                "containerStatuses": [{"name": "trainer", "state": {"waiting": {"reason": "PodInitializing"}}}],
+            }))
+        };
+        let running = json!({"running": {}});
+        for state in [&ended, &json!({"waiting": {"reason": "CrashLoopBackOff"}}), &running] {
+            let pod = pod(state, false);
+            let why = "its sidecar cache has exited with code 1: no bucket";
+            assert_eq!(pod.trainer, Trainer::Waiting(Some(why.into())));
+            assert_eq!(pod.failing_sidecar().unwrap().last_lines, "mounting\nno bucket");
+        }
+        assert_eq!(pod(&running, true).trainer, Trainer::Waiting(None), "it has recovered");
+    }
+
+    #[test]
+    fn a_long_policy_is_read_whole() {
+        let policy = json!({"fatalExitCodes": vec![100; 5000], "lostTimeoutSeconds": 600});
+        let labels = json!({JOB_LABEL: "a", RUN_LABEL: "1", ATTEMPT_LABEL: "1", REPLICA_LABEL: "0"});
+        let annotations = json!({POLICY_ANNOTATION: policy.to_string()});
+        let pod =
+            json!({"metadata": {"name": "a-0", "uid": "u", "labels": labels, "annotations": annotations}});
+        let policy = serde_json::from_value::<StoredPod>(pod).unwrap().summary().unwrap().policy.unwrap();
+        assert_eq!((policy.fatal_exit_codes.len(), policy.lost_seconds()), (5000, 600));
+    }
+
+    #[test]
     fn a_silent_node_is_told_from_an_unready_container() {
         let conditions = |containers| {
             let ready =
@@ -369,6 +425,9 @@ mod tests {
                 false,
             ),
             ("2 Insufficient cpu.", "1 Preemption is not helpful for scheduling, 1 Insufficient cpu.", false),
+            ("resource gap: map[cpu:4 nvidia.com/gpu:8].", hopeless, false),
+            ("pre-filter pod a-0 cannot find enough sibling pods, current pods number: 1.", hopeless, false),
+            ("podGroup n/a failed recently.", hopeless, false),
             ("2 cannot allocate all claims. still not schedulable,", hopeless, false),
         ] {
             let message =

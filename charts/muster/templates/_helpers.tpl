@@ -30,6 +30,7 @@ agent:
   pullSecrets: {{ toJson .Values.agent.pullSecrets }}
 gang: {{ quote .Values.gang }}
 accelerators: {{ toJson .Values.accelerators }}
+departureTaints: {{ toJson .Values.departureTaints }}
 {{- end }}
 
 {{/* A role and its binding to the operator. Takes root, name, rules, and a namespace unless it is cluster-wide. */}}

@@ -49,6 +49,9 @@
 {{- end }}
 
 {{- define "muster.clusterReadRules" -}}
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch]
 - apiGroups: [kueue.x-k8s.io]
   resources: [resourceflavors, workloadpriorityclasses]
   verbs: [get]

@@ -21,6 +21,7 @@ fn values_reach_the_objects_and_mistakes_are_refused() {
         "
 image: {repository: example.org/muster, tag: v9, pullSecrets: [registry]}
 gang: Volcano
+departureTaints: [example.org/going]
 replicas: 2
 resources: {limits: {memory: 1Gi}}
 nodeSelector: {pool: system}
@@ -42,6 +43,7 @@ metrics: {serviceMonitor: {enabled: true, labels: {release: prometheus}}}",
     );
     let site: Value = serde_saphyr::from_str(text(&the("ConfigMap")["data"]["site.yaml"])).unwrap();
     assert_eq!((text(&site["agent"]["image"]), text(&site["gang"])), ("example.org/muster:v9", "Volcano"));
+    assert_eq!(site["departureTaints"], json!(["example.org/going"]));
     assert_eq!(monitor["metadata"]["labels"]["release"], "prometheus");
     assert_eq!(monitor["spec"]["endpoints"][0]["port"], service["spec"]["ports"][0]["name"]);
     for (key, value) in monitor["spec"]["selector"]["matchLabels"].as_object().unwrap() {

@@ -32,6 +32,17 @@ fn a_sidecar_that_crashes_is_named_and_the_restart_waits_for_it() {
 }
 
 #[test]
+fn a_sidecar_that_exits_at_every_start_is_named_with_its_output() {
+    let test = Test::start();
+    let sidecar =
+        "{name: cache, image: 'e2e/base:1', restartPolicy: Always, startupProbe: {tcpSocket: {port: 8080}},
+        command: [sh, -c, 'echo mounting; echo no such bucket >&2; exit 1']}";
+    let spec = format!("{{command: ['true'], podTemplate: {{spec: {{initContainers: [{sidecar}]}}}}}}");
+    test.submit(Manifest::new("job", &spec)).says("its sidecar cache has exited with code 1: ");
+    muster(&test, "logs job --failed", 0).says("] mounting\n").says("] no such bucket\n");
+}
+
+#[test]
 fn an_init_containers_output_is_in_the_failure_and_the_logs() {
     let test = Test::start();
     let init = "{name: fetch, image: 'e2e/base:1', command: [sh, -c, 'echo fetching; echo no such bucket >&2; exit 3']}";

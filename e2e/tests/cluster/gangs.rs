@@ -132,6 +132,7 @@ fn pods_join_their_group_as_each_scheduler_expects() {
 
         let group = &objects(&test, api_version, "podgroups", gang)[0];
         assert_eq!((&group["spec"]["minMember"], &group["spec"]["queue"]), (&json!(3), &queue));
+        assert_eq!(group["spec"]["stalenessGracePeriod"] == "1800s", gang == "kai");
         for pod in pods {
             assert_eq!(pod["spec"]["schedulerName"], scheduler);
             assert_eq!(pod["metadata"][place][key], name(group));

@@ -69,8 +69,12 @@ pub fn make_queues(test: &Test) {
 }
 
 fn quota(flavor: &str) -> Value {
+    quota_of_pods(flavor, PODS)
+}
+
+fn quota_of_pods(flavor: &str, pods: u32) -> Value {
     let names = ["pods", "cpu", "memory", "nvidia.com/gpu"];
-    let amount = |name| if name == "pods" { PODS.to_string() } else { "1Ti".into() };
+    let amount = |name| if name == "pods" { pods.to_string() } else { "1Ti".into() };
     let resources = names.map(|name| json!({"name": name, "nominalQuota": amount(name)}));
     json!([{"coveredResources": names, "flavors": [{"name": flavor, "resources": resources}]}])
 }
@@ -158,8 +162,7 @@ impl Kueue<'_> {
     /// Admits this many of the job's pods, as when the quota has no room for more.
     pub fn admit_part(&self, pods: u32) {
         if is_real() {
-            let mut groups = quota(&format!("{}-any", self.0.namespace));
-            groups[0]["flavors"][0]["resources"][0]["nominalQuota"] = json!(pods.to_string());
+            let groups = quota_of_pods(&format!("{}-any", self.0.namespace), pods);
             self.decide(json!({"resourceGroups": groups}), "Admitted");
         } else {
             let assignment = json!({"name": self.workload()["spec"]["podSets"][0]["name"], "count": pods});
@@ -169,6 +172,11 @@ impl Kueue<'_> {
                 &[("QuotaReserved", "True", "QuotaReserved"), ("Admitted", "True", "Admitted")],
             );
         }
+    }
+
+    /// Leaves the real Kueue to decide from now on, with quota for this many pods of a flavor.
+    pub fn open(&self, flavor: &str, pods: u32) {
+        self.lift_hold(json!({"resourceGroups": quota_of_pods(flavor, pods)}), "Admitted");
     }
 
     /// Evicts the job, and gives Kueue's words for why.

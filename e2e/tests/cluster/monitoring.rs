@@ -52,6 +52,10 @@ fn the_operator_lists_and_watches_only_what_is_its_own() {
         // No selector finds the default PriorityClass. It is looked for a page at a time, and the rest are not kept.
         let is_search =
             path.ends_with("/priorityclasses") && query.contains("limit=") && !query.contains("watch");
-        assert!(path.starts_with("/apis/muster.dev/") || own || is_search, "{url}");
+        // Of a node, only a taint that says that it is going is kept.
+        assert!(
+            path.starts_with("/apis/muster.dev/") || path == "/api/v1/nodes" || own || is_search,
+            "{url}"
+        );
     }
 }

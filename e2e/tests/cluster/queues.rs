@@ -5,7 +5,8 @@ use serde_json::json;
 use crate::gated::{finish, gate, gated, running, signal, while_stopping};
 use crate::kueue::{Kueue, is_real, kueue_object, local_queue, queued};
 use crate::release;
-use crate::support::cluster::{self, OPERATOR_USER};
+use crate::replacing::{disturbing, remedies, shelter_operator};
+use crate::support::cluster::{self, GPUS_PER_NODE, OPERATOR_USER};
 use crate::support::{Job, Manifest, Test, items, name, text, wait_until};
 use crate::third_party::{self, condition, objects};
 
@@ -293,18 +294,23 @@ fn a_deleted_job_keeps_its_quota_while_its_ranks_save() {
     wait_until("the Workload to go", || kueue.workloads().is_empty());
 }
 
+/// A flavor with which Kueue chooses each pod's node. Each node is a rack.
+fn racks(test: &Test) -> String {
+    for node in ["node1", "node2"] {
+        cluster::run(&["label", node, "example.org/pool=all", &format!("example.org/rack=of-{node}")]);
+    }
+    let levels = "spec: {levels: [{nodeLabel: example.org/rack}, {nodeLabel: kubernetes.io/hostname}]}";
+    let topology = kueue_object(test, "Topology", "racks", levels);
+    let spec = format!("spec: {{topologyName: {topology}, nodeLabels: {{example.org/pool: all}}}}");
+    kueue_object(test, "ResourceFlavor", "racks", &spec)
+}
+
 #[test]
 #[ignore = "needs MUSTER_KUEUE"]
 fn kueue_keeps_a_gang_within_one_rack() {
     let test = Test::start();
     third_party::install(&test);
-    for node in ["node1", "node2"] {
-        cluster::run(&["label", node, "example.org/pool=all", &format!("example.org/rack=of-{node}")]);
-    }
-    let levels = "spec: {levels: [{nodeLabel: example.org/rack}, {nodeLabel: kubernetes.io/hostname}]}";
-    let topology = kueue_object(&test, "Topology", "racks", levels);
-    let spec = format!("spec: {{topologyName: {topology}, nodeLabels: {{example.org/pool: all}}}}");
-    let flavor = kueue_object(&test, "ResourceFlavor", "racks", &spec);
+    let flavor = racks(&test);
     let spec = "{replicas: 3, accelerator: {type: GPU, count: 1}, \
                 podTemplate: {metadata: {annotations: {kueue.x-k8s.io/podset-required-topology: example.org/rack}}}}";
     let job = test.submit(queued(gated(&test, "racked", spec)));
@@ -314,6 +320,92 @@ fn kueue_keeps_a_gang_within_one_rack() {
     let pods = job.pods();
     let chosen = |pod: &serde_json::Value| pod["spec"]["nodeSelector"]["kubernetes.io/hostname"].clone();
     assert!(pods.iter().all(|pod| chosen(pod) == pods[0]["spec"]["nodeName"]), "{pods:?}");
+}
+
+#[test]
+#[ignore = "needs MUSTER_KUEUE"]
+fn kueue_places_a_job_on_another_node_after_a_bad_device() {
+    let test = Test::start();
+    third_party::install(&test);
+    let script = "[ -e /shared/bad ] || echo $NODE >/shared/bad; [ $NODE != $(cat /shared/bad) ]";
+    let spec = "{accelerator: {type: GPU, count: 1}, env: [{name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}]}";
+    let job = test.submit(queued(test.scripted("pinned", script, spec)));
+    Kueue(&test, "pinned").open(&racks(&test), 1);
+
+    let status = job.reaches("Succeeded");
+    assert_eq!(
+        (&status["restarts"], &status["avoidedNodes"]),
+        (&json!(2), &json!([status["failures"][0]["node"]]))
+    );
+}
+
+#[test]
+#[ignore = "needs MUSTER_KUEUE"]
+fn kueue_gives_a_job_its_bad_node_again_when_no_other_has_come() {
+    let test = Test::start();
+    third_party::install(&test);
+    let spec = "{accelerator: {type: GPU, count: 1}, failurePolicy: {startTimeoutSeconds: 45},
+        podTemplate: {spec: {nodeSelector: {example.org/rack: of-node1}}}}";
+    let job = test.submit(queued(test.scripted("only", "[ $MUSTER_RESTARTS -ge 2 ]", spec)));
+    Kueue(&test, "only").open(&racks(&test), 1);
+
+    waits(&job, "only for other nodes than node1");
+    job.reaches("Succeeded");
+}
+
+#[test]
+#[ignore = "needs MUSTER_KUEUE"]
+fn kueue_swaps_a_dead_node_and_the_other_pod_stays() {
+    let mut test = disturbing();
+    test.afterwards(&["advertise", "node1", &format!("nvidia.com/gpu={GPUS_PER_NODE}")]);
+    third_party::install(&test);
+    shelter_operator(&test);
+    let spec = "{replicas: 2, accelerator: {type: GPU, count: 20}, launcher: {type: PerPod}, failurePolicy: {maxRestarts: 0}}";
+    let job = test.submit(queued(gated(&test, "swapped", spec)));
+    let kueue = Kueue(&test, "swapped");
+    kueue.open(&racks(&test), 2);
+    running(&test, &job, 2);
+    let on_node1 = || Vec::from_iter(job.pods().into_iter().filter(|pod| pod["spec"]["nodeName"] == "node1"));
+    let (survivor, workload) =
+        (on_node1()[0]["metadata"]["uid"].take(), kueue.workload()["metadata"]["uid"].take());
+
+    cluster::run(&["advertise", "node1", "nvidia.com/gpu=40"]);
+    cluster::run(&["freeze", "node2"]);
+
+    let status = running(&test, &job, 4);
+    assert_eq!((remedies(&status), &status["attempt"]), (vec!["ReplacePod"], &json!(1)));
+    assert!(on_node1().len() == 2 && on_node1().iter().any(|pod| pod["metadata"]["uid"] == survivor));
+    assert_eq!(kueue.workload()["metadata"]["uid"], workload);
+}
+
+#[test]
+#[ignore = "needs MUSTER_KUEUE"]
+fn kueue_gets_back_the_quota_that_fills_no_size_or_slice() {
+    let test = Test::start();
+    third_party::install(&test);
+    let slices = "{kueue.x-k8s.io/podset-slice-required-topology: example.org/rack, kueue.x-k8s.io/podset-slice-size: '2'}";
+    let sliced = format!(
+        "{{replicas: 4, elastic: {{minReplicas: 1}}, podTemplate: {{metadata: {{annotations: {slices}}}}}}}"
+    );
+    let submit = |name, spec: &str| {
+        test.submit(queued(gated(&test, name, spec).with("accelerator: {type: GPU, count: 1}")))
+    };
+    let flavor = racks(&test);
+    for (name, spec) in
+        [("sliced", &*sliced), ("sized", "{replicas: 4, elastic: {minReplicas: 2, sizes: [2, 4]}}")]
+    {
+        let job = submit(name, spec);
+        Kueue(&test, name).open(&flavor, 3);
+        assert_eq!(running(&test, &job, 2)["replicas"], 2);
+        job.says("its queue admitted 3 of 4 pods, it could use 2");
+
+        let small = submit("small", "{}");
+        finish(&test, &small);
+        small.succeeds();
+        assert_eq!(job.pods().len(), 2);
+        test.kubectl(&["delete", "tj", "--all", "--cascade=foreground"]);
+        wait_until("the quota to go back", || test.kubectl(&["get", "workloads", "-o", "name"]).is_empty());
+    }
 }
 
 #[test]

@@ -31,13 +31,19 @@ fn assert_one_start_at_a_time(job: &Job) {
     assert!(starts.is_sorted(), "{}: an old rank wrote after a new one had started: {starts:?}", job.name);
 }
 
-/// Runs jobs with each replica on the node given for it. The operator goes on node1, which no test here loses.
-fn place<'a, const N: usize>(test: &'a Test, jobs: [(Manifest, [&str; 2]); N]) -> [Job<'a>; N] {
-    test.kubectl(&["cordon", "node2"]);
+/// Puts the operator on node1, which no test loses.
+pub fn shelter_operator(test: &Test) {
     if cluster::operator_pods().iter().any(|pod| pod["spec"]["nodeName"] != "node1") {
+        test.kubectl(&["cordon", "node2"]);
         cluster::restart_operator();
+        test.kubectl(&["uncordon", "node2"]);
     }
-    test.kubectl(&["cordon", "node1"]);
+}
+
+/// Runs jobs with each replica on the node given for it.
+fn place<'a, const N: usize>(test: &'a Test, jobs: [(Manifest, [&str; 2]); N]) -> [Job<'a>; N] {
+    shelter_operator(test);
+    test.kubectl(&["cordon", "node1", "node2"]);
     let jobs = jobs.map(|(manifest, nodes)| {
         let job = test.submit(manifest);
         let pods = wait_for("its pods", || Some(job.pods()).filter(|pods| pods.len() == 2));
@@ -55,7 +61,7 @@ fn place<'a, const N: usize>(test: &'a Test, jobs: [(Manifest, [&str; 2]); N]) -
 }
 
 /// A test that has the cluster to itself, and leaves its nodes as they were.
-fn disturbing() -> Test {
+pub fn disturbing() -> Test {
     let mut test = Test::alone();
     test.afterwards(&["kubectl", "wait", "--for=condition=Ready", "--timeout=5m", "node/node2"]);
     test.afterwards(&["kubectl", "uncordon", "node1", "node2"]);
@@ -79,7 +85,7 @@ fn uid(job: &Job, replica: u32) -> String {
     text(&pod(job, replica)["metadata"]["uid"]).into()
 }
 
-fn remedies(status: &Value) -> Vec<&str> {
+pub fn remedies(status: &Value) -> Vec<&str> {
     items(&status["failures"]).iter().map(|failure| text(&failure["remedy"])).collect()
 }
 
@@ -258,6 +264,26 @@ fn an_operator_that_cannot_reach_the_agents_or_is_down_recovers_late_but_rightly
     }
     assert_eq!([uid(&unreached, 1), uid(&waiting, 0)], survivors);
     assert_eq!(unreached.status()["training"]["loss"], "0.5", "the final values need no status port");
+}
+
+#[test]
+fn all_ranks_save_when_a_node_gives_notice_and_its_pod_moves_though_it_tolerates_the_taint() {
+    let mut test = disturbing();
+    test.afterwards(&["kubectl", "patch", "node", "node2", "--type=merge", "--patch=spec: {taints: null}"]);
+    let script = "trap 'note saving; await saved; note saved; exit 143' TERM; note start $MUSTER_RESTARTS
+        [ $MUSTER_RESTARTS != 0 ] || await never";
+    let spec = "{replicas: 2, failurePolicy: {maxRestarts: 0}, podTemplate: {spec: {tolerations: [{key: karpenter.sh/disrupted, operator: Exists}]}}}";
+    let [job] = place(&test, [(test.scripted("spot", script, spec), ["node1", "node2"])]);
+    let survivor = uid(&job, 0);
+
+    test.kubectl(&["taint", "node", "node2", "karpenter.sh/disrupted:NoSchedule"]);
+    job.noted(2, "saving");
+    wait_until("the replacement", || pod(&job, 1)["spec"]["nodeName"] == "node1");
+    test.write("saved", "");
+
+    assert_eq!(remedies(&job.reaches("Succeeded")), ["ReplacePod"]);
+    assert_eq!((job.account(), uid(&job, 0)), ((vec!["NodeLeaving 1 free".into()], 0, 1), survivor));
+    assert_eq!(job.notes(), ["start 0", "saving", "saved", "start 1"].map(|note| [note; 2]).concat());
 }
 
 #[test]

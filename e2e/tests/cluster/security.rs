@@ -9,6 +9,7 @@ use crate::support::cluster::{self, OPERATOR_NAMESPACE, OPERATOR_USER, ROOT};
 use crate::support::{BASE_IMAGE, Manifest, Test, items, name, text, wait_until};
 
 const ANYWHERE: &str = "
+nodes: list watch
 persistentvolumeclaims: create get
 pods: create delete get list patch watch
 secrets: create

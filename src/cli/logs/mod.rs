@@ -2,6 +2,7 @@
 
 mod follow;
 mod reader;
+mod sidecar;
 
 use std::collections::VecDeque;
 use std::io::{self, BufWriter, Write};
@@ -183,6 +184,9 @@ fn has_log(pod: &Pod) -> bool {
 }
 
 async fn failed(filter: &Filter, job: &Handle, view: &View) -> Result<()> {
+    if let Some((pod, exit)) = sidecar::failing(view) {
+        return sidecar::print(filter, job, view, pod, exit).await;
+    }
     let failure =
         view.status().failures.last().with_context(|| format!("{} has had no failure", view.name))?;
     output::note(headline(failure));

@@ -29,8 +29,8 @@ pub struct Reader {
 impl Reader {
     pub async fn open(job: &Handle, pod: &lifecycle::Pod, request: LogParams) -> kube::Result<Self> {
         // A trainer that an init container has kept from starting has no log.
-        let container =
-            pod.exit().and_then(|exit| exit.init_container.clone()).or(Some(MAIN_CONTAINER.into()));
+        let usual = pod.exit().and_then(|exit| exit.init_container.clone()).unwrap_or(MAIN_CONTAINER.into());
+        let container = Some(request.container.clone().unwrap_or(usual));
         let request = LogParams { container, timestamps: true, ..request };
         let stream = Box::pin(job.cluster.api::<Pod>().log_stream(&pod.name, &request).await?);
         Ok(Self { stream, time: Timestamp::UNIX_EPOCH })

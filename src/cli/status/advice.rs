@@ -24,6 +24,9 @@ pub fn next(view: &View) -> String {
         Some(Phase::Failed) => {
             after_failure(view.failed_for().or(last_failure).unwrap_or(Reason::Error), &job)
         }
+        Some(_) if view.gang().iter().any(|pod| !pod.has_ended() && pod.failing_sidecar().is_some()) => {
+            format!("`muster logs --failed {job}` shows the sidecar's output.")
+        }
         Some(Phase::Running) if view.status().message.contains("overdue") => {
             format!("`muster stacks {job}` shows where each rank is.")
         }
@@ -82,6 +85,10 @@ fn after_failure(reason: Reason, job: &str) -> String {
         }
         Reason::Refused | Reason::ReplicaLost | Reason::NodeLost | Reason::NodeShutdown => {
             "Check that replica's node with `kubectl describe node`.".into()
+        }
+        Reason::NodeLeaving => {
+            "The cloud or an autoscaler took a node back. A spare or an elastic size shortens the wait."
+                .into()
         }
         Reason::Deleted | Reason::Stopped => {
             "A pod was stopped from outside. If you did not do that, see its Events and its probes.".into()

@@ -83,6 +83,7 @@ fn strike_pod(cluster: &mut Cluster) {
     let is_healthy = node.is_sound() && !node.pod.job_uid.is_empty();
     match fault {
         _ if is_healthy && node.pod.deletion_time.is_some() => node.force_delete(now),
+        1 if is_healthy && node.pod.node.is_some() => node.pod.departure = Some("taint".into()),
         0 | 1 => node.delete(now),
         2 => {
             node.pod.disruption = note("PreemptionByScheduler");

@@ -147,6 +147,9 @@ impl Operator {
         let Version { job: stored, spec, .. } = cluster.versions[self.job_version].clone();
         let plan = spec.plan(stored.size());
         let (mut job, mut pods) = (stored.clone(), Vec::from_iter(self.pods.values().cloned()));
+        for pod in pods.iter_mut().filter(|pod| pod.has_ended() && pod.departure.is_some()) {
+            Arc::make_mut(pod).departure = None;
+        }
         if let Some(sabotage) = cluster.sabotage {
             distort(sabotage, Rc::make_mut(&mut job), &mut pods);
         }
@@ -211,7 +214,7 @@ impl Operator {
                 }
                 Action::CreateWorkload => {
                     let (least, most) = (plan.elastic.least(), plan.elastic.pods());
-                    self.writes.push_back(Write::CreateWorkload(Quota { least, most, admitted: None }));
+                    self.writes.push_back(Write::CreateWorkload(Quota { least, most, ..Quota::default() }));
                 }
                 other => self.writes.push_back(Write::Other(other)),
             }
@@ -294,6 +297,7 @@ impl Operator {
             | Action::CreateSpares(_)
             | Action::Assign { .. }
             | Action::CreateWorkload
+            | Action::AllowAvoidedNodes
             | Action::Unlabel(_)
             | Action::JoinDefaultQueue
             | Action::DeleteJob => {

@@ -119,16 +119,12 @@ fn the_pods_beside_a_silent_leader_go_with_it() {
 #[test]
 fn all_pods_are_new_where_one_cannot_be_replaced_alone() {
     type Change = fn(&mut Story);
-    let cases: [(&str, Change); 6] = [
+    let cases: [(&str, Change); 5] = [
         ("failurePolicy: {restartStrategy: Recreate}", |story| story.delete(1)),
         ("", |story| (0..3).for_each(|at| story.delete(at))),
         ("", |story| {
             story.each(|pod| pod.template_hash = None);
             story.delete(1);
-        }),
-        ("", |story| {
-            story.pod(1).is_pinned = true;
-            story.misses(0, &[1]);
         }),
         ("", |story| story.agents_report(Cause::Exit, Some(1))),
         ("failurePolicy: {maxRestarts: 1}", |story| story.pod(1).trainer = exited(137)),
@@ -219,4 +215,39 @@ fn a_new_gang_waits_for_the_longest_lost_timeout_that_a_pod_has_had() {
     let mut pod = Pod { policy: Some(Box::new(policy(600))), deletion_time: Some(1000), ..Pod::default() };
     pod.policy = pod.edited_policy(&policy(10)).map(Box::new);
     assert_eq!((pod.vacant_time(), pod.edited_policy(&policy(10))), (1605, None));
+}
+
+#[test]
+fn where_kueue_chooses_the_nodes_a_dead_one_costs_one_pod_and_a_bad_one_the_quota() {
+    type Change = fn(&mut Story);
+    let (dies, fails): (Change, Change) =
+        (|story| story.misses(0, &[1]), |story| story.pod(1).trainer = exited(1));
+    let spare: Change = |story| {
+        let node = Some("node9".into());
+        let spare =
+            Pod { role: Role::Spare, spare: Some(0), replica: NO_REPLICA, node, ..story.pod(0).clone() };
+        story.observed.pods.push(Arc::new(spare));
+        story.job.status.progress.spares =
+            Some(crate::api::Spares { next: 1, waiting: vec![0], ..Default::default() });
+        story.pod(1).trainer = exited(1);
+    };
+    for (change, has_failed_before, remedy) in [
+        (dies, false, "ReplacePod"),
+        (fails, false, "ReplacePod"),
+        (fails, true, "NewPods"),
+        (dies, true, "NewPods"),
+        (spare, true, "Spare"),
+    ] {
+        let mut story = gang("failurePolicy: {spares: 1}");
+        story.observed.admission = Some(Admission::Admitted);
+        story.observed.quota =
+            Some(Quota { least: 3, most: 4, admitted: Some(4), pins_pods: true, ..Quota::default() });
+        story.job.status.avoided_nodes.extend(has_failed_before.then(|| "node1".into()));
+        change(&mut story);
+        assert_eq!(story.settled().remedies().1, [remedy]);
+        assert_eq!(
+            story.status().message == "Queued: again, for other nodes than node1",
+            remedy == "NewPods"
+        );
+    }
 }

@@ -56,6 +56,9 @@ pub async fn perform(
             (Action::UpdateWorkload(state), _) => {
                 failure = workload::update(context, workload, state).await.err().or(failure);
             }
+            (Action::AllowAvoidedNodes, Some(plan)) => {
+                failure = workload::allow_avoided_nodes(context, plan, workload).await.err().or(failure);
+            }
             (Action::JoinDefaultQueue, _) => match workload::join_default_queue(context).await {
                 Err(error) if error.code() != Some(409) => {
                     let why = format!("cannot label it for its namespace's default LocalQueue: {error}");
@@ -98,6 +101,7 @@ pub async fn perform(
             (
                 Action::PatchPolicy(_)
                 | Action::CreateWorkload
+                | Action::AllowAvoidedNodes
                 | Action::Create(_)
                 | Action::Replace(_)
                 | Action::CreateSpares(_)

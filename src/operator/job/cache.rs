@@ -1,22 +1,28 @@
-//! What the watches have shown of jobs and pods. Each change triggers a reconcile of its job.
+//! What the watches have shown of jobs, pods and nodes. Each change triggers a reconcile of its job.
 
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use futures::channel::mpsc::UnboundedSender;
 use tokio::sync::SetOnce;
 
 use super::Key;
+use super::departures::Departures;
 use super::index::Index;
 use crate::api::{HeldKind, JOB_LABEL};
 use crate::object::type_of;
 use crate::operator::api::{Api, Result};
-use crate::operator::lock;
 use crate::operator::watch::{self, Event, Reflector, Scope};
-use crate::stored::{StoredJob, StoredMetadata, StoredPod};
+use crate::operator::{lock, now};
+use crate::stored::{StoredJob, StoredMetadata, StoredNode, StoredPod};
+
+/// How often an operator that may not watch nodes asks again.
+const FORBIDDEN_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Cache {
     pub jobs: Reflector<StoredJob>,
     pods: Mutex<Index>,
+    departures: Mutex<Departures>,
     triggers: UnboundedSender<Key>,
     /// Set by the first job that has a Workload. Until then none is watched, since Kueue may not be installed.
     kueue_in_use: SetOnce<()>,
@@ -24,11 +30,21 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(triggers: UnboundedSender<Key>) -> Self {
-        Self { jobs: Reflector::new(), pods: Mutex::default(), triggers, kueue_in_use: SetOnce::new() }
+        Self {
+            jobs: Reflector::new(),
+            pods: Mutex::default(),
+            departures: Mutex::default(),
+            triggers,
+            kueue_in_use: SetOnce::new(),
+        }
     }
 
     pub fn pods(&self) -> MutexGuard<'_, Index> {
         lock(&self.pods)
+    }
+
+    pub fn departures(&self) -> MutexGuard<'_, Departures> {
+        lock(&self.departures)
     }
 
     pub fn trigger(&self, job: Key) {
@@ -81,6 +97,27 @@ impl Cache {
             }
         };
         watch::follow(api.of::<StoredPod>(scope.as_deref()), JOB_LABEL, handle).await;
+    }
+
+    /// Watches for ever for nodes with these taints. Nothing else needs the permission, so an admin may withhold it.
+    pub async fn follow_nodes(&self, api: &Api, taints: &[String]) {
+        let handle = |event: Event<StoredNode>| match event {
+            Event::Changed(node) => {
+                if self.departures().update(&node, taints, now().as_second()) {
+                    self.pods().jobs_on(node.name()).into_iter().for_each(|job| self.trigger(job));
+                }
+            }
+            Event::Deleted(node) => self.departures().remove(&node),
+            Event::Listed(listing) => self.departures().remove_unlisted(&listing),
+        };
+        let nodes = api.of::<StoredNode>(None);
+        let error = watch::follow_until_forbidden(&nodes, "", handle).await;
+        tracing::warn!(%error, "ranks will not be told to save when their node is going: set the chart's rbac.clusterReads");
+        loop {
+            *self.departures() = Departures::default();
+            tokio::time::sleep(FORBIDDEN_PAUSE).await;
+            watch::follow_until_forbidden(&nodes, "", handle).await;
+        }
     }
 
     /// A reconcile reads its job's Workload afresh, so only the job's name is needed here.

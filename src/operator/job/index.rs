@@ -142,6 +142,11 @@ impl Index {
         }
     }
 
+    pub fn jobs_on(&self, node: &str) -> Vec<Key> {
+        let is_there = |entry: &Entry| entry.pod.node.as_deref() == Some(node);
+        self.jobs.iter().filter(|(_, pods)| pods.values().any(is_there)).map(|(job, _)| job.clone()).collect()
+    }
+
     /// The leaders whose agents may have a report.
     pub fn leaders(&self) -> Vec<(Key, Arc<Pod>)> {
         let pods = self.jobs.iter().flat_map(|(job, pods)| pods.values().map(move |entry| (job, &entry.pod)));

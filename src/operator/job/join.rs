@@ -74,10 +74,9 @@ async fn present_attempt(
     if pods.iter().any(|pod| *pod.attempt_id == attempt_id && pod.template_hash.as_deref() != Some(&hash)) {
         return Ok(None);
     }
-    // A PodGroup must not ask for more pods than an edit has left the gang.
-    for (kind, group) in
-        held.into_iter().filter(|(kind, _)| plan.elastic.is_given && objects::is_group(*kind))
-    {
+    // A PodGroup must not ask for more pods than an edit has left the gang, and KAI's follows the start timeout.
+    let is_editable = |kind| kind == HeldKind::KaiGroup || (plan.elastic.is_given && objects::is_group(kind));
+    for (kind, group) in held.into_iter().filter(|(kind, _)| is_editable(*kind)) {
         objects::ensure(context, kind, group).await?;
     }
     // The operator may not read a Service, but a patch that changes nothing shows it.

@@ -5,6 +5,7 @@ mod agents;
 mod cache;
 mod code;
 mod create;
+mod departures;
 mod index;
 mod join;
 mod labels;
@@ -13,6 +14,7 @@ mod metrics;
 mod objects;
 mod planner;
 mod reconcile;
+mod sizes;
 #[cfg(test)]
 mod tests;
 mod volume_claims;
@@ -69,7 +71,14 @@ impl<'a> Context<'a> {
 }
 
 /// Runs until it is dropped.
-pub async fn control(api: Api, scopes: &[Scope], plan: PlanFn, metrics: Metrics, on_ready: impl Fn()) {
+pub async fn control(
+    api: Api,
+    scopes: &[Scope],
+    departure_taints: &[String],
+    plan: PlanFn,
+    metrics: Metrics,
+    on_ready: impl Fn(),
+) {
     metrics.show_jobs();
     let (triggers, triggered) = mpsc::unbounded();
     let (introductions, to_introduce) = mpsc::unbounded();
@@ -89,6 +98,7 @@ pub async fn control(api: Api, scopes: &[Scope], plan: PlanFn, metrics: Metrics,
     tokio::select! {
         () = forget_deleted => {}
         _ = future::join_all(scopes.iter().map(|scope| cache.follow(api, scope, &on_ready))) => {}
+        () = cache.follow_nodes(api, departure_taints), if !departure_taints.is_empty() => {}
         () = agents::poll_leaders(cache) => {}
         () = agents::keep_waiting(cache) => {}
         () = introducer.run(to_introduce) => {}

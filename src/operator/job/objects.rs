@@ -14,6 +14,8 @@ use crate::plan::Plan;
 use crate::render;
 use crate::scheduling;
 
+const STALENESS_FIELD: &str = "stalenessGracePeriod";
+
 /// Renders from a plan on one of the lane's threads. A panic there fails only this job.
 pub async fn render_with<T: Send + 'static>(
     turn: &Turn<'_>,
@@ -31,7 +33,14 @@ pub fn held(plan: &Plan, attempt: u32) -> Vec<(HeldKind, Value)> {
 }
 
 /// Makes an object unless it exists. Returns its address, if it is a Service with one.
-pub async fn ensure(context: Context<'_>, kind: HeldKind, object: Value) -> Result<Option<String>, Refusal> {
+pub async fn ensure(
+    context: Context<'_>,
+    kind: HeldKind,
+    mut object: Value,
+) -> Result<Option<String>, Refusal> {
+    // A create is refused for a field that the server lacks, as an older KAI does this one. A patch is not.
+    let staleness =
+        object.get_mut("spec").and_then(Value::as_object_mut).and_then(|spec| spec.remove(STALENESS_FIELD));
     let objects = context.objects(kind);
     let name = object["metadata"]["name"].as_str().unwrap_or_default();
     let made: api::Result<Value> = match objects.create(object.to_string()).await {
@@ -67,6 +76,10 @@ pub async fn ensure(context: Context<'_>, kind: HeldKind, object: Value) -> Resu
         )),
         _ => refusal(kind, &error),
     })?;
+    if let Some(period) = staleness.filter(|period| made["spec"][STALENESS_FIELD] != *period) {
+        let patch = json!({"spec": {STALENESS_FIELD: period}});
+        objects.patch::<Value>(name, &patch).await.map_err(|error| refusal(kind, &error))?;
+    }
     Ok(address(&made))
 }
 

@@ -16,18 +16,21 @@ use super::cache::Cache;
 use super::lanes::{self, Lanes, Turn};
 use super::metrics::{Metrics, Share};
 use super::planner::Planner;
+use super::sizes::TriedSizes;
 use super::{Context, Key, PlanFn, actions, code, labels, workload};
 use crate::api::TrainingJobStatus;
 use crate::lifecycle::{self, Action, Decision, Observed, Seconds, Urgency};
 use crate::operator::api::{Api, Error, Result};
 use crate::operator::{events, jittered, lock, now};
 use crate::plan::Plan;
-use crate::scheduling::kueue::Workload;
+use crate::scheduling::kueue::{Quota, Workload};
 use crate::stored::{SpecSummary, StoredJob, version};
 
 /// Every job is reconciled this often, in case an event was missed.
 const RESYNC: Duration = Duration::from_secs(600);
 const MAX_DECISIONS: usize = 6;
+/// After trying this many sizes in a row, a job makes way for others.
+const MAX_SIZES_TRIED: usize = 32;
 const MAX_WRITE_INTERVAL: Duration = Duration::from_secs(8);
 
 pub struct Reconciler {
@@ -50,6 +53,7 @@ struct JobState {
     last_write: Option<(Instant, Duration)>,
     /// The summary of the spec, and the revision that it is of.
     spec: Option<(u64, SpecSummary)>,
+    sizes: TriedSizes,
     /// Whether this operator has looked for pods that lost their labels before it began to watch.
     searched: bool,
     errors: u32,
@@ -151,7 +155,16 @@ impl Reconcile<'_> {
                 self.state.searched = true;
             }
             observed.pods = labels::verified_pods(context).await?;
+            cache.departures().mark(&mut observed.pods);
             observed.missing_code = code::find_missing(context, plan, &observed.pods).await;
+            self.state.sizes.catch_up(self.job.footprint().revision, job.run());
+            // Otherwise spares would be made to grow to a size that cannot run.
+            if let Some((plan, pods)) = plan.zip(observed.quota.and_then(Quota::pods))
+                && !self.find_size_that_plans(plan, pods).await?
+            {
+                return Ok(Duration::ZERO);
+            }
+            observed.invalid_sizes = self.state.sizes.invalid();
 
             let plan_or_problems = planned.as_deref().map_err(|problems| &**problems);
             let decision = lifecycle::decide(&job, plan_or_problems, &observed, now().as_second());
@@ -162,19 +175,19 @@ impl Reconcile<'_> {
                 continue;
             };
             if observed.admission.is_none() && step.begins_attempt(&job.status) {
-                observed.default_queue = workload::default_queue(context).await;
+                observed.default_queue = workload::default_queue(api, &self.job).await;
                 if observed.default_queue.is_some() {
                     continue;
                 }
             }
             let size = plan.and_then(|plan| step.new_size(plan));
-            if let Some(size) = size.filter(|size| !observed.invalid_sizes.contains(size))
-                && let Err(problems) =
-                    planner.plan_at(api, turn, self.job.clone(), step.status.run, Some(size)).await?
-            {
-                tracing::warn!(size, "passing over a size: {}", lifecycle::problems(&problems));
-                observed.invalid_sizes.push(size);
-                continue;
+            if let Some((plan, size)) = plan.zip(size) {
+                if !self.find_size_that_plans(plan, size).await? {
+                    return Ok(Duration::ZERO);
+                }
+                if self.state.sizes.invalid() != observed.invalid_sizes {
+                    continue;
+                }
             }
             let postponed = self.save(&job.status, &step.status, plan).await?;
             if turn.should_yield() {
@@ -202,6 +215,21 @@ impl Reconcile<'_> {
             observed = next;
         }
         Ok(Duration::from_secs(1))
+    }
+
+    /// Tries the allowed sizes from `most` down until one plans. Returns false if it has yet to find one.
+    async fn find_size_that_plans(&mut self, plan: &Plan, most: u32) -> Result<bool> {
+        let Reconciler { api, planner, .. } = self.reconciler;
+        for _ in 0..MAX_SIZES_TRIED {
+            let Some(size) = self.state.sizes.next(plan, most) else { return Ok(true) };
+            let planned =
+                planner.plan_at(api, self.turn, self.job.clone(), plan.identity.run, Some(size)).await?;
+            if let Err(problems) = &planned {
+                tracing::warn!(size, "passing over a size: {}", lifecycle::problems(problems));
+            }
+            self.state.sizes.record(size, planned.is_ok());
+        }
+        Ok(false)
     }
 
     /// Saves a changed status, or says for how long a slight change is put off.

@@ -10,7 +10,7 @@ use super::objects::{self, render_with};
 use super::{Context, Key};
 use crate::api::{Held, HeldKind};
 use crate::lifecycle::{DefaultQueue, Refusal};
-use crate::operator::api::{Api, Result};
+use crate::operator::api::{Api, Error, Result};
 use crate::operator::now;
 use crate::plan::{Plan, QUEUE_LABEL};
 use crate::render::{Attempt, Pods};
@@ -35,7 +35,7 @@ pub async fn observe(context: Context<'_>, held: Option<Held>) -> (Option<Admiss
 }
 
 /// Looks for the LocalQueue that takes the namespace's unlabelled jobs.
-pub async fn default_queue(Context { api, job, .. }: Context<'_>) -> Option<DefaultQueue> {
+pub async fn default_queue(api: &Api, job: &StoredJob) -> Option<DefaultQueue> {
     let queues = api.of_type((kueue::API_VERSION, "LocalQueue"), job.namespace());
     match queues.find::<IgnoredAny>(DEFAULT_QUEUE).await {
         Ok(found) => found.map(|_| DefaultQueue::Found),
@@ -54,15 +54,32 @@ pub async fn join_default_queue(Context { api, job, .. }: Context<'_>) -> Result
 
 pub async fn create(context: Context<'_>, plan: &Arc<Plan>) -> Result<(), Refusal> {
     let priority = find_priority(context.api, plan).await?;
+    let avoided_nodes = context.status.avoided_nodes.clone();
     let rendered = render_with(context.turn, plan, move |plan| {
         let claims = objects::held(plan, 1).into_iter().filter(|(kind, _)| *kind == HeldKind::ClaimTemplate);
-        let workload = kueue::workload(plan, &sample_pod(plan)?, Some(&priority));
+        let mut workload = kueue::workload(plan, &sample_pod(plan)?, Some(&priority));
+        if let Some(workload) = &mut workload {
+            kueue::exclude_nodes(workload, &avoided_nodes);
+        }
         Ok(Vec::from_iter(claims.chain(workload.map(|workload| (HeldKind::Workload, workload)))))
     });
     for (kind, object) in rendered.await? {
         objects::ensure(context, kind, object).await?;
     }
     Ok(())
+}
+
+pub async fn allow_avoided_nodes(
+    context: Context<'_>,
+    plan: &Arc<Plan>,
+    workload: Option<&Workload>,
+) -> Result<()> {
+    let plain =
+        render_with(context.turn, plan, |plan| Ok(kueue::workload(plan, &sample_pod(plan)?, None))).await;
+    let plain = plain.map_err(|refusal| Error::other(refusal.why()))?;
+    let Some((workload, plain)) = workload.zip(plain) else { return Ok(()) };
+    let patch = workload.without_exclusion(&plain);
+    context.objects(HeldKind::Workload).patch::<IgnoredAny>(workload.name(), &patch).await.and(Ok(()))
 }
 
 async fn find_priority(api: &Api, plan: &Plan) -> Result<Priority, Refusal> {

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use super::*;
+use crate::protocol::{Cause, Failure, Report};
 
 impl Cluster {
     fn spares(&self) -> Vec<String> {
@@ -206,4 +207,24 @@ async fn a_gang_that_its_scheduler_has_no_room_for_asks_again_when_its_least_siz
     pass(100).await;
     let least = cluster.server.state().list("podgroups").next().unwrap()["spec"]["minMember"].clone();
     assert_eq!(json!([least, cluster.status("a")["attempt"], cluster.pods("a").len()]), json!([2, 2, 4]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spare_whose_setup_fails_without_a_word_is_said_to_have_done_that() {
+    let cluster = Cluster::start();
+    let spare = &cluster.wants(json!({"failurePolicy": {"spares": 1}}), 1).await[0];
+    let ending = Failure { cause: Cause::Setup, exit_code: Some(7), ..Failure::default() };
+    let message = Report { ending: Some(ending), ..Report::default() }.encode(&Default::default());
+    let trainer = json!({"name": "trainer", "state": {"terminated": {"exitCode": 1, "message": message}}});
+    cluster.patch("pods", spare, json!({"status": {"phase": "Failed", "containerStatuses": [trainer]}}));
+    cluster.until("the reason", || cluster.message_has("failed its setup with code 7")).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gang_that_is_smaller_than_its_new_least_size_says_so() {
+    let cluster = Cluster::start();
+    cluster.wants(json!({"elastic": {"minReplicas": 3, "maxReplicas": 4}}), 2).await;
+    cluster
+        .until("the reason", || cluster.message_has("with 2 of 4 replicas, which is below minReplicas (3)"))
+        .await;
 }

@@ -1,6 +1,7 @@
 //! The whole controller against an API server in memory, on a paused clock. A test plays the user and the kubelets.
 
 mod code;
+mod departures;
 mod elastic;
 mod faults;
 mod isolation;
@@ -51,7 +52,9 @@ impl Cluster {
         self.stop_operator();
         let (api, plan) = (Api::new(self.server.client()), self.plan.clone());
         let metrics = Metrics::new(&mut Default::default());
-        self.operator = Some(tokio::spawn(control(api, &[None], plan, metrics, || {})));
+        let taints = Site::default().departure_taints();
+        self.operator =
+            Some(tokio::spawn(async move { control(api, &[None], &taints, plan, metrics, || {}).await }));
     }
 
     /// Creates a job that has the agent, with these changes.
@@ -60,6 +63,10 @@ impl Cluster {
         let mut server = self.server.state();
         server.create(JOBS, json!({"metadata": {"name": name}, "spec": spec})).unwrap();
         server.patch(JOBS, name, &changes).unwrap();
+    }
+
+    fn add(&self, resource: &str, object: Value) {
+        self.server.state().create(resource, object).unwrap();
     }
 
     fn patch(&self, resource: &str, name: &str, patch: Value) {

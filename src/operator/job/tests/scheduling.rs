@@ -5,10 +5,6 @@ use super::*;
 const QUEUE: &str = "kueue.x-k8s.io/queue-name";
 
 impl Cluster {
-    fn add(&self, resource: &str, object: Value) {
-        self.server.state().create(resource, object).unwrap();
-    }
-
     /// Waits until there is just one object of this resource.
     async fn only(&self, resource: &str) -> Value {
         self.until(resource, || self.names(resource).len() == 1).await;
@@ -20,6 +16,18 @@ impl Cluster {
         let status = json!({"admission": {"clusterQueue": "c"}, "conditions": conditions});
         let workload = self.only("workloads").await;
         self.patch("workloads", workload["metadata"]["name"].as_str().unwrap(), json!({"status": status}));
+    }
+
+    /// Admits the job with this assignment of its pod set.
+    async fn admit(&self, assignment: Value) {
+        let conditions = json!([{"type": "Admitted", "status": "True"}]);
+        let status = json!({"admission": {"podSetAssignments": [assignment]}, "conditions": conditions});
+        let workload = self.only("workloads").await;
+        self.patch("workloads", workload["metadata"]["name"].as_str().unwrap(), json!({"status": status}));
+    }
+
+    fn workload(&self) -> Value {
+        self.server.state().list("workloads").next().cloned().unwrap_or_default()
     }
 
     async fn says(&self, words: &str) {
@@ -245,4 +253,104 @@ async fn an_image_for_another_architecture_is_named_and_musters_own_is_free() {
         assert_eq!(status["phase"] == "Restarting", reason == "WrongArchitecture");
         assert_eq!(status["message"].as_str().unwrap().contains("CPU architecture"), reason != "Error");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_partly_admitted_job_runs_at_the_largest_size_that_plans_and_makes_no_pod_for_another() {
+    for (least, most, expression, size) in [
+        (8, 16, "{8: 4, 16: 2}[replicas]", 8),
+        (8, 16, "6 // (replicas - 15)", 14),
+        (2, 100, "{2: 4, 100: 2}[replicas]", 2),
+    ] {
+        let mut cluster = Cluster::start();
+        let derived = json!([{"name": "x", "expression": expression}]);
+        let elastic = json!({"minReplicas": least, "growAfterSeconds": 0});
+        cluster.submit(
+            "a",
+            queued(json!({"replicas": most, "elastic": elastic, "derivedHyperparameters": derived})),
+        );
+        cluster.admit(json!({"count": most - 1})).await;
+        cluster.runs("a", size).await;
+        cluster.restart_operator();
+        pass(700).await;
+        assert_eq!(cluster.count(|call| call.is("create", "pods")), size, "{expression}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn quota_that_no_size_can_use_goes_back_until_the_job_queues_again() {
+    let cluster = Cluster::start();
+    let elastic = json!({"minReplicas": 2, "sizes": [2, 4, 8]});
+    cluster.submit("a", queued(json!({"replicas": 8, "elastic": elastic})));
+    cluster.admit(json!({"count": 7})).await;
+    let pods = cluster.runs("a", 4).await;
+    cluster.says("admitted 7 of 8 pods, it could use 4").await;
+    assert_eq!(cluster.workload()["status"]["reclaimablePods"], json!([{"name": "main", "count": 4}]));
+
+    cluster.patch(JOBS, "a", json!({"spec": {"elastic": {"sizes": null}}}));
+    pass(60).await;
+    assert_eq!(cluster.pods("a"), pods, "it grew into quota that it had given back");
+
+    cluster.set_admission("Evicted").await;
+    cluster.until("the quota to go", || cluster.workload()["status"]["admission"].is_null()).await;
+    assert!(cluster.workload()["status"]["reclaimablePods"].is_null());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_kueue_has_pinned_to_a_bad_node_queues_for_others_and_in_the_end_for_any() {
+    let cluster = Cluster::start();
+    let policy = json!({"restartStrategy": "Recreate", "startTimeoutSeconds": 200});
+    cluster.submit("a", queued(json!({"failurePolicy": policy})));
+    cluster.admit(json!({"topologyAssignment": {"levels": ["kubernetes.io/hostname"]}})).await;
+    let uid = || cluster.workload()["metadata"]["uid"].take();
+    let first = uid();
+    for attempt in 1..=2 {
+        cluster.until("the next pod", || cluster.count(|call| call.is("create", "pods")) == attempt).await;
+        assert_eq!(uid(), first);
+        cluster.exit(&cluster.runs("a", 1).await[0], 1);
+    }
+
+    cluster.says("only for other nodes than node").await;
+    let affinity = || cluster.workload()["spec"]["podSets"][0]["template"]["spec"]["affinity"].take();
+    let rule = json!({"key": "metadata.name", "operator": "NotIn", "values": ["node"]});
+    let required = &affinity()["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+    assert_eq!(required["nodeSelectorTerms"], json!([{"matchFields": [rule]}]));
+    let second = uid();
+    assert_ne!(second, first);
+
+    pass(190).await;
+    assert!(affinity().is_object());
+    pass(20).await;
+    assert_eq!((affinity(), uid()), (Value::Null, second));
+    assert_eq!(cluster.status("a")["message"], "Queued: Kueue has not admitted it yet");
+}
+
+#[tokio::test(start_paused = true)]
+async fn kais_group_follows_the_start_timeout_and_is_made_on_a_kai_that_lacks_the_field() {
+    let cluster = Cluster::start();
+    cluster.server.inject(|call| {
+        let is_unknown =
+            call.is("create", "podgroups") && call.body["spec"]["stalenessGracePeriod"].is_string();
+        is_unknown.then_some(Fault::Refuse(400, "strict decoding error"))
+    });
+    cluster.submit("a", json!({"spec": {"replicas": 2, "scheduling": {"gang": "KAI"}}}));
+    let pods = cluster.runs("a", 2).await;
+    assert_eq!(cluster.only("podgroups").await["spec"]["stalenessGracePeriod"], "1800s");
+
+    cluster.patch(JOBS, "a", json!({"spec": {"failurePolicy": {"startTimeoutSeconds": 7200}}}));
+    cluster.delete_pod(&pods[1], None);
+    cluster.until("the replacement", || cluster.pods("a").len() == 3).await;
+    assert_eq!(cluster.only("podgroups").await["spec"]["stalenessGracePeriod"], "7200s");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sidecar_that_never_lets_the_trainer_start_is_in_the_failure_with_its_last_lines() {
+    let exit = json!({"exitCode": 1, "message": "mounting\nno bucket\n", "finishedAt": in_seconds(0)});
+    let waiting = json!({"waiting": {"reason": "CrashLoopBackOff"}});
+    let sidecar = json!({"name": "cache", "state": waiting, "lastState": {"terminated": exit}});
+    let scheduled = json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": in_seconds(0)});
+    let pod = json!({"phase": "Pending", "conditions": [scheduled], "initContainerStatuses": [sidecar]});
+    let failure = &Cluster::first_failure(pod).await["failures"][0];
+    assert_eq!([&failure["reason"], &failure["sidecar"]], ["StartTimeout", "cache"]);
+    assert!(failure["message"].as_str().unwrap().ends_with("\nmounting\nno bucket"), "{failure}");
 }

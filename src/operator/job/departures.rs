@@ -1,0 +1,55 @@
+//! The nodes that an autoscaler or a cloud has tainted because it is about to remove them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::lifecycle::{Pod, Seconds};
+use crate::operator::watch::Listing;
+use crate::stored::StoredNode;
+
+/// By the node's name.
+#[derive(Default)]
+pub struct Departures(HashMap<String, Departure>);
+
+struct Departure {
+    node_uid: String,
+    taint: Box<str>,
+    /// When this operator first saw the taint. Kubernetes keeps no time for one that only stops scheduling.
+    since: Seconds,
+}
+
+impl Departures {
+    /// Takes in a node's state. Returns whether it has just got one of these taints.
+    pub fn update(&mut self, node: &StoredNode, taints: &[String], now: Seconds) -> bool {
+        let Some(taint) = node.taints().find(|key| taints.iter().any(|taint| taint == key)) else {
+            self.remove(node);
+            return false;
+        };
+        let is_new = !self.0.contains_key(node.name());
+        if is_new {
+            let node_uid = node.metadata.uid.clone().unwrap_or_default();
+            self.0.insert(node.name().into(), Departure { node_uid, taint: taint.into(), since: now });
+        }
+        is_new
+    }
+
+    pub fn remove(&mut self, node: &StoredNode) {
+        self.0.remove(node.name());
+    }
+
+    pub fn remove_unlisted(&mut self, listing: &Listing) {
+        self.0.retain(|_, departure| listing.uids.contains(&departure.node_uid));
+    }
+
+    /// Sets [`Pod::departure`]. A pod that was made after the taint came is on that node because it tolerates the
+    /// taint. It stays, or each of its replacements could go there and be replaced in turn.
+    pub fn mark(&self, pods: &mut [Arc<Pod>]) {
+        for pod in pods.iter_mut().filter(|pod| !pod.has_ended()) {
+            if let Some(departure) = pod.node.as_deref().and_then(|node| self.0.get(node))
+                && pod.creation_time <= departure.since
+            {
+                Arc::make_mut(pod).departure = Some(departure.taint.clone());
+            }
+        }
+    }
+}
