@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
+use k8s_openapi::ByteString;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{Process, Stored, assert_includes, wait_for, without};
@@ -20,6 +22,7 @@ pub fn end_as_released(stored: &Stored) -> String {
         fs::create_dir_all(&given).unwrap();
         fs::write(given.join("tls.crt"), keys.cert.pem()).unwrap();
         fs::write(given.join("tls.key"), keys.signing_key.serialize_pem()).unwrap();
+        mount_code(stored, &roots[replica]);
         agents.push(start(pod, replica, &roots[replica]));
     }
 
@@ -34,6 +37,17 @@ pub fn end_as_released(stored: &Stored) -> String {
         assert_includes(&lines(&message), &expected);
     }
     roots.iter().map(|root| fs::read_to_string(root.join("output")).unwrap()).collect()
+}
+
+/// As the kubelet does.
+fn mount_code(stored: &Stored, root: &Path) {
+    for (index, name) in stored.job["spec"]["code"]["secrets"].as_array().into_iter().flatten().enumerate() {
+        let secret = stored.objects.iter().find(|object| object["metadata"]["name"] == *name).unwrap();
+        let part = ByteString::deserialize(&secret["data"]["archive"]).unwrap();
+        let folder = root.join("muster/code-parts");
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join(index.to_string()), part.0).unwrap();
+    }
 }
 
 fn lines(message: &str) -> Value {

@@ -12,14 +12,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use muster::api::TrainingJob;
+use muster::api::{TrainingJob, TrainingSweep};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::operator::Operator;
 
 const MUSTER: &str = env!("CARGO_BIN_EXE_muster");
 
-/// A job and the objects that it owned.
+/// A job or a sweep, and the objects that it owned.
 #[derive(Clone)]
 struct Stored {
     path: PathBuf,
@@ -36,8 +37,17 @@ impl Stored {
         Self { path, job: lines.next().unwrap(), objects: lines.collect() }
     }
 
+    fn of_kind(&self, kind: &str) -> Vec<&Value> {
+        self.objects.iter().filter(|object| object["kind"] == kind).collect()
+    }
+
     fn pods(&self) -> Vec<&Value> {
-        self.objects.iter().filter(|object| object["kind"] == "Pod").collect()
+        self.of_kind("Pod")
+    }
+
+    /// The job, or the sweep and its trials.
+    fn with_status(&self) -> Vec<&Value> {
+        [vec![&self.job], self.of_kind("TrainingJob")].concat()
     }
 }
 
@@ -164,17 +174,21 @@ fn the_pods_of_a_later_run_and_attempt_have_the_same_names() {
 }
 
 #[test]
-fn a_job_in_any_phase_is_left_as_it_is() {
+fn a_job_or_a_sweep_in_any_phase_is_left_as_it_is() {
     for stored in stored("phases") {
         let operator = Operator::start(&stored);
 
-        // Passes over one job take turns, so the second answer proves that the first pass is over.
-        operator.edit_job();
-        let status = operator.edit_job();
+        for object in stored.with_status() {
+            // Passes over one object take turns, so the second answer proves that the first pass is over.
+            operator.edit(object);
+            let status = operator.edit(object);
+            assert_includes(&promised(&status), &promised(&object["status"]));
+        }
 
-        assert_includes(&promised(&status), &promised(&stored.job["status"]));
         let mut disturbances = operator.writes();
-        disturbances.retain(|write| write.starts_with("DELETE") || write.contains("/pods"));
+        let changes_a_trial = |write: &str| write.contains("/trainingjobs") && !write.ends_with("/status");
+        disturbances
+            .retain(|write| write.starts_with("DELETE") || write.contains("/pods") || changes_a_trial(write));
         assert_eq!(disturbances, [""; 0]);
     }
 }
@@ -194,10 +208,15 @@ fn termination_messages_lead_to_the_same_verdict() {
 }
 
 #[test]
-fn the_rust_types_read_every_job_and_lose_nothing_of_its_status() {
+fn the_rust_types_read_every_job_and_sweep_and_lose_nothing_of_its_status() {
     for stored in ["hashes", "names", "phases"].into_iter().flat_map(stored) {
-        let job: TrainingJob = serde_json::from_value(stored.job.clone()).unwrap();
-        assert_includes(&json!(job.status), &stored.job["status"]);
+        for object in stored.with_status() {
+            let status = match object["kind"].as_str().unwrap() {
+                "TrainingSweep" => json!(TrainingSweep::deserialize(object).unwrap().status),
+                _ => json!(TrainingJob::deserialize(object).unwrap().status),
+            };
+            assert_includes(&status, &object["status"]);
+        }
     }
 }
 
@@ -213,5 +232,12 @@ fn agents_carry_out_the_same_orders_and_report_the_same() {
         );
 
         agents::end_as_released(&Stored::read(release.join("phases/failed.jsonl")));
+    }
+
+    // Its setup and its command fail unless the archive's folders, link and modes are as they were packed.
+    let with_code = Vec::from_iter(stored("phases").filter(|stored| stored.job["spec"]["code"].is_object()));
+    assert!(!with_code.is_empty());
+    for stored in with_code {
+        assert!(agents::end_as_released(&stored).contains("rank 1 has its code"));
     }
 }

@@ -1,4 +1,4 @@
-//! The real operator, and just enough of an API server on loopback to show it one stored job.
+//! The real operator, and just enough of an API server on loopback to show it one stored job or sweep.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -60,15 +60,16 @@ impl Operator {
         wait_for("the status", || Some(self.current(&self.job)["status"].take()).filter(&holds))
     }
 
-    /// Raises the job's generation, as an edit that starts no run does, and returns the status that answers it.
-    pub fn edit_job(&self) -> Value {
+    /// Raises an object's generation, as an edit that starts no run does, and returns the status that answers it.
+    pub fn edit(&self, object: &Value) -> Value {
         let mut server = self.server.lock().unwrap();
-        let mut job = server.objects[&path(&self.job)].clone();
-        let generation = job["metadata"]["generation"].as_u64().unwrap() + 1;
-        job["metadata"]["generation"] = json!(generation);
-        server.store(job);
+        let mut edited = server.objects[&path(object)].clone();
+        let generation = edited["metadata"]["generation"].as_u64().unwrap() + 1;
+        edited["metadata"]["generation"] = json!(generation);
+        server.store(edited);
         drop(server);
-        self.status_when(|status| status["observedGeneration"] == generation)
+        let is_answer = |status: &Value| status["observedGeneration"] == generation;
+        wait_for("the answer", || Some(self.current(object)["status"].take()).filter(is_answer))
     }
 
     /// The method and path of each write so far.
@@ -145,7 +146,7 @@ impl Server {
             .collect()
     }
 
-    /// Only creations and a job's status take effect. Other writes are noted, and answered with the object as it is.
+    /// Only creations and changes of a status take effect. Other writes are noted, and answered with the object as it is.
     fn answer(&mut self, method: &str, url: &str, mut body: Value) -> (u16, Value) {
         if method != "GET" {
             self.writes.push(format!("{method} {url}"));
@@ -162,7 +163,7 @@ impl Server {
                 body["metadata"]["uid"] = json!(format!("uid-{}", self.version));
                 (201, self.store(body))
             }
-            ("PATCH", Some(mut job)) if job["kind"] == "TrainingJob" => {
+            ("PATCH", Some(mut job)) if url.starts_with("/apis/muster.dev/") && url.ends_with("/status") => {
                 for operation in body.as_array().expect("a JSON patch") {
                     *job.pointer_mut(operation["path"].as_str().unwrap()).unwrap() =
                         operation["value"].clone();

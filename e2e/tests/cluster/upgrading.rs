@@ -1,12 +1,21 @@
 //! Jobs that a release started, under the present operator.
 
+mod midway;
+
 use serde_json::Value;
 
+use self::midway::Midway;
 use crate::gated::{fingerprint, finish, gated, running, signal, starts};
 use crate::kueue::{Kueue, queued};
 use crate::release::{self, chart};
 use crate::support::{Job, Manifest, Test, cluster, name, text, wait_until};
 use crate::third_party;
+
+/// It had no sweeps or spares, and replaced no pod alone.
+const FIRST_RELEASE: &str = "40b08d2";
+/// The fields of a failure that every release's CRD shows.
+const FAILURE_FIELDS: [&str; 8] =
+    ["reason", "replica", "rank", "pod", "exitCode", "charged", "time", "message"];
 
 #[test]
 fn the_jobs_of_every_release_outlive_an_upgrade_and_a_rollback() {
@@ -38,6 +47,7 @@ fn upgrade_from(commit: &str) {
     let failed = submit("failed", "failurePolicy: {maxRestarts: 0}");
     let waiting = test.submit(queued(gated(&test, "queued", "{}")));
     let kueue = Kueue(&test, "queued");
+    let midway = (!commit.starts_with(FIRST_RELEASE)).then(|| Midway::submit(&test));
     for job in [&crashing, &losing, &suspended, &succeeded, &failed] {
         running(&test, job, 2);
     }
@@ -53,9 +63,13 @@ fn upgrade_from(commit: &str) {
     failed.lets_go();
     half_made.says("webhook");
     assert_eq!(agent_images(&half_made), [&*released_image]);
+    midway.iter().for_each(Midway::before_upgrade);
     let state = || {
         let jobs = [&crashing, &losing, &suspended, &succeeded, &failed, &waiting].map(|job| {
-            let status = job.status();
+            let mut status = job.status();
+            for failure in status["failures"].as_array_mut().into_iter().flatten() {
+                failure.as_object_mut().unwrap().retain(|field, _| FAILURE_FIELDS.contains(&&**field));
+            }
             let verdict = ["phase", "failures", "specHash", "startTime", "completionTime"];
             (fingerprint(&test, job), verdict.map(|field| status[field].clone()))
         });
@@ -79,6 +93,7 @@ fn upgrade_from(commit: &str) {
     test.kubectl(&["delete", "pod", "--wait=false", name(&losing.pods()[1])]);
     suspended.patch("spec: {suspend: false}");
     kueue.admit(None);
+    midway.iter().for_each(|midway| midway.after_upgrade(&released_image, &present_image));
     for (job, ranks) in [(&crashing, 4), (&losing, 6), (&suspended, 4), (&waiting, 1), (&half_made, 2)] {
         running(&test, job, ranks);
         finish(&test, job);
@@ -113,13 +128,10 @@ fn upgrade_from(commit: &str) {
 
     // After a rollback, the released operator reads the present statuses and the present agent's reports.
     running(&test, &newer, 2);
-    let mut before = state();
-    // The released CRD hides the fields that it does not know.
-    for failure in before.0.iter_mut().filter_map(|(_, verdict)| verdict[1].as_array_mut()).flatten() {
-        failure.as_object_mut().unwrap().retain(|field, _| !["remedy", "downSeconds"].contains(&&**field));
-    }
+    let before = state();
     release::replace_operator(&released_chart, &released_values);
     signal(&test, &newer, "exit.1", "1");
+    midway.iter().for_each(|midway| midway.after_rollback(&present_image));
     running(&test, &newer, 4);
     finish(&test, &newer);
     assert_eq!(newer.reaches("Succeeded")["attempt"], 1);
