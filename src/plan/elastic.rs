@@ -17,7 +17,7 @@ const MAX_SIZES: usize = 1000;
 pub const PLACE_VARIABLES: [&str; 3] = ["NODE_RANK", "MASTER_ADDR", "MUSTER_REPLICAS"];
 
 /// The variables that do not depend on a place, so that a spare has them too.
-pub const JOB_VARIABLES: [&str; 2] = ["MUSTER_JOB", "MUSTER_RUN"];
+pub const JOB_VARIABLES: [&str; 3] = ["MUSTER_JOB", "MUSTER_RUN", "MUSTER_RUN_ID"];
 
 /// How many pods a job wants, and with how few it can run.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -51,6 +51,12 @@ impl Identity {
         digest(&format!("{}/{}/{attempt}", self.uid, self.run), 8)
     }
 
+    /// `MUSTER_RUN_ID`. Users publish it, so it has only a hash of the UID, which is the status port's token.
+    /// It starts with a letter, so that no program reads it as a number.
+    pub fn run_id(&self) -> String {
+        format!("{}-{}", self.stem(), digest(&format!("run/{}/{}", self.uid, self.run), 16))
+    }
+
     /// A replacement needs a name of its own, since the pod of a dead node stays until the node is removed.
     pub fn pod(&self, MemberId { replica, incarnation }: MemberId, attempt: u32) -> String {
         let id = self.attempt_id(attempt);
@@ -144,6 +150,19 @@ mod tests {
                 assert!(label.starts_with(|first: char| first.is_ascii_lowercase()), "{label}");
             }
         }
+    }
+
+    /// Checkpoints are found by it, so an upgrade must not change it.
+    #[test]
+    fn the_run_id_is_fixed_and_differs_between_runs_and_between_jobs_of_one_name() {
+        let id = |name: &str, uid: &str, run| {
+            Identity { name: name.into(), namespace: None, uid: uid.into(), run }.run_id()
+        };
+        assert_eq!(id("demo", "uid-1", 1), "demo-ea54e0270f6cfa39");
+        assert_ne!(id("demo", "uid-1", 1), id("demo", "uid-1", 2));
+        assert_ne!(id("demo", "uid-1", 1), id("demo", "uid-2", 1));
+        let longest = id(&format!("7b.{}", "x".repeat(60)), "uid-1", u32::MAX);
+        assert!(longest.len() <= 64 && longest.starts_with("j7b-x") && is_dns_label(&longest), "{longest}");
     }
 
     /// Running jobs hold this hash. If it changed, an upgrade would start them all again.

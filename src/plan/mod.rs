@@ -143,13 +143,22 @@ fn plan_size(
     sidecars::check(spec, &mut findings);
     literal::check(job, &mut findings);
 
-    let accelerator = &spec.accelerator.clone().unwrap_or_default();
+    let undeclared = &accelerator::Undeclared::find(spec, &mut findings);
+    let accelerator = &undeclared.implied().or(spec.accelerator.as_ref()).cloned().unwrap_or_default();
     let defaults = site.accelerators.get(&accelerator.type_.unwrap_or(CPU)).cloned().unwrap_or_default();
     let site_template = defaults.pod_template.unwrap_or_default();
     template::check_node_terms(spec, &site_template).map_err(|problem| vec![problem])?;
     let pod = EffectivePod::new(job, &site_template, &site.agent);
     let model_label = defaults.model_label.as_deref();
-    let given = accelerator::Given { accelerator, spec, identity: &identity, pod: &pod, size, model_label };
+    let given = accelerator::Given {
+        accelerator,
+        undeclared,
+        spec,
+        identity: &identity,
+        pod: &pod,
+        size,
+        model_label,
+    };
     let devices = accelerator::plan(&given, &mut findings);
     let port = container::master_port(spec, &mut findings);
 

@@ -5,7 +5,7 @@ use crate::api::TrainingJobSpec;
 use crate::protocol::{Launch, REPLICA_VARIABLE, Setup, Text, Variable};
 
 /// Those of muster's variables that say nothing of rank or size.
-const KEPT: [&str; 4] = ["MUSTER_JOB", "MUSTER_RUN", "PYTHONUNBUFFERED", "USER"];
+const KEPT: [&str; 5] = ["MUSTER_JOB", "MUSTER_RUN", "MUSTER_RUN_ID", "PYTHONUNBUFFERED", "USER"];
 
 pub fn check(spec: &TrainingJobSpec, findings: &mut Findings) {
     let Some(program) = spec.setup.first() else { return };
@@ -47,7 +47,7 @@ mod tests {
             names.retain(|name| !setup.hidden.contains(name));
             assert_eq!(
                 names,
-                ["A", "MUSTER_JOB", "MUSTER_RUN", "PATH", "PYTHONUNBUFFERED", "USER"],
+                ["A", "MUSTER_JOB", "MUSTER_RUN", "MUSTER_RUN_ID", "PATH", "PYTHONUNBUFFERED", "USER"],
                 "{launcher}"
             );
         }

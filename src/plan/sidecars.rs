@@ -7,8 +7,15 @@ use crate::api::{MAIN_CONTAINER, TrainingJobSpec};
 use crate::json::items;
 use crate::protocol::{Text, Variable};
 
-pub const SIDECAR_VARIABLES: [&str; 6] =
-    ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "MUSTER_JOB", "MUSTER_RUN", "MUSTER_REPLICAS"];
+pub const SIDECAR_VARIABLES: [&str; 7] = [
+    "NODE_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "MUSTER_JOB",
+    "MUSTER_RUN",
+    "MUSTER_RUN_ID",
+    "MUSTER_REPLICAS",
+];
 /// Only this many of a pod's containers get the variables, which can be ten times the size of a container's JSON.
 pub const MAX_SIDECARS: usize = 100;
 /// The fields of a pod's spec that list containers.
@@ -29,6 +36,7 @@ impl Plan {
             Text::literal(self.container.port),
             Text::literal(&self.identity.name),
             Text::literal(self.identity.run),
+            Text::literal(self.identity.run_id()),
             Text::literal(self.replicas),
         ];
         SIDECAR_VARIABLES.into_iter().zip(values).map(|(name, value)| Variable::new(name, value))

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::EnvVar;
 use super::environment::Variables;
 use super::launcher::{HOSTFILE, Recipe, Request, hostfile};
 use super::{code, container, hyperparameters, setup, watching};
-use crate::api::{AcceleratorType, LauncherType, SuccessPolicy};
+use crate::api::{LauncherType, SuccessPolicy};
 use crate::protocol::{Launch, Ranks, StartMode, Text, Variable, Work, references};
 
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -90,6 +90,7 @@ fn common_variables(request: &Request) -> Variables {
     let mut env = Variables::default();
     env.set("MUSTER_JOB", &identity.name);
     env.set("MUSTER_RUN", identity.run);
+    env.set("MUSTER_RUN_ID", identity.run_id());
     env.compute("MUSTER_RESTARTS", "{{restarts}}");
     env.set("MUSTER_REPLICAS", devices.replicas);
     env.set("MUSTER_PROCESSES", shape.processes);
@@ -117,8 +118,24 @@ fn common_variables(request: &Request) -> Variables {
         }
     }
     // Without it, accelerate and Transformers train a copy in each process and exit 0.
-    if devices.family == AcceleratorType::CPU && shape.processes > 1 && shape.launcher != LauncherType::XLA {
+    if devices.is_cpu_only() && shape.processes > 1 && shape.launcher != LauncherType::XLA {
         env.suggest("ACCELERATE_USE_CPU", Text::literal(true));
     }
     env
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::fixtures::*;
+
+    #[test]
+    fn a_rank_of_any_launcher_has_the_runs_id() {
+        for launcher in ["PerDevice", "PerPod", "Driver", "MPI", "JAX", "TensorFlow", "Ray"] {
+            let plan =
+                planned(&format!("replicas: 2, launcher: {{type: {launcher}}}, args: [$(MUSTER_RUN_ID)]"));
+            let rank = if launcher == "MPI" { wrapped(&plan, 1, 0) } else { started(&plan, 0, 0) };
+            let id = plan.identity.run_id();
+            assert_eq!([rank.env.get("MUSTER_RUN_ID"), rank.words.last()], [Some(&id); 2], "{launcher}");
+        }
+    }
 }

@@ -85,7 +85,34 @@ fn init_containers_and_sidecars_know_their_place_unless_they_say_otherwise() {
         assert_eq!(fetch.env["MASTER_ADDR"], planned("").identity.hosts(3)[0]);
         let side = &pod["spec"]["containers"][1];
         assert_env(&first_process(side), "NODE_RANK=2 MASTER_PORT=1 AT=demo");
-        assert_eq!(each(&side["env"], "name").len(), 7);
+        assert_eq!(each(&side["env"], "name").len(), 8);
+    }
+}
+
+#[test]
+fn every_container_of_every_pod_of_a_run_has_its_id() {
+    let side = "{name: side, image: i, args: [$(MUSTER_RUN_ID)]}";
+    let spec = format!(
+        "replicas: 2, args: [$(MUSTER_RUN_ID)], env: [{{name: OUT, value: /ckpt/$(MUSTER_RUN_ID)}}], \
+         podTemplate: {{spec: {{initContainers: [{side}], containers: [{side}]}}}}"
+    );
+    for more in ["failurePolicy: {spares: 1}", "launcher: {agent: false}"] {
+        let plan = planned(&format!("{spec}, {more}"));
+        let id = plan.identity.run_id();
+        assert_eq!(plan.warnings, []);
+        let [first, later] = [1, 5].map(|number| Pods::new(&plan, &Attempt { number, ..Attempt::first() }));
+        let spares = (0..plan.elastic.spares).map(|number| later.spare(number));
+        for pod in [first.pod(0), later.pod(1)].into_iter().chain(spares).map(Result::unwrap) {
+            let rank = first_rank(&pod);
+            assert_env(&rank, &format!("MUSTER_RUN_ID={id} OUT=/ckpt/{id}"));
+            assert_eq!(rank.words.last(), Some(&id));
+            for list in ["initContainers", "containers"] {
+                assert_eq!(
+                    first_process(pod["spec"][list].as_array().unwrap().last().unwrap()).words,
+                    [&*id]
+                );
+            }
+        }
     }
 }
 

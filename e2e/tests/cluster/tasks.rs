@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::support::cluster::{self, ROOT};
 use crate::support::command_line::{MUSTER, Running, muster, start_exactly};
 use crate::support::page::{Page, file_name, split};
-use crate::support::{BASE_IMAGE, Job, Manifest, Ran, Test, items, name, wait_for, wait_until};
+use crate::support::{BASE_IMAGE, Job, Manifest, Ran, Test, items, name, variable, wait_for, wait_until};
 
 const IMAGES: [&str; 4] = ["pytorch/pytorch", "tensorflow/tensorflow", "python:3.12", "busybox"];
 
@@ -305,7 +305,8 @@ fn use_tensorboard_and_wandb() {
     forwarder.ends();
 
     reader.lay_over("environment.json", &installed);
-    reader.run("--name report", &["[rank 0] reporting as report-1"]).says("loss 0.1");
+    let ran = reader.run("--name report", &["[rank 0] reporting as report-"]).says("loss 0.1");
+    ran.says(&format!("reporting as {}", variable(&test.job("report").pods()[0], "MUSTER_RUN_ID")[0]));
 }
 
 #[test]

@@ -5,11 +5,13 @@ mod ipu;
 mod npu;
 mod sharing;
 mod tpu;
+mod undeclared;
 
 use serde_json::{Value, json};
 
 pub use self::sharing::check_sharing;
 pub use self::tpu::model_labelled as tpu_model;
+pub use self::undeclared::Undeclared;
 use super::environment::Variables;
 use super::pod::EffectivePod;
 use super::{Findings, Identity};
@@ -35,6 +37,7 @@ pub struct Devices {
     /// Replicas per TPU slice, where a slice has several.
     pub(super) slice_size: Option<u32>,
     pub(super) is_neuron: bool,
+    pub(super) undeclared: Undeclared,
     pub(super) env: Variables,
     /// Variables that only a process that is one rank may have.
     pub(super) rank_env: Variables,
@@ -56,7 +59,9 @@ pub enum DeviceRequest {
 
 /// What a family is given.
 pub struct Given<'a> {
+    /// The job's own, or else the one that its resources imply.
     pub accelerator: &'a Accelerator,
+    pub undeclared: &'a Undeclared,
     pub spec: &'a TrainingJobSpec,
     pub identity: &'a Identity,
     pub pod: &'a EffectivePod,
@@ -130,6 +135,7 @@ impl Devices {
             template: json!({}),
             slice_size: None,
             is_neuron: false,
+            undeclared: given.undeclared.clone(),
             env: Variables::default(),
             rank_env: Variables::default(),
             files: Vec::new(),
@@ -149,6 +155,11 @@ impl Devices {
 
     fn place(&mut self, spec: Value) {
         merge(&mut self.template, &json!({"spec": spec}));
+    }
+
+    /// Whether the ranks have nothing but the CPU to train on.
+    pub(super) fn is_cpu_only(&self) -> bool {
+        self.family == CPU && matches!(self.undeclared, Undeclared::Nothing)
     }
 
     pub fn total(&self) -> u32 {

@@ -5,6 +5,7 @@ use super::reader::{Call, Place, Program, Reading};
 use super::{Devices, Findings};
 use crate::api::LauncherType::{Driver, PerDevice, PerPod, Poprun};
 use crate::api::{AcceleratorType, LauncherType, TrainingJobSpec};
+use crate::plan::agent;
 
 pub fn launcher(
     spec: &TrainingJobSpec,
@@ -12,6 +13,11 @@ pub fn launcher(
     slots: u32,
     findings: &mut Findings,
 ) -> LauncherType {
+    // A job that names no accelerator is not refused for the ranks of an implied one: its command starts once.
+    let is_implied = devices.undeclared.implied().is_some();
+    if is_implied && !agent::is_used(spec) {
+        return PerPod;
+    }
     if let Some(launcher) = from_program(&Reading::of(spec), devices, slots) {
         return launcher;
     }
@@ -24,6 +30,7 @@ pub fn launcher(
     match unsplit(spec) {
         _ if slots == 1 => {}
         Some(message) => findings.refuse("spec.command[0]", message),
+        None if is_implied => return PerPod,
         None => {
             let message = format!(
                 "muster cannot tell how `{}` starts its ranks: set PerDevice if it is one rank ({slots} start in \

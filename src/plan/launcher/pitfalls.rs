@@ -208,7 +208,7 @@ fn accelerate(request: &Request, call: &Call, findings: &mut Findings) {
     check_own_rank(request, call, "--machine_rank", findings);
     let has_mode = call.has(&ACCELERATE_MODES);
     let mut fix = missing(ACCELERATE_WIRING, |option| call.has(&[option]));
-    let on_cpu = devices.family == AcceleratorType::CPU;
+    let on_cpu = devices.is_cpu_only();
     if !has_mode {
         fix.insert(0, "--multi_gpu".into());
     }
