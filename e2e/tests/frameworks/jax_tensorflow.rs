@@ -22,6 +22,16 @@ fn jax_keeps_all_of_a_pods_gpus() {
 }
 
 #[test]
+fn jax_meets_with_the_arguments_that_kubeflows_examples_give() {
+    let test = Test::start();
+    let report = "import jax, os; env = os.environ; \
+        jax.distributed.initialize(env['JAX_COORDINATOR_ADDRESS'], int(env['JAX_NUM_PROCESSES']), int(env['JAX_PROCESS_ID'])); \
+        print('is process', jax.process_index(), 'of', jax.process_count())";
+    let job = test.submit(example("jax").with(&format!("command: [python, -c, {report:?}]")));
+    assert_eq!(job.succeeds().printed("is process "), ["0 of 2", "1 of 2"]);
+}
+
+#[test]
 fn tensorflow() {
     let test = Test::start();
     assert_one_gang(&test.submit(example("tensorflow")), 2);

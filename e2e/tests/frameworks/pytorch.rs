@@ -1,7 +1,7 @@
 //! The libraries built on PyTorch form one world, and the words that a refusal suggests do work.
 
 use crate::progress::shown;
-use crate::support::{Job, Manifest, Test, items, text};
+use crate::support::{Job, Manifest, Test, items, text, wait_until};
 
 /// In the examples, rank r pulls a weight towards r + 1. Alone, each would stop at 1.
 #[track_caller]
@@ -128,4 +128,24 @@ fn two_dashes_keep_a_hyperparameter_from_torchrun() {
 
     let job = test.submit(manifest.with("command: [torchrun, --, echo.py]"));
     assert_eq!(job.succeeds().printed("given "), ["--log x --r 8"]);
+}
+
+/// muster cannot see the option in a script. The first start fails, so that the pods must meet twice.
+#[test]
+fn torchrun_meets_by_c10d_with_no_endpoint() {
+    let test = Test::start();
+    let sum = "import os, torch, torch.distributed as dist
+dist.init_process_group('gloo')
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+dist.destroy_process_group()
+assert os.environ['MUSTER_RESTARTS'] != '0'
+print('the sum is', total.item())";
+    test.write("sum.py", sum);
+    test.write("run.sh", "exec torchrun --rdzv_backend=c10d sum.py");
+    let manifest = Manifest::new("c10d", "{replicas: 2, command: [sh, run.sh]}").environment("torch");
+    let job = test.submit(test.share(manifest.across_nodes(), "/workspace"));
+
+    assert_eq!(job.reaches("Succeeded")["restarts"], 1);
+    wait_until("both sums", || job.printed("the sum is ") == ["3"; 2]);
 }

@@ -1,5 +1,7 @@
 //! `PerDevice` and `PerPod`: the variables that PyTorch, and all that is built on it, reads.
 
+use super::command::option_value;
+use super::reader::{Call, Reading};
 use super::{Recipe, Request, Variables};
 use crate::protocol::{StartMode, Text};
 
@@ -58,12 +60,33 @@ pub fn pod_variables(request: &Request) -> Variables {
     env.compute("PET_NODE_RANK", "{{replica}}");
     env.compute("PET_MASTER_ADDR", "{{hosts[0]}}");
     env.set("PET_MASTER_PORT", request.port);
+    // The c10d rendezvous ignores those two, and with no endpoint each pod would wait on its own loopback.
+    if replicas > 1 && !chooses_static_master(request) {
+        env.suggest(
+            "PET_RDZV_ENDPOINT",
+            Text::template(format!("{{{{hosts[0]|bracketed}}}}:{}", request.port)),
+        );
+    }
     // LLaMA-Factory, ms-swift and others write their own torchrun line from these.
     env.defer_suggestion("NNODES", Text::literal(replicas));
     env.defer_suggestion("NPROC_PER_NODE", Text::literal(request.shape.slots));
     // torchrun would otherwise kill its workers 30 s into a longer grace period.
     env.suggest("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", Text::literal(request.pod.grace_seconds));
     env
+}
+
+/// Whether the job gives torchrun's default rendezvous an address or a port, which an endpoint would override.
+fn chooses_static_master(request: &Request) -> bool {
+    let sets = |name: &str| request.spec.env.iter().any(|variable| variable.name == name);
+    let names_master = |call: &Call| {
+        call.has(&["--master-addr", "--master-port", "--main-process-ip", "--main-process-port"])
+    };
+    let names_other_backend =
+        |call: &Call| option_value(&call.rest, "--rdzv-backend").is_some_and(|backend| backend != "static");
+    let reading = Reading::of(request.spec);
+    let has_master =
+        sets("PET_MASTER_ADDR") || sets("PET_MASTER_PORT") || reading.launchers().any(names_master);
+    has_master && !sets("PET_RDZV_BACKEND") && !reading.launchers().any(names_other_backend)
 }
 
 fn node_variables(request: &Request) -> Variables {
@@ -78,6 +101,7 @@ fn node_variables(request: &Request) -> Variables {
 #[cfg(test)]
 mod tests {
     use crate::plan::fixtures::*;
+    use crate::protocol::Facts;
 
     const GANG: &str = "replicas: 2, accelerator: {type: GPU, count: 4}";
 
@@ -100,6 +124,35 @@ mod tests {
         let expected = "RANK=1 WORLD_SIZE=2 PET_NNODES=2 PET_NPROC_PER_NODE=4 PET_NODE_RANK=1 PET_MASTER_ADDR=10.0.0.1 \
                         MASTER_PORT=23 PET_MASTER_PORT=23 !LOCAL_RANK !TORCHELASTIC_RUN_ID";
         assert_env(&started(&plan, 1, 0), expected);
+    }
+
+    #[test]
+    fn the_c10d_rendezvous_has_an_endpoint_wherever_torchrun_is_called() {
+        for command in [
+            "[torchrun, --rdzv_backend=c10d, x.py]",
+            "[python, -m, torch.distributed.run, --rdzv-backend, c10d, --master-port, '1', x.py]",
+            "[sh, -c, 'torchrun --master_addr=$MASTER_ADDR --rdzv_backend=$BACKEND x.py']",
+            "[torchrun, --master-port=1, x.py], env: [{name: PET_RDZV_BACKEND, value: c10d}]",
+            "[sh, run.sh], launcher: {type: PerPod}",
+        ] {
+            let plan = planned(&format!("{GANG}, command: {command}"));
+            assert_env(&started(&plan, 1, 0), "PET_RDZV_ENDPOINT=10.0.0.1:29500");
+        }
+        let plan = planned("replicas: 2, command: [torchrun, x.py], launcher: {port: 77}");
+        let on_ipv6 = plan.process(&plan.work.launch, &Facts::new(["fd00::1", "fd00::2"], &[])).unwrap();
+        assert_env(&on_ipv6, "PET_RDZV_ENDPOINT=[fd00::1]:77");
+    }
+
+    #[test]
+    fn no_endpoint_overrides_a_master_that_the_job_has_chosen() {
+        for spec in [
+            "replicas: 2, command: [torchrun, --master_port=1, x.py]",
+            "replicas: 2, command: [sh, -c, 'torchrun --rdzv-backend static --master-addr $IB x.py']",
+            "replicas: 2, command: [torchrun, x.py], env: [{name: PET_MASTER_PORT, value: '1'}]",
+            "replicas: 1, command: [sh, run.sh]",
+        ] {
+            assert_env(&started(&planned(spec), 0, 0), "!PET_RDZV_ENDPOINT");
+        }
     }
 
     #[test]
