@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Job, Manifest, Test, cluster, items, name, text, trainer, wait_for};
+use crate::support::cluster::ROOT;
+use crate::support::page::split;
+use crate::support::{BASE_IMAGE, Job, Manifest, Test, cluster, items, name, text, trainer, wait_for};
 
 const DEVICE_ANNOTATION: &str = "ascend.kubectl.kubernetes.io/ascend-910-configuration";
 
@@ -34,6 +36,46 @@ fn gpus_of_one_model_get_a_rank_each() {
     let expected = (0..8).map(|rank| format!("{rank} of 8 on GPU {} of pod {}", rank % 4, rank / 4));
     assert_eq!(job.succeeds().printed("process "), Vec::from_iter(expected));
     assert!(job.pods().iter().all(|pod| node(pod) == chosen));
+}
+
+#[test]
+fn the_manuals_nvlink_affinity_lets_a_new_attempt_leave_a_rack_where_a_pod_is_still_terminating() {
+    let test = Test::start();
+    let (_, blocks) = split(format!("{ROOT}/docs/accelerators/gpu.md").as_ref());
+    let (_, block) = blocks.iter().find(|(_, block)| block.contains("gpu.clique")).unwrap();
+    let affinity = serde_saphyr::from_str::<Value>(block).unwrap()["podTemplate"]["spec"]["affinity"].take();
+    // The sidecar ignores SIGTERM, so its pod stays as one on a dead node does.
+    let sidecar = json!({"name": "stays", "image": BASE_IMAGE, "command": ["sleep", "999"]});
+    let pod = json!({
+        "affinity": affinity,
+        "nodeSelector": {"rack-works": "true"},
+        "containers": [sidecar],
+        "terminationGracePeriodSeconds": 999,
+    });
+    let label = |node: &str, works: bool| {
+        cluster::run(&[
+            "label",
+            node,
+            &format!("nvidia.com/gpu.clique={node}"),
+            &format!("rack-works={works}"),
+        ]);
+    };
+    let [broken, other] = [0, 1].map(|index| nodes().swap_remove(index));
+    label(&broken, true);
+    label(&other, false);
+    let job = test.submit(Manifest::new(
+        "llama",
+        &format!("{{command: [sleep, '999'], podTemplate: {{spec: {pod}}}}}"),
+    ));
+    job.reaches("Running");
+
+    label(&broken, false);
+    label(&other, true);
+    test.kubectl(&["delete", "pod", "--wait=false", name(&job.pods()[0])]);
+
+    assert_eq!(Vec::from_iter(placed(&job, 2).iter().map(node)), [&broken, &other]);
+    test.kubectl(&["delete", "trainingjob", "llama"]);
+    test.kubectl(&["delete", "pods", "--all", "--grace-period=1", "--wait=false"]);
 }
 
 #[test]
