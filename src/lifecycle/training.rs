@@ -3,7 +3,7 @@
 use super::roster::Roster;
 use super::{seconds, time};
 use crate::api::{EarlierRun, Phase, StepValue, Training, TrainingJobStatus};
-use crate::protocol::{Point, Sample, Series, number, shortened};
+use crate::protocol::{Outcome, Point, Sample, Series, number, shortened};
 
 const MAX_HISTORY: usize = 10;
 
@@ -13,10 +13,34 @@ pub fn absorb_samples(roster: &Roster, status: &mut TrainingJobStatus) {
     if let Some(sample) = latest_sample(roster, status).filter(|sample| sample.time >= known.time) {
         known = sample.clone().after(&known);
     }
+    if status.phase == Some(Phase::Succeeded) {
+        known = final_values(roster, known);
+    }
     if status.phase != Some(Phase::Running) {
         known.remaining_seconds = None;
     }
     status.training = (!known.is_empty()).then(|| to_status(known));
+}
+
+/// A job that has succeeded shows a metric's final value or none. The kubelet shares 12 KiB among the termination
+/// messages of a pod's containers, so some values may not arrive.
+fn final_values(roster: &Roster, mut known: Sample) -> Sample {
+    let pods = roster.gang.iter().chain(&roster.replaced);
+    let samples = pods.filter(|pod| pod.exit().is_some_and(|exit| exit.code == 0)).map(|pod| {
+        // A message with no outcome is from mid-training: the agent's last write has failed.
+        let is_last = pod.report.as_ref().is_none_or(|report| report.outcome != Outcome::Open);
+        pod.sample.as_deref().filter(|sample| sample.is_saved && is_last)
+    });
+    let last = match samples.max_by_key(|sample| sample.map(|it| (!it.is_cut, it.metrics.len()))) {
+        None => return known,
+        Some(Some(last)) if !last.is_cut => return last.clone().after(&known),
+        Some(last) => last.cloned().unwrap_or_default(),
+    };
+    if let (None, Some(series)) = (&last.series, &mut known.series) {
+        series.best = None;
+    }
+    known.metrics.clear();
+    last.after(&known)
 }
 
 fn latest_sample<'a>(roster: &Roster<'a>, status: &TrainingJobStatus) -> Option<&'a Sample> {
@@ -67,7 +91,8 @@ pub fn history_with(status: &TrainingJobStatus) -> Vec<EarlierRun> {
 
 pub fn to_status(sample: Sample) -> Training {
     let loss = sample.loss().and_then(|(_, value)| number(value)).map(shortened);
-    let Sample { step, total_steps, epoch, remaining_seconds, metrics, series, .. } = sample;
+    let Sample { step, total_steps, epoch, remaining_seconds, mut metrics, series, .. } = sample;
+    metrics.retain(|_, value| value != Sample::WITHDRAWN);
     let progress = step.map(|step| match total_steps.and_then(|total| (step * 100).checked_div(total)) {
         Some(percent) => format!("{percent}%"),
         None => step.to_string(),

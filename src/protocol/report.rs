@@ -155,7 +155,9 @@ impl Report {
         let front = [line(&head), line(message.as_ref().unwrap_or(&self.last_lines))];
         let front = String::from_iter(front.into_iter().map_while(fit));
         let suspect = suspect.and_then(|suspect| fit(Self::SUSPECT_MARK.to_owned() + &line(&suspect)));
-        let sample = (!sample.is_empty()).then(|| sample.encode(room.get())).and_then(fit);
+        // After a success, an empty sample shows that none has been cut off.
+        let has_sample = !sample.is_empty() || self.outcome == Outcome::Succeeded;
+        let sample = has_sample.then(|| sample.encode(room.get())).and_then(fit);
         let recovered = recovered.iter().rev().map(line).map_while(fit);
         [front].into_iter().chain(suspect).chain(sample).chain(recovered).collect()
     }
@@ -283,14 +285,17 @@ mod tests {
     #[test]
     fn a_sample_follows_the_report_and_leaves_it_its_ending() {
         let metrics = (0..32).map(|index| (format!("{index:064}"), "1".into())).collect();
-        let (report, sample) =
-            (widest(&"x".repeat(Failure::MAX_MESSAGE)), Sample { metrics, ..Sample::default() });
+        let (report, sample) = (
+            widest(&"x".repeat(Failure::MAX_MESSAGE)),
+            Sample { metrics, is_saved: true, ..Sample::default() },
+        );
         let encoded = report.encode(&sample);
         assert!(encoded.len() <= 4096);
         assert_eq!(Report::decode(&encoded).unwrap().ending, report.ending);
         assert_eq!(Sample::decode(&encoded), Some(sample));
 
-        let (report, sample) = (widest("boom"), Sample { step: Some(7), ..Sample::default() });
+        let (report, sample) =
+            (widest("boom"), Sample { step: Some(7), is_saved: true, ..Sample::default() });
         let encoded = report.encode(&sample);
         assert_eq!((Report::decode(&encoded), Sample::decode(&encoded[..600])), (Some(report), Some(sample)));
     }

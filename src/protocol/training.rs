@@ -8,7 +8,7 @@ use serde_with::skip_serializing_none;
 use super::is_default;
 
 /// The names of the training loss, the likeliest first.
-const LOSSES: [&str; 10] = [
+const LOSSES: [&str; 12] = [
     "loss",
     "train_loss",
     "training_loss",
@@ -19,6 +19,8 @@ const LOSSES: [&str; 10] = [
     "step_loss",
     "avg_loss",
     "average_loss",
+    "reduced_train_loss",
+    "actor_loss",
 ];
 
 /// The training as it stood at one time.
@@ -32,7 +34,7 @@ pub struct Sample {
     pub total_steps: Option<u64>,
     pub epoch: Option<f64>,
     pub remaining_seconds: Option<u64>,
-    /// The last value of each, as the program wrote it.
+    /// The last value of each, as the program wrote it, or [`Self::WITHDRAWN`].
     pub metrics: BTreeMap<String, String>,
     pub series: Option<Series>,
     /// Whether the next step is taking far longer than any before it.
@@ -43,6 +45,12 @@ pub struct Sample {
     pub is_step_withdrawn: bool,
     /// A rank that exited 0 a while ago, though others still run.
     pub exited_rank: Option<u32>,
+    /// Whether a termination message had no room for all of its metrics.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_cut: bool,
+    /// Whether it was read from a termination message, and not from a running agent.
+    #[serde(skip)]
+    pub is_saved: bool,
 }
 
 /// The history of the tracked metric.
@@ -94,8 +102,12 @@ impl Sample {
     pub const MAX_VALUE: usize = 32;
     /// The largest whole number that every reader of JSON takes exactly.
     pub const MAX_STEP: u64 = (1 << 53) - 1;
+    /// Stands for a value that could not be read, so that no earlier value takes its place.
+    pub const WITHDRAWN: &str = "";
     /// Starts a sample's line in a termination message. An older operator stops reading at a line that is not JSON.
     const MARK: &str = "training ";
+    /// Starts the line of a sample's [essentials](Self::essentials).
+    const ESSENTIALS_MARK: &str = "result ";
     /// The rest of a termination message is kept for the report.
     const MAX_ENCODED: usize = 2304;
 
@@ -154,30 +166,66 @@ impl Sample {
         for count in [&mut self.step, &mut self.total_steps, &mut self.remaining_seconds] {
             count.take_if(|count| *count > Self::MAX_STEP);
         }
-        self.metrics.retain(|name, value| is_name(name) && number(value).is_some());
+        self.metrics
+            .retain(|name, value| is_name(name) && (number(value).is_some() || value == Self::WITHDRAWN));
         self.series = self.series.filter(|series| is_name(&series.name)).map(Series::bounded);
         self.keep_metrics(Self::MAX_METRICS);
         self
     }
 
-    /// A line for a termination message. If the sample is too long for the room, it loses its curve and then metrics.
+    /// Lines for a termination message. The kubelet may cut it anywhere, so the essentials come first.
+    /// If the whole is too long for the room, it loses its curve and then metrics.
     pub fn encode(&self, room: usize) -> String {
-        let mut sample = self.clone();
+        let line =
+            |mark, sample: &Self| format!("{mark}{}\n", serde_json::to_string(sample).unwrap_or_default());
+        let essentials = self.essentials();
+        let first =
+            if essentials == *self { String::new() } else { line(Self::ESSENTIALS_MARK, &essentials) };
+        let (mut sample, room) = (self.clone(), room.saturating_sub(first.len()).min(Self::MAX_ENCODED));
         loop {
-            let line = format!("{}{}\n", Self::MARK, serde_json::to_string(&sample).unwrap_or_default());
+            let whole = line(Self::MARK, &sample);
             match &mut sample.series {
-                _ if line.len() <= room.min(Self::MAX_ENCODED) || sample.metrics.len() <= 1 => return line,
+                _ if whole.len() <= room => return first + &whole,
                 Some(series) if !series.curve.is_empty() => series.curve.clear(),
-                _ => sample.keep_metrics(sample.metrics.len() - 1),
+                _ if sample.metrics.len() <= 1 => return first,
+                _ => {
+                    sample.keep_metrics(sample.metrics.len() - 1);
+                    sample.is_cut = true;
+                }
             }
         }
     }
 
-    /// Finds the sample in a termination message.
-    pub fn decode(message: &str) -> Option<Self> {
-        let line = message.lines().find_map(|line| line.strip_prefix(Self::MARK))?;
-        serde_json::from_str(line).ok().map(Self::bounded)
+    /// What a sweep needs: the step, and the tracked metric's last and best values.
+    fn essentials(&self) -> Self {
+        let mut sample = self.clone();
+        sample.keep_metrics(1);
+        if let Some(series) = &mut sample.series {
+            series.curve.clear();
+            series.at_steps.clear();
+        }
+        sample
     }
+
+    /// Finds the sample in a termination message, or as much of it as the kubelet has left.
+    pub fn decode(message: &str) -> Option<Self> {
+        let line = |mark| message.lines().find_map(|line| line.strip_prefix(mark));
+        let parse = |json: &str| serde_json::from_str::<Self>(json).ok();
+        let sample = line(Self::MARK).and_then(parse).or_else(|| {
+            let start = line(Self::MARK).and_then(close_after_metrics).as_deref().and_then(parse);
+            let mut sample = line(Self::ESSENTIALS_MARK).and_then(parse).or_else(|| start.clone())?;
+            sample.add_metrics(&start.unwrap_or_default().metrics);
+            Some(Self { is_cut: true, ..sample })
+        });
+        sample.map(|sample| Self { is_saved: true, ..sample.bounded() })
+    }
+}
+
+/// A sample's JSON that has been cut short, ended after the last metric that is whole.
+fn close_after_metrics(json: &str) -> Option<String> {
+    // No name or value has a brace, and only a value's quote comes before a comma.
+    let end = json.find('}').or_else(|| json.rfind("\",").map(|quote| quote + 1))?;
+    Some(format!("{}}}}}", &json[..end]))
 }
 
 impl Series {
@@ -241,7 +289,8 @@ pub fn normal_name(name: &str) -> String {
 
 /// The name and value of the metric that is likeliest to be the training loss.
 pub fn loss(metrics: &BTreeMap<String, String>) -> Option<(&String, &String)> {
-    let ranked = metrics.iter().filter_map(|metric| Some((loss_rank(metric.0)?, metric)));
+    let known = metrics.iter().filter(|(_, value)| *value != Sample::WITHDRAWN);
+    let ranked = known.filter_map(|metric| Some((loss_rank(metric.0)?, metric)));
     ranked.min().map(|(_, metric)| metric)
 }
 
@@ -322,12 +371,21 @@ mod tests {
     #[test]
     fn a_crowded_sample_fits_a_termination_message_with_its_tracked_metric() {
         let mut sample = start(1..1000);
-        assert_eq!(Sample::decode(&format!("{{}}\n\"\"\n{}", sample.encode(4096))).as_ref(), Some(&sample));
+        let saved = Sample { is_saved: true, ..sample.clone() };
+        assert_eq!(Sample::decode(&format!("{{}}\n\"\"\n{}", sample.encode(4096))), Some(saved));
         sample.add_metrics(&(0..99).map(|index| (format!("{index:064}"), "1".repeat(32))).collect());
         assert_eq!(sample.metrics.len(), Sample::MAX_METRICS);
         let encoded = sample.encode(4096);
-        assert!(encoded.len() <= Sample::MAX_ENCODED);
-        assert_eq!(Sample::decode(&encoded).unwrap().loss(), sample.loss());
+        assert!(encoded.lines().all(|line| line.len() < Sample::MAX_ENCODED));
+        let decoded = Sample::decode(&encoded).unwrap();
+        assert_eq!((decoded.loss(), decoded.is_cut), (sample.loss(), true));
+    }
+
+    #[test]
+    fn a_withdrawn_value_keeps_an_earlier_one_out() {
+        let mut later = start([9]);
+        later.metrics.insert("loss".into(), Sample::WITHDRAWN.into());
+        assert_eq!(Sample::decode(&later.encode(4096)).unwrap().after(&start(1..=5)).loss(), None);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! What the status shows of the training, and of a hang.
 
 use super::*;
-use crate::protocol::{Sample, Suspect};
+use crate::protocol::{Outcome, Point, Sample, Series, Suspect};
 
 fn sample(time: Seconds, step: u64, loss: &str) -> Option<Box<Sample>> {
     let metrics = [("loss".into(), loss.into())].into();
@@ -13,7 +13,7 @@ fn the_last_sample_outlives_its_pods_and_goes_into_the_history() {
     let mut story = Story::running("");
     story.pod(0).sample = sample(5, 50, "nan");
     assert_eq!(story.after(1).status().message, "Running, but the loss is NaN");
-    story.pod(1).sample = sample(6, 200, "0.123456");
+    story.pod(1).sample = sample(6, 200, "0.123456").map(|last| Sample { is_saved: true, ..*last }.into());
     story.each(|pod| pod.trainer = exited(0));
     story.after(1).observed.pods.clear();
     let training = story.after(1).status().training.clone().unwrap();
@@ -23,6 +23,55 @@ fn the_last_sample_outlives_its_pods_and_goes_into_the_history() {
     let status = story.after(1).status();
     assert_eq!((status.run, &status.training), (2, &None));
     assert_eq!((status.history[0].step, status.history[0].phase), (Some(200), Some(Phase::Succeeded)));
+}
+
+/// A sample of 28 metrics that all have this value, of which the tracked one sorts last.
+fn crowded(time: Seconds, step: u64, value: &str) -> Sample {
+    let names = (0..27).map(|index| format!("accuracy_of_class_{index}")).chain(["val_loss".into()]);
+    let mut series = Series { name: "val_loss".into(), ..Series::default() };
+    (1..=step).for_each(|step| series.add(Point(step, value.into())));
+    let metrics = names.map(|name| (name, value.into())).collect();
+    Sample { time, step: Some(step), metrics, series: Some(series), ..Sample::default() }
+}
+
+/// The status once replica 1 has exited 0 with this message, while the leader is still as it was last polled.
+fn training_after(message: &str) -> crate::api::Training {
+    let mut story = Story::running("");
+    story.pod(0).sample = Some(crowded(5, 50, "0.75").into());
+    story.after(1);
+    let pod = story.pod(1);
+    pod.trainer = exited(0);
+    (pod.report, pod.sample) = (Report::decode(message).map(Box::new), Sample::decode(message).map(Box::new));
+    let status = story.after(1).after(1).status();
+    assert_eq!(status.phase, Some(Phase::Succeeded));
+    status.training.clone().unwrap()
+}
+
+#[test]
+fn a_job_that_has_succeeded_shows_final_values_or_none_with_any_number_of_containers() {
+    let report = Report { outcome: Outcome::Succeeded, started_at: Some(1_800_000_000), ..Report::default() };
+    let present = report.encode(&crowded(6, 200, "0.123456789012345"));
+    let of_0_2_0 =
+        String::from_iter(present.split_inclusive('\n').filter(|line| !line.starts_with("result ")));
+    for (message, most_with_result) in [(present, 32), (of_0_2_0, 6)] {
+        for containers in 1..=100 {
+            let training = training_after(&message[..message.len().min((12 << 10) / containers)]);
+            let best = training.best.iter().map(|best| &best.value);
+            assert!(training.metrics.values().chain(best).all(|value| value != "0.75"), "{containers}");
+            assert!(
+                containers > most_with_result || training.metrics.contains_key("val_loss"),
+                "{containers}"
+            );
+            assert!(containers > 6 || training.metrics.len() == 28, "{containers}");
+        }
+    }
+}
+
+#[test]
+fn a_message_from_mid_training_gives_no_final_value_and_a_silent_last_attempt_keeps_the_earlier_ones() {
+    assert_eq!(training_after(&Report::default().encode(&crowded(6, 60, "0.5"))).metrics.len(), 0);
+    let success = Report { outcome: Outcome::Succeeded, ..Report::default() };
+    assert_eq!(training_after(&success.encode(&Sample::default())).metrics["val_loss"], "0.75");
 }
 
 #[test]
