@@ -13,7 +13,7 @@ use super::archive::LogFile;
 use super::clock::{now, until};
 use super::coordination::Time;
 use super::log::{Author, Log, Permit, Stream, extend_tail};
-use super::redraw::is_redraw;
+use super::redraw::{Cursor, is_redraw};
 use crate::protocol::Failure;
 
 /// What a pipe holds, unless its writer asks for more.
@@ -69,6 +69,7 @@ struct Pipe {
     stream: Stream,
     reader: Option<pipe::Receiver>,
     held: Vec<u8>,
+    cursor: Cursor,
     /// Since when it has held an unfinished line.
     since: Option<Time>,
 }
@@ -76,7 +77,13 @@ struct Pipe {
 impl Output {
     pub fn new(files: [OwnedFd; 2], sink: Sink, observe: Observer) -> io::Result<Self> {
         let [out, err] = files.map(pipe::Receiver::from_owned_fd);
-        let pipe = |stream, reader| Pipe { stream, reader: Some(reader), held: Vec::new(), since: None };
+        let pipe = |stream, reader| Pipe {
+            stream,
+            reader: Some(reader),
+            held: Vec::new(),
+            cursor: Cursor::default(),
+            since: None,
+        };
         let pipes = [pipe(Stream::Out, out?), pipe(Stream::Err, err?)];
         Ok(Self { pipes, observe, _writer: sink.log.pending.subscribe(), sink, tail: Vec::new() })
     }
@@ -158,6 +165,10 @@ impl Output {
                     // Otherwise each frame of several bars would go into the log.
                     fresh.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b' ');
                 }
+                if self.sink.unfinished == Unfinished::BarAsLine {
+                    pipe.cursor.flatten(&mut pipe.held, before);
+                }
+                let fresh = &pipe.held[before..];
                 extend_tail(&mut self.tail, fresh);
                 match fresh.iter().rposition(|byte| *byte == b'\n') {
                     Some(end) => before + end + 1,

@@ -1,4 +1,7 @@
+//! Progress bars that move the cursor.
+//!
 //! Rich, which draws Lightning's bar, redraws it many times a second from a thread of its own, also during a hang.
+//! tqdm goes down a line to draw a bar within another, and then up again.
 
 use std::collections::BTreeSet;
 
@@ -7,6 +10,7 @@ use memchr::memmem;
 /// Each frame begins by erasing the last, and goes up once for each further line of that.
 const ERASE: &[u8] = b"\r\x1b[2K";
 const UP: &[u8] = b"\x1b[1A";
+const TQDM_UP: &[u8] = b"\x1b[A";
 
 /// Whether some output only draws over what was drawn before, and adds no line.
 pub fn is_redraw(bytes: &[u8]) -> bool {
@@ -34,9 +38,57 @@ impl Drawn {
     }
 }
 
+/// Puts all of tqdm's nested bars on one line, since a log has no line above.
+#[derive(Default)]
+pub struct Cursor {
+    /// How many lines it has gone up since the last text.
+    lines_up: usize,
+}
+
+impl Cursor {
+    /// Removes from `output[from..]` each move up, and each line break that only undoes one.
+    pub fn flatten(&mut self, output: &mut Vec<u8>, from: usize) {
+        if self.lines_up == 0 && memmem::find(&output[from..], TQDM_UP).is_none() {
+            return;
+        }
+        let fresh = output.split_off(from);
+        let mut rest = &fresh[..];
+        while !rest.is_empty() {
+            let length = if rest.starts_with(TQDM_UP) {
+                self.lines_up += 1;
+                TQDM_UP.len()
+            } else if self.lines_up > 0 && rest.starts_with(b"\n") {
+                self.lines_up -= 1;
+                1
+            } else {
+                let length = memmem::find(rest, TQDM_UP).unwrap_or(rest.len());
+                output.extend_from_slice(&rest[..length]);
+                self.lines_up = 0;
+                length
+            };
+            rest = &rest[length..];
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn nested_bars_share_a_line_however_their_writes_are_read() {
+        let writes =
+            ["\router", "\n", "\rin 1", "\x1b[A", "\n", "\rin 2", "\x1b[A", "\router", "\n", "\n", "end\n"];
+        for together in 1..=writes.len() {
+            let (mut cursor, mut output) = (Cursor::default(), Vec::new());
+            for read in writes.chunks(together) {
+                let from = output.len();
+                output.extend(read.concat().bytes());
+                cursor.flatten(&mut output, from);
+            }
+            assert_eq!(String::from_utf8(output).unwrap(), "\router\n\rin 1\rin 2\router\n\nend\n");
+        }
+    }
 
     #[test]
     fn a_bar_that_only_counts_the_time_is_no_sign_of_life() {

@@ -90,6 +90,19 @@ fn the_step_timeout_begins_with_the_first_step_and_other_output_does_not_put_it_
 }
 
 #[test]
+fn the_step_timeout_spares_a_job_that_has_taken_its_last_step() {
+    let script = "echo step 4/5 loss 2; echo step 5/5 loss 1; sleep 4";
+    assert_eq!(watched(1, 1, script).with("policy.stepTimeoutSeconds", 2).start().wait(), [0]);
+}
+
+#[test]
+fn nested_bars_share_one_line_of_a_pods_log() {
+    let script = r"printf '\router\n\rinner 1\033[A\n\rinner 2\033[A\router\n'";
+    let mut gang = Gang::new(1, 1, script).with("logs.barsAsLines", true).start();
+    assert_eq!((gang.wait(), &*gang.read("0.out")), (vec![0], "\router\n\rinner 1\rinner 2\router\n"));
+}
+
+#[test]
 fn a_bar_becomes_a_line_where_only_lines_are_shown() {
     let script = r"printf '\r10%%\r\033[1m20%%'; await never";
     let gang = Gang::new(1, 1, script).with("logs.barsAsLines", true).start();

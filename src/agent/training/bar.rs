@@ -33,9 +33,10 @@ impl<'a> Bar<'a> {
 fn tqdm(line: &str) -> Option<Bar<'_>> {
     let mut brackets = line.match_indices(" [").map(|(at, _)| (&line[..at], &line[at + 2..]));
     let (head, tail) = brackets.find(|(head, tail)| {
-        let clock = tail.split(['<', ',']).next().unwrap_or_default();
+        let clock =
+            tail.split(['<', ',', ' ']).next().filter(|clock| tail[clock.len()..].starts_with(['<', ',']));
         let count = head.rsplit([' ', '|']).next().unwrap_or_default();
-        is_clock(clock) && count.starts_with(|first: char| first.is_ascii_digit())
+        clock.is_some_and(is_clock) && count.starts_with(|first: char| first.is_ascii_digit())
     })?;
     let (before, count) = head.rsplit_once([' ', '|']).unwrap_or(("", head));
     // The percentage is left out when there is no total.

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::Update;
+use super::stages::{Evidence, is_placeholder};
 use crate::protocol::Sample;
 
 /// In most programs every replica says the same, so a few are enough.
@@ -47,7 +48,18 @@ impl Board {
 
     fn ranked(&self) -> Vec<(u32, &Update)> {
         let mut ranked: Vec<_> = self.replicas.iter().map(|(replica, update)| (*replica, update)).collect();
-        ranked.sort_by_key(|(_, update)| Reverse((update.source, !update.sample.is_empty())));
+        ranked.sort_by_cached_key(|(_, update)| Reverse((update.source, evidence(&update.sample))));
         ranked
+    }
+}
+
+/// In a pipeline, only the replicas of the last stage have a real loss.
+fn evidence(sample: &Sample) -> Option<Evidence> {
+    let curve = sample.series.as_ref().map_or(&[][..], |series| &series.curve);
+    match sample.loss() {
+        _ if sample.is_empty() => None,
+        Some((name, value)) if is_placeholder(name, value) => Some(Evidence::Placeholder),
+        _ if curve.windows(2).any(|points| points[0].1 != points[1].1) => Some(Evidence::Changing),
+        _ => Some(Evidence::Constant),
     }
 }

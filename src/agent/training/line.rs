@@ -1,7 +1,9 @@
 //! What one line of a program's output says, apart from any bar in it.
 
+use super::numbers;
 use super::pairs::{Pair, Piece, pieces};
-use crate::protocol::{Sample, is_name, normal_name};
+use super::wanted::Wanted;
+use crate::protocol::{is_name, normal_name};
 
 const STEPS: [&str; 9] = ["step", "steps", "iter", "iters", "iteration", "it", "update", "updates", "batch"];
 const TOTALS: [&str; 4] = ["total_steps", "max_steps", "total_iters", "max_iters"];
@@ -23,12 +25,16 @@ const DISQUALIFIERS: [&str; 12] = [
     "skipped",
 ];
 const TRAINING: [&str; 2] = ["train", "training"];
-const EVALUATION: [&str; 12] = [
+const EVALUATION: [&str; 16] = [
     "eval",
+    "evaluate",
+    "evaluated",
     "evaluation",
     "evaluating",
     "val",
     "valid",
+    "validate",
+    "validated",
     "validation",
     "validating",
     "test",
@@ -64,10 +70,15 @@ const MAX_WORDS: usize = 3;
 #[derive(Debug, Default)]
 pub struct Line {
     pub step: Option<Counter<u64>>,
+    /// Whether it has a step that cannot be read, such as `1K`.
+    pub has_unreadable_step: bool,
     pub epoch: Option<Counter<f64>>,
+    /// The number of the first epoch, if the line's format says that, and that it counts steps within one.
+    pub first_epoch: Option<u64>,
     begins_with_epoch: bool,
     pub total_steps: Option<u64>,
-    pub metrics: Vec<(String, String)>,
+    /// A value that cannot be read is absent.
+    pub metrics: Vec<(String, Option<String>)>,
     /// Whether a metric is one by which training is judged, which a list of settings does not have.
     pub has_result: bool,
     /// Whether it speaks of an evaluation before it speaks of anything else.
@@ -87,18 +98,27 @@ pub struct Counter<T> {
 }
 
 impl Line {
-    pub fn read(text: &str) -> Self {
+    pub fn read(text: &str, wanted: Option<&Wanted>) -> Self {
         let mut line = Self::default();
         // The word that has made what follows the results of an evaluation, such as `Test` in `Test set: loss 0.3`.
         let mut evaluation: Option<&str> = None;
-        let mut has_pair = false;
+        let (mut has_pair, mut begins_with_odd_step) = (false, false);
         for piece in pieces(text) {
-            let (Piece::Words(words) | Piece::Pair(Pair { name: words, .. })) = &piece;
+            let (words, is_counter) = match &piece {
+                Piece::Words(words) => (&words[..], false),
+                Piece::Pair(Pair { name, .. }) => (&name[..], Name::new(name).is_counter()),
+                _ => (&[][..], false),
+            };
+            // In `Eval after train step 30, loss 9.9` the training only says when.
+            let mut may_end_evaluation = !is_counter || line.has_values();
             for word in words {
-                if is_among(word, &EVALUATION) {
+                // `val_step 30` says as much as `val step 30`.
+                let stem = word.split(['_', '/']).next().filter(|_| is_counter && !word.ends_with('s'));
+                if let Some(word) = stem.or(Some(word)).filter(|word| is_among(word, &EVALUATION)) {
                     evaluation = Some(word);
                     line.is_evaluation |= !has_pair;
-                } else if is_among(word, &TRAINING) {
+                    may_end_evaluation = false;
+                } else if is_among(word, &TRAINING) && may_end_evaluation {
                     evaluation = None;
                 }
             }
@@ -111,12 +131,30 @@ impl Line {
                     line.words.extend(words.iter().map(|word| word.to_lowercase()));
                 }
                 Piece::Pair(pair) => {
-                    has_pair |= !IDENTIFIERS.contains(&&*normal_name(&pair.name.join("_")));
-                    line.add(pair, evaluation);
+                    let name = Name::new(&pair.name);
+                    has_pair |= !IDENTIFIERS.contains(&&*name.0);
+                    let is_odd = name.is_plain_step() && numbers::whole(&pair.value).is_none();
+                    begins_with_odd_step |= is_odd && evaluation.is_none() && !line.has_values();
+                    line.add(&name, pair, evaluation, wanted);
                 }
+                Piece::Unreadable { name: words, is_abbreviated } => {
+                    if !Name::new(&words).is_plain_step() {
+                        line.metrics.extend(metric_name(&words, evaluation, wanted).map(|name| (name, None)));
+                    } else if evaluation.is_none() {
+                        line.has_unreadable_step |= is_abbreviated;
+                        begins_with_odd_step |= !line.has_values();
+                    }
+                }
+                Piece::EpochsFrom(first) => line.first_epoch = Some(first),
             }
         }
+        // Elsewhere, `step 30ms` and `step: 0.03` are times.
+        line.has_unreadable_step |= begins_with_odd_step && line.has_result;
         line
+    }
+
+    pub fn has_values(&self) -> bool {
+        self.metrics.iter().any(|(_, value)| value.is_some())
     }
 
     /// Whether it is about a whole epoch, as `Epoch 3/10, loss 0.5` is.
@@ -129,46 +167,99 @@ impl Line {
         self.is_evaluation || self.words.iter().any(|word| is_among(word, &EVALUATION))
     }
 
-    fn add(&mut self, Pair { name: words, value, out_of }: Pair, evaluation: Option<&str>) {
-        let normal = normal_name(&words.join("_"));
-        let parts: Vec<_> = normal.split('_').collect();
-        let Some((last, before)) = parts.split_last() else { return };
-        let has = |names: &[&str]| parts.iter().any(|part| names.contains(part));
-        let is_loss = has(&["loss"]) && !has(&["scale", "weight", "coef", "type"]);
-        let is_counter = !is_loss && !has(&SCORES) && !has(&DISQUALIFIERS);
+    fn add(&mut self, name: &Name, pair: Pair, evaluation: Option<&str>, wanted: Option<&Wanted>) {
+        let is_total = TOTALS.contains(&&*name.0);
         // `batch 32` is as likely a size.
-        let is_step = STEPS.contains(last) && (*last != "batch" || out_of.is_some());
-        if TOTALS.contains(&&*normal) {
-            self.total_steps = value.parse().ok();
-        } else if is_counter && (is_step || *last == "epoch") {
-            // `train_steps 5000` is likelier a setting.
-            let is_amount = !before.is_empty() && last.ends_with('s');
-            let keeps_meaning = before.iter().all(|part| QUALIFIERS.contains(part));
-            let is_mention = is_amount || !keeps_meaning;
-            self.is_prose |= is_mention;
-            let is_plain = keeps_meaning || words.len() > 1;
-            let value =
-                value.parse::<f64>().ok().filter(|value| (0.0..Sample::MAX_STEP as f64).contains(value));
-            let Some(value) = value.filter(|_| is_plain && evaluation.is_none()) else { return };
-            if !is_step {
-                self.begins_with_epoch |= self.metrics.is_empty();
-                self.epoch.get_or_insert(Counter { value, total: out_of });
-            } else if value.fract() == 0.0 && (self.step.is_none() || has(&["global"]) || normal == "step") {
-                self.step = Some(Counter { value: value as u64, total: out_of });
-                self.only_mentions_step = is_mention;
-            }
-        } else if words.len() <= MAX_WORDS && out_of.is_none() && !IDENTIFIERS.contains(&&*normal) {
-            let prefix = evaluation.filter(|_| !has(&EVALUATION) && !has(&TRAINING));
-            let name = Vec::from_iter(prefix.into_iter().chain(words)).join("_");
+        let is_counter = name.is_counter() && (name.last() != "batch" || pair.out_of.is_some());
+        if is_total {
+            self.total_steps = numbers::whole(&pair.value);
+        } else if is_counter {
+            self.add_counter(name, &pair, evaluation.is_some());
+        }
+        let Some(metric) = metric_name(&pair.name, evaluation, wanted) else { return };
+        let is_wanted = wanted.is_some_and(|wanted| wanted.may_be(&metric));
+        if (is_total || is_counter) && !is_wanted {
+            return;
+        }
+        // An evaluation prints its last batch, and then the mean of all its batches.
+        let mean = pair.mean.filter(|_| evaluation.is_some() || name.has(&EVALUATION));
+        let value = Some(mean.unwrap_or(pair.value)).filter(|_| pair.out_of.is_none());
+        if let Some(value) = &value {
             // `grad_acc=4` is a setting.
-            self.has_result |= is_loss || (has(&SCORES) && value.parse::<u64>().is_err());
-            // Not `logging.py:96`, nor the epoch in `Train: 3`.
-            let is_label = normal.ends_with("_py") || TRAINING.contains(&&*normal);
-            if is_name(&name) && !is_label && value.len() <= Sample::MAX_VALUE {
-                self.metrics.push((name, value));
-            }
+            let is_score = name.has(&SCORES) && value.parse::<u64>().is_err();
+            self.has_result |= is_wanted || name.is_loss() || is_score;
+        }
+        self.metrics.push((metric, value));
+    }
+
+    fn add_counter(&mut self, name: &Name, pair: &Pair, is_evaluation: bool) {
+        // `train_steps 5000` is likelier a setting.
+        let is_amount = name.0.contains('_') && name.0.ends_with('s');
+        let is_mention = is_amount || !name.keeps_meaning();
+        self.is_prose |= is_mention;
+        if is_evaluation || (!name.keeps_meaning() && pair.name.len() == 1) {
+            return;
+        }
+        let total = pair.out_of;
+        if let ("epoch", Some(value)) = (name.last(), numbers::count(&pair.value)) {
+            self.begins_with_epoch |= !self.has_values();
+            self.epoch.get_or_insert(Counter { value, total });
+        } else if let Some(value) = numbers::whole(&pair.value)
+            && (self.step.is_none() || name.has(&["global"]) || name.0 == "step")
+        {
+            self.step = Some(Counter { value, total });
+            self.only_mentions_step = is_mention;
         }
     }
+}
+
+/// The words before a number, as one [`normal_name`].
+struct Name(String);
+
+impl Name {
+    fn new(words: &[&str]) -> Self {
+        Self(normal_name(&words.join("_")))
+    }
+
+    fn last(&self) -> &str {
+        self.0.rsplit('_').next().unwrap_or_default()
+    }
+
+    /// `acc@1` has `acc`.
+    fn has(&self, words: &[&str]) -> bool {
+        self.0.split(['_', '@']).any(|part| words.contains(&part))
+    }
+
+    fn is_loss(&self) -> bool {
+        self.has(&["loss"]) && !self.has(&["scale", "weight", "coef", "type"])
+    }
+
+    /// Whether it ends in a word for a step or an epoch, and names no metric of one.
+    fn is_counter(&self) -> bool {
+        (STEPS.contains(&self.last()) || self.last() == "epoch")
+            && !self.is_loss()
+            && !self.has(&SCORES)
+            && !self.has(&DISQUALIFIERS)
+    }
+
+    fn keeps_meaning(&self) -> bool {
+        self.0.rsplit('_').skip(1).all(|part| QUALIFIERS.contains(&part))
+    }
+
+    fn is_plain_step(&self) -> bool {
+        STEPS.contains(&self.last()) && self.last() != "batch" && self.keeps_meaning()
+    }
+}
+
+/// The name under which a value is kept, if these words can be a metric's.
+fn metric_name(words: &[&str], evaluation: Option<&str>, wanted: Option<&Wanted>) -> Option<String> {
+    let own = Name::new(words);
+    let prefix = evaluation.filter(|_| !own.has(&EVALUATION) && !own.has(&TRAINING));
+    let name = Vec::from_iter(prefix.into_iter().chain(words.iter().copied())).join("_");
+    // Not `logging.py:96`, nor the epoch in `Train: 3`.
+    let is_label = own.0.ends_with("_py") || TRAINING.contains(&&*own.0) || IDENTIFIERS.contains(&&*own.0);
+    let is_plausible = words.len() <= MAX_WORDS && !is_label && is_name(&name);
+    (is_plausible || wanted.is_some_and(|wanted| wanted.may_be(&name))).then_some(name)
 }
 
 fn is_among(word: &str, names: &[&str]) -> bool {

@@ -11,13 +11,19 @@ mod file;
 mod line;
 mod monitor;
 mod named;
+mod numbers;
+#[cfg(test)]
+mod odd_numbers;
 mod pace;
 mod pairs;
+mod patterns;
 mod reader;
 mod scanner;
+mod stages;
 #[cfg(test)]
 mod tests;
 mod tracker;
+mod wanted;
 
 pub use board::Board;
 pub use monitor::Monitor;
@@ -29,7 +35,8 @@ use crate::protocol::{Source, Update};
 struct Reading {
     count: Option<Count>,
     epoch: Option<f64>,
-    metrics: Vec<(String, String)>,
+    /// A value that cannot be read is absent, and withdraws the one before it.
+    metrics: Vec<(String, Option<String>)>,
     /// That of the metrics.
     source: Source,
 }

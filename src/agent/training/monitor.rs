@@ -85,8 +85,10 @@ impl Monitor {
 
     /// Returns what takes in the output of one process, as [`Scanner::scan`] does.
     pub fn watch(self: &Rc<Self>, start: u32, rank: u32) -> impl FnMut(usize, &[u8]) + use<> {
-        let reader =
-            self.settings.orders.metrics.auto.then(|| Reader::new(self.first_epoch.get(), start > 0));
+        let metrics = &self.settings.orders.metrics;
+        let reader = metrics
+            .auto
+            .then(|| Reader::new(self.first_epoch.get(), start > 0).tracking(metrics.track.name.clone()));
         let is_idle = reader.is_none() && self.patterns.is_empty();
         let (monitor, mut scanner) = (self.clone(), Scanner::new(reader, self.patterns.clone()));
         move |stream, bytes| {

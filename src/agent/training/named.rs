@@ -1,11 +1,13 @@
 //! Values that come with their names: from the user's patterns, the metrics file and the progress endpoint.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
+use regex::{Captures, Regex};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Count, Reading, Source};
+use super::{Count, Reading, Source, numbers};
 use crate::protocol::number;
 
 /// Makes readings of named values, of which a step and its total may come at different times.
@@ -21,44 +23,52 @@ impl Named {
 
     pub fn read(&mut self, values: impl IntoIterator<Item = (String, String)>) -> Reading {
         let (mut reading, mut step) = (Reading { source: self.source, ..Reading::default() }, None);
-        for (name, value) in values {
-            let count = number(&value).filter(|count| count.is_finite() && *count >= 0.0);
+        for (name, text) in values {
+            let value = numbers::read(&text);
             match &*name {
-                "step" => step = count.map(|count| count as u64),
-                "total_steps" => self.total = count.map(|count| count as u64),
-                "epoch" => reading.epoch = count,
+                // A record that belongs to no step, as a final evaluation's may.
+                "step" | "total_steps" if text == "null" => {}
+                "step" => step = Some(value.as_deref().and_then(numbers::whole)),
+                "total_steps" => self.total = value.as_deref().and_then(numbers::count).map(|it| it as u64),
+                "epoch" => reading.epoch = value.as_deref().and_then(numbers::count),
                 _ => reading.metrics.push((name.replace(' ', "_"), value)),
             }
         }
         let epochs = reading.epoch.filter(|epoch| epoch.fract() == 0.0).map(|epoch| epoch as u64);
         reading.count = match (step, epochs) {
-            (Some(_), _) => Some(Count { source: self.source, step, total: self.total }),
+            (Some(step), _) => Some(Count { source: self.source, step, total: self.total }),
             (None, Some(_)) => Some(Count { source: Source::Epochs, step: epochs, total: None }),
             (None, None) => None,
         };
         reading
     }
 
-    /// Reads a JSON object. Python writes `NaN` and `Infinity` bare, which JSON does not allow.
+    /// Reads a JSON object. One that is whole but malformed withdraws the metrics that it names.
     pub fn read_json(&mut self, line: &str) -> Option<Reading> {
-        let quote = |line: String, word: &&str| {
-            line.replace(&format!(": {word}"), &format!(":{word}"))
-                .replace(&format!(":{word}"), &format!(":\"{word}\""))
-        };
-        let line = ["NaN", "Infinity", "-Infinity"]
-            .iter()
-            .fold(line.trim_start_matches('\u{feff}').to_owned(), quote);
-        let object: BTreeMap<String, Value> = serde_json::from_str(&line).ok()?;
-        Some(self.read(object.into_iter().filter_map(|(name, value)| Some((name, text(value)?)))))
+        let line = line.trim_start_matches('\u{feff}').trim();
+        if let Ok(object) = serde_json::from_str::<BTreeMap<String, Value>>(&with_quoted_values(line)) {
+            return Some(self.read(object.into_iter().map(|(name, value)| (name, text(value)))));
+        }
+        let inside = line.strip_prefix("{\"")?.strip_suffix('}')?;
+        let names = inside.split('"').step_by(2).map(|name| (name.replace(' ', "_"), None));
+        Some(Reading { source: self.source, metrics: names.collect(), ..Reading::default() })
     }
 }
 
-fn text(value: Value) -> Option<String> {
-    match value {
-        Value::Number(number) => Some(number.to_string()),
-        Value::String(text) => Some(text),
-        _ => None,
-    }
+/// Makes a string of each bare value. JSON has no `NaN`, `inf` or `1.e+10`, and its parser refuses `1e999`.
+fn with_quoted_values(json: &str) -> String {
+    static TOKEN: LazyLock<Result<Regex, regex::Error>> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|[^ \t\r\n"{}\[\]:,]+"#));
+    let quote = |token: &Captures| match &token[0] {
+        string if string.starts_with(['"', '\'']) => string.to_owned(),
+        bare => Value::from(bare).to_string(),
+    };
+    TOKEN.as_ref().map_or_else(|_| json.into(), |token| token.replace_all(json, quote).into())
+}
+
+/// A list or an object gives no text.
+fn text(value: Value) -> String {
+    if let Value::String(text) = value { text } else { String::new() }
 }
 
 #[derive(Deserialize)]
@@ -70,13 +80,14 @@ struct Post {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct TrainerStatus {
-    progress_percentage: Option<u32>,
+    progress_percentage: Option<String>,
     metrics: Vec<Metric>,
 }
 
 #[derive(Deserialize)]
 struct Metric {
     name: String,
+    #[serde(default)]
     value: Value,
 }
 
@@ -95,8 +106,9 @@ impl Default for Posts {
 
 impl Posts {
     pub fn read(&mut self, body: &[u8]) -> Option<Reading> {
-        let status = serde_json::from_slice::<Post>(body).ok()?.trainer_status;
-        let values = status.metrics.into_iter().filter_map(|metric| Some((metric.name, text(metric.value)?)));
+        let post: Post = serde_json::from_str(&with_quoted_values(str::from_utf8(body).ok()?)).ok()?;
+        let status = post.trainer_status;
+        let values = status.metrics.into_iter().map(|metric| (metric.name, text(metric.value)));
         let before = std::mem::replace(&mut self.values, values.collect());
         let mut fresh = self.values.clone();
         fresh.retain(|name, value| before.get(name) != Some(value) || name == "current_step");
@@ -105,7 +117,7 @@ impl Posts {
                 fresh.insert(meant.into(), value);
             }
         }
-        if status.progress_percentage == Some(100) && !fresh.contains_key("step") {
+        if status.progress_percentage.as_deref() == Some("100") && !fresh.contains_key("step") {
             let step = last_step(&before, &self.values);
             fresh.extend(step.map(|step| ("step".into(), step.to_string())));
         }

@@ -15,15 +15,18 @@ const OVERDUE_FACTOR: u32 = 5;
 #[derive(Default)]
 pub struct Pace {
     marks: VecDeque<(Time, u64)>,
-    /// When the step last changed, and how often it has.
+    /// When it last made progress, and how often it has.
     last: Option<Time>,
     changes: u64,
     longest: Duration,
 }
 
 impl Pace {
-    /// Notes that the step has changed, even if its number is not known.
+    /// Notes progress, even if the step is not known. What comes at one time counts once.
     pub fn tick(&mut self, now: Time) {
+        if self.last == Some(now) {
+            return;
+        }
         if let Some(last) = self.last.replace(now) {
             self.longest = self.longest.max(now.saturating_sub(last));
         }
@@ -53,12 +56,13 @@ impl Pace {
         (last > first).then_some(seconds.round() as u64)
     }
 
-    /// For how long there has been no new step, if there has been one.
-    pub fn stillness(&self, now: Time) -> Option<Duration> {
-        Some(now.saturating_sub(self.last?))
+    /// When it last made progress, if it has made any.
+    pub fn last_tick(&self) -> Option<Time> {
+        self.last
     }
 
-    pub fn is_overdue(&self, now: Time) -> bool {
-        self.changes >= 3 && self.stillness(now) >= Some(LEAST_OVERDUE.max(self.longest * OVERDUE_FACTOR))
+    /// How long it may go without progress before that is worth a warning, once there is a pace to go by.
+    pub fn patience(&self) -> Option<Duration> {
+        (self.changes >= 3).then(|| LEAST_OVERDUE.max(self.longest * OVERDUE_FACTOR))
     }
 }

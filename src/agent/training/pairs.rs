@@ -1,24 +1,54 @@
 //! Splits a line into the numbers that have a name before them, and the words that have no number after them.
 
+use super::numbers::{self, continues, is_abbreviated, split_number};
+
 /// As in `loss: tensor(0.57)`.
 const CONSTRUCTORS: [&str; 5] = ["tensor", "array", "Array", "np.float32", "np.float64"];
 /// A name begins after a logger's level.
 const LEVELS: [&str; 5] = ["INFO", "DEBUG", "WARNING", "WARN", "info"];
+/// What programs print in place of a number.
+const NO_VALUES: [&str; 17] = [
+    "null",
+    "none",
+    "nil",
+    "na",
+    "n/a",
+    "<na>",
+    "undefined",
+    "overflow",
+    "diverged",
+    "infinite",
+    ".nan",
+    ".inf",
+    "--",
+    "---",
+    "?",
+    "∞",
+    "-∞",
+];
 
 #[derive(Debug, PartialEq)]
 pub enum Piece<'a> {
     Words(Vec<&'a str>),
     Pair(Pair<'a>),
+    /// A name whose value is no plain number.
+    Unreadable {
+        name: Vec<&'a str>,
+        is_abbreviated: bool,
+    },
+    /// The line's format counts steps within an epoch, and epochs from this number.
+    EpochsFrom(u64),
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Pair<'a> {
     /// At least one word.
     pub name: Vec<&'a str>,
-    /// Without commas between its thousands.
     pub value: String,
     /// The 10 of `3/10` or `3 of 10`.
     pub out_of: Option<u64>,
+    /// The 61.0 of `90.0 (61.0)`.
+    pub mean: Option<String>,
 }
 
 pub fn pieces(line: &str) -> Vec<Piece<'_>> {
@@ -28,38 +58,36 @@ pub fn pieces(line: &str) -> Vec<Piece<'_>> {
     while let Some(letter) = rest.chars().next() {
         if let Some((value, after)) = split_number(rest) {
             let before = line[..line.len() - rest.len()].trim_end();
-            let (out_of, after) = split_total(after);
-            // A date, a time of day, a version or an amount with a unit is no plain number.
-            let is_plain = !continues(after);
-            rest = if is_plain { after } else { after.trim_start_matches(is_within_token) };
-            let mut name = std::mem::take(&mut words);
-            // As in `Epoch: [3][ 171/400]` and `200/ 2983 batches`. Other bare fractions may count samples.
-            let follows_bracket =
-                before.strip_suffix('[').is_some_and(|before| before.trim_end().ends_with(']'));
-            let follows_pair = matches!(pieces.last(), Some(Piece::Pair(_)));
-            if name.is_empty()
-                && out_of.is_some()
-                && follows_pair
-                && (follows_bracket || rest.starts_with(" batches"))
-            {
-                name.push("batch");
-                rest = rest.trim_start_matches(" batches");
-            }
-            if is_plain && !name.is_empty() {
-                pieces.push(Piece::Pair(Pair { name, value: value.replace(',', ""), out_of }));
-            }
+            rest = add_number(&mut pieces, std::mem::take(&mut words), before, value, after);
         } else if letter.is_alphabetic() || letter == '_' {
             let end = rest.find(|letter: char| !(letter.is_alphanumeric() || "_-./@".contains(letter)));
             let word;
             (word, rest) = rest.split_at(end.unwrap_or(rest.len()));
             if LEVELS.contains(&word) {
                 words.clear();
-            } else if !(rest.starts_with('(') && CONSTRUCTORS.contains(&word)) {
+            } else if rest.starts_with('(') && CONSTRUCTORS.contains(&word) {
+                if skip_no_value(rest).is_some() && !words.is_empty() {
+                    pieces.push(Piece::Unreadable { name: words.clone(), is_abbreviated: false });
+                }
+            } else {
                 if is_name_closed {
                     end_words(&mut words, &mut pieces);
                 }
+                // MMEngine's `Epoch(train) [3][ 50/170]`.
+                if let Some((stage, after)) = split_stage(word, rest) {
+                    pieces.push(Piece::EpochsFrom(1));
+                    words.push(stage);
+                    rest = after;
+                }
                 words.push(word.trim_end_matches('.'));
                 is_name_closed = word.ends_with('.');
+                if let Some(after) = skip_no_value(rest).filter(|_| !is_name_closed) {
+                    pieces
+                        .push(Piece::Unreadable { name: std::mem::take(&mut words), is_abbreviated: false });
+                    rest = after;
+                } else if is_assigned_text(rest) {
+                    pieces.push(Piece::Unreadable { name: words.clone(), is_abbreviated: false });
+                }
             }
         } else {
             match letter {
@@ -74,58 +102,107 @@ pub fn pieces(line: &str) -> Vec<Piece<'_>> {
     pieces
 }
 
+/// Adds the piece that a number makes with the words before it, and returns the rest of the line.
+fn add_number<'a>(
+    pieces: &mut Vec<Piece<'a>>,
+    mut name: Vec<&'a str>,
+    before: &str,
+    value: &str,
+    after: &'a str,
+) -> &'a str {
+    let (out_of, mut after) = split_total(after);
+    // `0,5` may have a decimal comma, but `[1,2000]` is a list.
+    let has_comma =
+        after.strip_prefix(',').is_some_and(|rest| rest.starts_with(|it: char| it.is_ascii_digit()))
+            && !value.contains('.')
+            && !before.ends_with('[');
+    let Some(value) = numbers::read(value).filter(|_| !continues(after) && !has_comma) else {
+        if !name.is_empty() {
+            pieces.push(Piece::Unreadable { name, is_abbreviated: is_abbreviated(after) });
+        }
+        return after.trim_start_matches(is_within_token);
+    };
+    // Other bare fractions than these three may count samples.
+    if let (true, Some(_), Some(Piece::Pair(last))) = (name.is_empty(), out_of, pieces.last_mut()) {
+        let before_bracket = before.strip_suffix('[').map(str::trim_end);
+        if before_bracket.is_some() && last.name.last() == Some(&"Train") {
+            // timm's `Train: 2 [  50/170 ( 29%)]`.
+            last.name = vec!["epoch"];
+            pieces.push(Piece::EpochsFrom(0));
+            name.push("batch");
+        } else if before_bracket.is_some_and(|before| before.ends_with(']')) || after.starts_with(" batches")
+        {
+            // `Epoch: [3][ 171/400]` and `200/ 2983 batches`.
+            name.push("batch");
+            after = after.trim_start_matches(" batches");
+        }
+    }
+    if !name.is_empty() {
+        let (mean, rest) = split_mean(after).unzip();
+        pieces.push(Piece::Pair(Pair { name, value, out_of, mean }));
+        after = rest.unwrap_or(after);
+    }
+    after
+}
+
+fn split_stage<'a>(word: &str, after: &'a str) -> Option<(&'a str, &'a str)> {
+    let inside = after.strip_prefix('(').filter(|_| ["Epoch", "Iter"].contains(&word))?;
+    let stage = ["train", "val", "test"].into_iter().find(|stage| inside.starts_with(stage))?;
+    Some((stage, inside[stage.len()..].strip_prefix(')')?))
+}
+
+/// The text where a name's value should be, and what follows that.
+fn split_value(after_name: &str) -> (&str, &str) {
+    /// Keeps the work for a line linear.
+    const FURTHEST: usize = 64;
+    let near = &after_name[..after_name.floor_char_boundary(FURTHEST)];
+    let value = near.trim_start_matches([' ', '\t', ':', '=', '\'', '"', '[', '(']);
+    let end = value.find(|letter: char| letter.is_whitespace() || ",;|:='\"()]}".contains(letter));
+    after_name[near.len() - value.len()..].split_at(end.unwrap_or(value.len()))
+}
+
+/// The rest of the line, if a name's value is a word such as `None`.
+fn skip_no_value(after_name: &str) -> Option<&str> {
+    let (value, rest) = split_value(after_name);
+    // Fortran fills a field that is too narrow with stars.
+    let is_none = NO_VALUES.iter().any(|word| value.eq_ignore_ascii_case(word))
+        || value.starts_with("****")
+        || value.strip_prefix('−').and_then(split_number).is_some();
+    let is_name = || rest.starts_with([':', '=']) || split_number(rest.trim_start()).is_some();
+    (is_none && !is_name()).then_some(rest)
+}
+
+/// Whether a name is given one word that is no number, or nothing, as in `loss=broken`. A sentence is no value.
+fn is_assigned_text(after_name: &str) -> bool {
+    if !after_name.strip_prefix(['\'', '"']).unwrap_or(after_name).starts_with([':', '=']) {
+        return false;
+    }
+    let (value, rest) = split_value(after_name);
+    let next = rest.trim_start();
+    let is_alone = !next.starts_with(char::is_alphanumeric) || split_value(next).1.starts_with([':', '=']);
+    split_number(value).is_none() && !CONSTRUCTORS.contains(&value) && is_alone
+}
+
+fn split_mean(after: &str) -> Option<(String, &str)> {
+    let (unit, after) = after.strip_prefix('%').map_or(("", after), |after| ("%", after));
+    let inside = after.trim_start().strip_prefix('(')?;
+    let inside =
+        ["average", "avg", "mean"].iter().find_map(|label| inside.strip_prefix(label)).unwrap_or(inside);
+    let (mean, rest) = split_number(inside.trim_start_matches([' ', ':', '=']))?;
+    numbers::read(mean).zip(rest.strip_prefix(unit).filter(|rest| rest.starts_with(')')))
+}
+
 fn end_words<'a>(words: &mut Vec<&'a str>, pieces: &mut Vec<Piece<'a>>) {
     if !words.is_empty() {
         pieces.push(Piece::Words(std::mem::take(words)));
     }
 }
 
-/// The number with which a text begins, and the rest.
-fn split_number(text: &str) -> Option<(&str, &str)> {
-    let digits = |at: usize| text.bytes().skip(at).take_while(u8::is_ascii_digit).count();
-    let is_at = |at: usize, signs: &[u8]| text.as_bytes().get(at).is_some_and(|byte| signs.contains(byte));
-    let start = usize::from(is_at(0, b"+-"));
-    let letters = text.bytes().skip(start).take_while(u8::is_ascii_alphabetic).count();
-    if letters > 0 {
-        let (value, rest) = text.split_at(start + letters);
-        let is_special = matches!(&value[start..], "nan" | "NaN" | "NAN" | "inf" | "Inf" | "Infinity");
-        // `number of nan iterations` is a name.
-        let is_in_name = continues(rest) || rest.starts_with('_') || rest.starts_with(" iterations");
-        return (is_special && !is_in_name).then_some((value, rest));
-    }
-    let mut end = start + digits(start);
-    if (1..=3).contains(&(end - start)) {
-        while is_at(end, b",") && digits(end + 1) == 3 {
-            end += 4;
-        }
-    }
-    if is_at(end, b".") && digits(end + 1) > 0 {
-        end += 1 + digits(end + 1);
-    }
-    if end == start {
-        return None;
-    }
-    let exponent = end + 1 + usize::from(is_at(end + 1, b"+-"));
-    if is_at(end, b"eE") && digits(exponent) > 0 {
-        end = exponent + digits(exponent);
-    }
-    Some(text.split_at(end))
-}
-
 fn split_total(text: &str) -> (Option<u64>, &str) {
     let rest = text.trim_start().strip_prefix('/').or_else(|| text.strip_prefix(" of "));
     match rest.and_then(|rest| split_number(rest.trim_start())) {
-        Some((total, rest)) => (total.replace(',', "").parse().ok(), rest),
+        Some((total, rest)) => (numbers::read(total).and_then(|total| numbers::whole(&total)), rest),
         None => (None, text),
-    }
-}
-
-/// Whether what follows a number makes it part of something else.
-fn continues(after: &str) -> bool {
-    let mut letters = after.chars();
-    match letters.next() {
-        Some(':' | '-' | '.' | '/') => letters.next().is_some_and(|next| next.is_ascii_digit()),
-        first => first.is_some_and(char::is_alphabetic),
     }
 }
 
@@ -139,11 +216,11 @@ mod tests {
 
     fn pairs(line: &str) -> String {
         let shown = pieces(line).into_iter().filter_map(|piece| match piece {
-            Piece::Pair(Pair { name, value, out_of }) => {
+            Piece::Pair(Pair { name, value, out_of, .. }) => {
                 let total = out_of.map(|total| format!("/{total}")).unwrap_or_default();
                 Some(format!("{}={value}{total}", name.join("_")))
             }
-            Piece::Words(_) => None,
+            _ => None,
         });
         Vec::from_iter(shown).join(" ")
     }

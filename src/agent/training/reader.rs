@@ -5,6 +5,7 @@
 
 use super::bar::{Bar, Style};
 use super::line::{Counter, Line};
+use super::wanted::Wanted;
 use super::{Count, Reading, Source};
 use crate::protocol::loss_rank;
 
@@ -35,6 +36,8 @@ pub struct Reader {
     /// The last line that named only an epoch, until a bar begins under it.
     heading: Option<Counter<f64>>,
     training: Option<Pass>,
+    /// What the training's bar last showed beside its count.
+    bar_values: String,
     /// The last bar with no label, which counts training if a loss is printed before it ends.
     candidate: Option<Pass>,
     /// The most steps that a bar has had in one epoch.
@@ -43,12 +46,19 @@ pub struct Reader {
     named: Option<(u64, Option<f64>)>,
     named_scope: Option<Scope>,
     last_epoch: Option<f64>,
+    /// The epoch of the lines that name only a step.
+    current_epoch: Option<Counter<f64>>,
+    /// The last epoch that has had a summary.
+    summarised: Option<Counter<f64>>,
+    wanted: Option<Wanted>,
 }
 
 /// One bar, from its start to its end.
 #[derive(Clone, Copy)]
 struct Pass {
     done: u64,
+    /// The count that it showed before `done`.
+    before: u64,
     total: Option<u64>,
     epoch: Option<Counter<f64>>,
     scope: Scope,
@@ -81,15 +91,23 @@ impl Reader {
         Self { first_epoch, may_resume, ..Self::default() }
     }
 
+    /// Also reads the metric of this name, in any line and any bar.
+    pub fn tracking(self, name: Option<String>) -> Self {
+        Self { wanted: name.map(Wanted::new), ..self }
+    }
+
     /// `text` is one line, or one state of a bar, as a terminal would show it.
     pub fn read(&mut self, text: &str) -> Vec<Reading> {
-        let Some(bar) = Bar::find(text) else { return self.read_line(Line::read(text)) };
-        let mut readings = Vec::from_iter(self.read_bar(&bar));
-        readings.extend(self.read_line(Line::read(bar.rest)));
+        let bar = Bar::find(text);
+        let mut readings = Vec::from_iter(bar.as_ref().and_then(|bar| self.read_bar(bar)));
+        readings.extend(self.read_line(Line::read(bar.map_or(text, |bar| bar.rest), self.wanted.as_ref())));
+        if let Some(wanted) = &mut self.wanted {
+            readings.iter_mut().for_each(|reading| wanted.complete(&mut reading.metrics));
+        }
         readings
     }
 
-    fn read_line(&mut self, line: Line) -> Vec<Reading> {
+    fn read_line(&mut self, mut line: Line) -> Vec<Reading> {
         let mut readings = Vec::new();
         // An epoch's summary is on another pipe than the bars, and may overtake the end of one or the start of the next.
         if has_loss(&line)
@@ -100,39 +118,86 @@ impl Reader {
             self.training = Some(pass);
             readings.push(Reading { count: Some(self.count(pass)), ..Reading::default() });
         }
-        if !line.has_result && (line.is_prose || line.is_evaluation) {
-            return readings;
-        }
-        let epoch = line.epoch.map(|epoch| epoch.value);
-        let last_epoch = self.last_epoch;
-        self.see_epoch(line.epoch);
-        // With no result beside it, a counter may be a setting until it has been seen to rise.
-        let (count, is_believed) = match (line.step, line.epoch) {
-            (Some(step), _) => {
-                let has_risen =
-                    self.named.is_some_and(|(last, last_epoch)| (last_epoch, last) < (epoch, step.value));
-                let step = Counter { total: step.total.or(line.total_steps), ..step };
-                let count = self.count_named(step, line.epoch);
-                // A sentence such as `Resumed from step 500, loss 0.4` may never come again.
-                ((has_risen || !line.only_mentions_step).then_some(count), has_risen)
-            }
-            (None, Some(epoch)) => {
-                if line.metrics.is_empty() {
-                    self.heading = Some(epoch);
-                }
-                (count_epochs(epoch), last_epoch.is_some_and(|last| last < epoch.value))
-            }
-            (None, None) => (None, false),
+        let (count, is_believed) = match !line.has_result && (line.is_prose || line.is_evaluation) {
+            true => (None, false),
+            false => self.count_line(&line),
         };
         if line.has_result || is_believed {
+            let epoch = line.epoch.map(|epoch| epoch.value);
             readings.push(Reading { count, epoch, metrics: line.metrics, ..Reading::default() });
+        } else {
+            // A line whose only result cannot be read still withdraws the one before.
+            line.metrics.retain(|(_, value)| value.is_none());
+            readings.extend(only_metrics(line.metrics));
         }
         readings
     }
 
+    /// With no result beside it, a counter may be a setting. So this also says whether it has been seen to rise.
+    fn count_line(&mut self, line: &Line) -> (Option<Count>, bool) {
+        let last_epoch = self.last_epoch;
+        self.see_epoch(line.epoch);
+        if let (Some(first), Some(_)) = (line.first_epoch, line.epoch) {
+            self.first_epoch.get_or_insert(first);
+            self.named_scope = Some(Scope::Epoch);
+        }
+        match (line.step, line.epoch) {
+            (Some(step), _) => {
+                let step = Counter { total: step.total.or(line.total_steps), ..step };
+                let epoch = line.epoch.or_else(|| self.epoch_of(step));
+                let position = (epoch.map(|epoch| epoch.value), step.value);
+                let has_risen = self.named.is_some_and(|(last, last_epoch)| (last_epoch, last) < position);
+                let mut count = self.count_named(step, epoch);
+                // A lone `Epoch 0` does not say that there will be another.
+                if line.epoch.is_none()
+                    && self.named_scope.is_none()
+                    && epoch.is_some_and(|it| it.total.is_none())
+                {
+                    count.total = step.total;
+                }
+                // A sentence such as `Resumed from step 500, loss 0.4` may never come again.
+                ((has_risen || !line.only_mentions_step).then_some(count), has_risen)
+            }
+            (None, _) if line.has_unreadable_step && self.named.is_some() => {
+                (Some(Count { source: Source::Line, step: None, total: None }), true)
+            }
+            (None, Some(epoch)) => {
+                if !line.has_values() {
+                    self.heading = Some(epoch);
+                }
+                if !line.has_result {
+                    self.current_epoch = Some(epoch);
+                } else if line.is_summary() {
+                    self.summarised = Some(epoch);
+                }
+                (count_epochs(epoch), last_epoch.is_some_and(|last| last < epoch.value))
+            }
+            (None, None) => (None, false),
+        }
+    }
+
+    /// The epoch of a step that is on a line of its own: that of the last heading, or the one after the last summary.
+    fn epoch_of(&mut self, step: Counter<u64>) -> Option<Counter<f64>> {
+        let Some((last, last_epoch)) = self.named else { return self.current_epoch };
+        if let Some(ended) = self.summarised
+            && step.total.is_some()
+            && step.value < last.div_ceil(2)
+            && self.current_epoch.is_none_or(|current| current.value <= ended.value)
+        {
+            self.current_epoch = Some(Counter { value: ended.value + 1.0, ..ended });
+            self.named_scope = Some(Scope::Epoch);
+        }
+        // Ranks that share a pipe repeat a step, also after another rank's next heading.
+        let is_repeat = step.value == last && step.total != Some(last);
+        self.current_epoch
+            .map(|it| Counter { value: last_epoch.filter(|_| is_repeat).unwrap_or(it.value), ..it })
+    }
+
     fn read_bar(&mut self, bar: &Bar) -> Option<Reading> {
-        let (label, values) = (Line::read(bar.label), Line::read(bar.values));
-        let done = bar.done.filter(|_| !label.names_evaluation())?;
+        let [label, values] = [bar.label, bar.values].map(|text| Line::read(text, self.wanted.as_ref()));
+        let Some(done) = bar.done.filter(|_| !label.names_evaluation()) else {
+            return self.only_wanted(values.metrics);
+        };
         // Lightning counts epochs from 0, and this is how its bar begins.
         if bar.style == Style::Rich || (label.words == ["training"] && bar.total.is_none() && done == 0) {
             self.first_epoch = Some(0);
@@ -154,6 +219,10 @@ impl Reader {
         self.see_epoch(epoch);
 
         let pass = match self.training {
+            // A bar that has been replaced by the next epoch's draws itself once more.
+            Some(pass) if pass.done == 0 && done > 1 && epoch.is_none() && self.repeats_values(bar) => {
+                return None;
+            }
             Some(pass) if pass.goes_on_to(done, bar.total) && !self.has_begun_again(pass, bar) => {
                 carry_on(pass, done, epoch)?
             }
@@ -168,20 +237,37 @@ impl Reader {
                     _ if epoch.is_some() => Scope::Epoch,
                     None => Scope::Run,
                     Some(earlier) if earlier.total == bar.total && bar.style == Style::Tqdm => Scope::Unknown,
+                    Some(earlier) if is_named && (earlier.is_over() || earlier.scope == Scope::Unknown) => {
+                        Scope::Unknown
+                    }
                     // An evaluation, most likely.
-                    Some(_) => return None,
+                    Some(_) => return self.only_wanted(metrics),
                 };
-                let pass = Pass { done, total: bar.total, epoch, scope, is_closed: false };
+                let pass = Pass { done, before: done, total: bar.total, epoch, scope, is_closed: false };
                 if !is_sure {
                     self.candidate = label.words.is_empty().then_some(pass);
-                    return None;
+                    return self.only_wanted(metrics);
                 }
                 pass
             }
         };
+        if done > 0 {
+            bar.values.clone_into(&mut self.bar_values);
+        }
         let has_moved = self.training.replace(pass).is_none_or(|before| before.done != pass.done);
         let count = (has_moved || pass.scope != Scope::Unknown).then(|| self.count(pass));
         Some(Reading { count, epoch: pass.epoch.map(|epoch| epoch.value), metrics, ..Reading::default() })
+    }
+
+    fn repeats_values(&self, bar: &Bar) -> bool {
+        !bar.values.is_empty() && bar.values == self.bar_values
+    }
+
+    /// What counts of a bar that is not the training's. The `loss` in it is not the training loss.
+    fn only_wanted(&self, mut metrics: Vec<(String, Option<String>)>) -> Option<Reading> {
+        let wanted = self.wanted.as_ref()?.name();
+        metrics.retain(|(name, _)| name == wanted && loss_rank(name).is_none());
+        only_metrics(metrics)
     }
 
     /// Keras shows no empty bar, so only a heading or a lower count parts one bar from the next.
@@ -189,7 +275,8 @@ impl Reader {
         let has_fallen = bar.done < Some(pass.done);
         let is_next_epoch =
             self.heading.is_some() && pass.scope != Scope::Run && (pass.is_over() || has_fallen);
-        is_next_epoch || (bar.style == Style::Keras && has_fallen)
+        let is_far_back = pass.is_over() && bar.done.is_some_and(|done| done < pass.before / 2);
+        is_next_epoch || is_far_back || (bar.style == Style::Keras && has_fallen)
     }
 
     fn see_epoch(&mut self, epoch: Option<Counter<f64>>) {
@@ -229,13 +316,14 @@ impl Reader {
         if let Some((last, Some(last_epoch))) = before
             && last_epoch < epoch.value
         {
-            self.named_scope.get_or_insert(if step.value > last { Scope::Run } else { Scope::Epoch });
+            let scope = if step.value > last { Scope::Run } else { Scope::Epoch };
+            self.named_scope = self.named_scope.filter(|_| step.value >= last.div_ceil(2)).or(Some(scope));
         }
         // A count of the whole run would be in this epoch's share of it.
         if let (Some(steps), Some(epochs)) = (step.total, epoch.total) {
             let epochs_done = step.value as f64 / steps as f64 * epochs as f64;
             if (epochs_done - epoch.value).abs() > 1.5 {
-                self.named_scope = Some(Scope::Epoch);
+                self.named_scope.get_or_insert(Scope::Epoch);
             }
         }
         let is_whole_run = self.named_scope == Some(Scope::Run) || epoch.total == Some(1);
@@ -261,11 +349,18 @@ fn carry_on(pass: Pass, done: u64, epoch: Option<Counter<f64>>) -> Option<Pass> 
             Scope::Run
         }
         (Some(old), Some(new)) if new.value > old.value => pass.scope,
+        // The last state was a stray one of an earlier bar.
+        _ if (pass.before.saturating_add(1)..pass.done).contains(&done)
+            && (pass.is_over() || pass.before == 0) =>
+        {
+            pass.scope
+        }
         _ if done < pass.done => return None,
         (None, Some(_)) if done == 0 => Scope::Epoch,
         _ => pass.scope,
     };
-    Some(Pass { done, epoch: epoch.or(pass.epoch), scope, ..pass })
+    let before = if done > pass.done { pass.done } else { pass.before.min(done) };
+    Some(Pass { done, before, epoch: epoch.or(pass.epoch), scope, ..pass })
 }
 
 fn count_epochs(epoch: Counter<f64>) -> Option<Count> {
@@ -274,7 +369,11 @@ fn count_epochs(epoch: Counter<f64>) -> Option<Count> {
 }
 
 fn has_loss(line: &Line) -> bool {
-    line.metrics.iter().any(|(name, _)| loss_rank(name).is_some())
+    line.metrics.iter().any(|(name, value)| value.is_some() && loss_rank(name).is_some())
+}
+
+fn only_metrics(metrics: Vec<(String, Option<String>)>) -> Option<Reading> {
+    (!metrics.is_empty()).then(|| Reading { metrics, ..Reading::default() })
 }
 
 fn product((one, other): (u64, u64)) -> u64 {

@@ -7,11 +7,11 @@ use regex::Regex;
 
 use super::named::Named;
 use super::reader::Reader;
-use super::{Reading, Source};
+use super::{Reading, Source, patterns};
 use crate::agent::coordination::Time;
 
 /// A longer line is not read.
-const LONGEST_LINE: usize = 4 << 10;
+const LONGEST_LINE: usize = 16 << 10;
 /// Reading a line costs far more than passing it on. Of a flood, only the end of each chunk is read.
 const LINES_PER_SECOND: u32 = 10_000;
 const LINES_OF_A_FLOOD: usize = 4;
@@ -75,10 +75,7 @@ impl Scanner {
             return;
         }
         let text = anstream::adapter::strip_str(&String::from_utf8_lossy(line)).to_string();
-        let value = |(name, pattern): &(String, Regex)| {
-            Some((name.clone(), pattern.captures(&text)?.get(1)?.as_str().trim().replace(',', "")))
-        };
-        let values: Vec<_> = self.patterns.iter().filter_map(value).collect();
+        let values = patterns::values(&self.patterns, &text);
         let mut matched = (!values.is_empty()).then(|| self.named.read(values));
         // Whichever of the two has the line's step goes first, so that the other's metrics belong to it.
         readings.extend(matched.take_if(|reading| reading.count.is_some()));

@@ -9,28 +9,29 @@ use super::named::{Named, Posts};
 use super::reader::Reader;
 use super::scanner::Scanner;
 use super::tracker::Tracker;
-use super::{Board, Source, Update};
+use super::{Board, Reading, Source, Update};
 use crate::protocol::{Metrics, Pattern, Point, Sample, Track};
 
 /// One replica, on which a second passes with each write.
-struct Replica {
+pub struct Replica {
     scanner: Scanner,
     tracker: Tracker,
     now: Duration,
 }
 
 impl Replica {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self::with(Metrics::default(), false)
     }
 
-    fn with(settings: Metrics, may_resume: bool) -> Self {
+    pub fn with(settings: Metrics, may_resume: bool) -> Self {
         let patterns = settings.patterns.iter().map(|given| (given.name.clone(), given.compile().unwrap()));
-        let scanner = Scanner::new(Some(Reader::new(None, may_resume)), Rc::new(patterns.collect()));
+        let reader = Reader::new(None, may_resume).tracking(settings.track.name.clone());
+        let scanner = Scanner::new(Some(reader), Rc::new(patterns.collect()));
         Self { scanner, tracker: Tracker::new(settings), now: Duration::from_secs(100) }
     }
 
-    fn write(&mut self, stream: usize, text: &str) -> String {
+    pub fn write(&mut self, stream: usize, text: &str) -> String {
         self.now += Duration::from_secs(1);
         for reading in self.scanner.scan(stream, text.as_bytes(), self.now) {
             self.tracker.take(reading, 0, self.now);
@@ -38,8 +39,17 @@ impl Replica {
         self.shown()
     }
 
-    fn print(&mut self, line: &str) -> String {
+    pub fn print(&mut self, line: &str) -> String {
         self.write(0, &format!("{line}\n"))
+    }
+
+    pub fn take(&mut self, reading: Reading, rank: u32) {
+        self.tracker.take(reading, rank, self.now);
+    }
+
+    /// For how many seconds it would have made no progress, a minute from now.
+    fn stillness_in_a_minute(&self) -> Option<u64> {
+        self.tracker.stillness(self.now + Duration::from_secs(60)).map(|stillness| stillness.as_secs())
     }
 
     /// Draws one state of a bar of tqdm's.
@@ -51,7 +61,7 @@ impl Replica {
         )
     }
 
-    fn sample(&self) -> Sample {
+    pub fn sample(&self) -> Sample {
         self.tracker.sample(self.now)
     }
 
@@ -66,6 +76,254 @@ impl Replica {
 }
 
 const NOTHING: &str = "?/?";
+
+fn tracking(name: &str) -> Replica {
+    let track = Track { name: Some(name.into()), ..Track::default() };
+    Replica::with(Metrics { track, ..Metrics::default() }, false)
+}
+
+#[test]
+fn a_value_that_cannot_be_read_withdraws_the_one_before_and_a_sentence_does_not() {
+    for (line, expected) in [
+        ("val_loss 0,5", ""),
+        ("val_loss: broken", ""),
+        ("val_loss=broken acc=0.5", ""),
+        ("val_loss:", ""),
+        ("val_loss 3/4", ""),
+        ("val_loss 1,234.5", "1234.5"),
+        ("val_loss 3100000000000000000000000000000000.0000", "3.1e33"),
+        ("val_loss did not improve from 0.4", "0.5"),
+        ("val_loss: improved over the last epoch", "0.5"),
+        ("    val_loss = evaluate(model)", "0.5"),
+        ("Computing val_loss...", "0.5"),
+        ("monitor=val_loss, mode=min", "0.5"),
+        ("wandb: val_loss █▅▃▂▁", "0.5"),
+    ] {
+        let mut replica = Replica::new();
+        replica.print("val_loss 0.5");
+        replica.print(line);
+        assert_eq!(replica.sample().metrics["val_loss"], expected, "{line}");
+    }
+}
+
+#[test]
+fn a_malformed_line_of_the_file_withdraws_the_metrics_that_it_names() {
+    let (mut replica, mut file) = (Replica::new(), Named::new(Source::File));
+    for line in [r#"{"step": 1, "loss": 2, "acc": 0.5}"#, r#"{"step": 2, "loss": 1,5}"#] {
+        replica.take(file.read_json(line).unwrap(), 0);
+    }
+    assert_eq!(replica.shown(), "1/? acc=0.5 loss=");
+    assert!(file.read_json(r#"{"step": 3, "loss": 1"#).is_none() && file.read_json("{'loss': 1}").is_none());
+}
+
+#[test]
+fn an_evaluations_result_is_its_mean() {
+    for (line, expected) in [
+        ("Test: [19/19] Acc@1: 90.000 ( 61.000)", "?/? Test_Acc@1=61.000"),
+        ("Test:  [19/19]  loss: 1.2 (1.3)  acc: 90.0% (avg: 61.0%)", "?/? Test_acc=61.0 Test_loss=1.3"),
+        ("val_loss 0.5 (nan)", "?/? val_loss=nan"),
+        ("Test: loss 0.5 (3 runs), correct 98 (49%)", "?/? Test_correct=98 Test_loss=0.5"),
+        ("step 7 loss 3.2 (3.4)", "7/? loss=3.2"),
+    ] {
+        assert_eq!(Replica::new().print(line), expected, "{line}");
+    }
+}
+
+#[test]
+fn the_metric_that_the_user_named_is_always_read() {
+    for (name, output, expected) in [
+        ("Score", "Score=-0.25", "-0.25"),
+        ("reward", "reward=500", "500"),
+        ("mAP", "mAP 0.4", "0.4"),
+        ("r2", "{\"r2\": 0.9}", "0.9"),
+        ("steps", "steps: 12", "12"),
+        ("score", "The search has ended with a Score of: none, final Score: 3", "3"),
+        ("a_very_long_metric", "a very long metric 3", "3"),
+        ("mAP", "\rEvaluating: 100%|██| 4/4 [00:01<00:00, 2.86it/s, mAP=0.4]", "0.4"),
+        ("acc", "train acc 0.9, val acc 0.7, best acc 0.8\ntest acc 0.6", "0.7"),
+        ("reward", "mean reward 1\nreward 2\nmean reward 3", "2"),
+    ] {
+        let mut replica = tracking(name);
+        replica.print(output);
+        assert_eq!(replica.sample().metrics.get(name).map(String::as_str), Some(expected), "{output}");
+    }
+    assert_eq!(tracking("val_loss").print("eval_loss 0.3"), "?/? eval_loss=0.3");
+}
+
+#[test]
+fn a_counter_that_can_no_longer_be_read_is_withdrawn_and_is_no_hang() {
+    let mut replica = Replica::new();
+    assert_eq!(replica.print("step:800 smpl:6K loss:0.5"), "800/? loss=0.5");
+    for line in ["step:1K smpl:8K loss:0.5", "step:1.2K"] {
+        assert_eq!((&*replica.print(line), replica.stillness_in_a_minute()), ("?/? loss=0.5", Some(60)));
+    }
+}
+
+#[test]
+fn a_loss_that_changes_is_progress_once_there_has_been_a_step() {
+    let mut replica = Replica::new();
+    let stillness = ["loss 3", "step 1 loss 2", "loss 1", "loss 1", "step 30ms"].map(|line| {
+        replica.print(line);
+        replica.stillness_in_a_minute()
+    });
+    assert_eq!(stillness, [None, Some(60), Some(60), Some(61), Some(62)]);
+    assert_eq!(replica.shown(), "1/? loss=1");
+}
+
+#[test]
+fn the_last_state_of_a_bar_that_has_been_replaced_stops_nothing() {
+    for (heading, old_values, expected) in
+        [(true, ", loss=2", "22/60 loss=1"), (true, ", loss=1.9", "22/60 loss=1"), (false, "", "?/? loss=1")]
+    {
+        let mut replica = Replica::new();
+        let head = |replica: &mut Replica, line| heading.then(|| replica.print(line));
+        head(&mut replica, "Epoch 1/3");
+        for done in [0, 10, 17] {
+            replica.draw("train: ", done, 20, ", loss=2");
+        }
+        head(&mut replica, "Epoch 2/3");
+        for (done, values) in [(0, ""), (20, old_values), (1, ", loss=1.5"), (2, ", loss=1")] {
+            replica.draw("train: ", done, 20, values);
+        }
+        assert_eq!((&*replica.shown(), replica.stillness_in_a_minute()), (expected, Some(60)));
+    }
+}
+
+#[test]
+fn a_training_bar_of_another_length_or_with_no_empty_state_is_progress() {
+    for (first, total) in [(0, 25), (1, 20)] {
+        let mut replica = Replica::new();
+        for done in [0, 10, 20] {
+            replica.draw("train: ", done, 20, ", loss=2");
+        }
+        for done in [first, 2] {
+            replica.draw("train: ", done, total, ", loss=1");
+        }
+        assert_eq!((&*replica.shown(), replica.stillness_in_a_minute()), ("?/? loss=1", Some(60)));
+    }
+}
+
+#[test]
+fn a_finished_count_is_neither_hung_nor_overdue() {
+    for (steps, total, is_finished) in [
+        (&[3, 4, 5][..], 5, true),
+        (&[0, 1, 2], 3, true),
+        (&[0, 10, 20], 30, true),
+        (&[10, 20, 30], 35, true),
+        (&[2, 3, 4], 5, false),
+        (&[0, 10, 20], 31, false),
+    ] {
+        let mut replica = Replica::new();
+        steps.iter().for_each(|step| drop(replica.print(&format!("step {step}/{total} loss 1"))));
+        assert_eq!(replica.stillness_in_a_minute(), Some(if is_finished { 0 } else { 60 }), "{steps:?}");
+        assert_eq!(replica.tracker.sample(replica.now + Duration::from_secs(600)).is_overdue, !is_finished);
+    }
+}
+
+/// What each of a pipeline's two stages prints at a step.
+fn stage_line(stage: u32, placeholder: &str, step: u64) -> String {
+    let loss = if stage == 0 { placeholder.into() } else { (9 - step).to_string() };
+    format!("step: {step} loss: {loss}")
+}
+
+#[test]
+fn the_loss_of_a_pipeline_is_the_one_that_changes() {
+    let assert_real = |sample: Sample| {
+        let best = sample.series.and_then(|series| series.best);
+        assert_eq!((&*sample.metrics["loss"], best), ("6", Some(Point(3, "6".into()))));
+    };
+    for (placeholder, order) in ["-1.0", "0.0000"].into_iter().flat_map(|it| [(it, [0, 1]), (it, [1, 0])]) {
+        // As ranks of one pod, merged into one stream by torchrun, and as the last of many replicas.
+        let (mut ranks, mut merged) = (Replica::new(), Replica::new());
+        let (mut replicas, mut board, mut status) =
+            ([Replica::new(), Replica::new()], Board::default(), Sample::default());
+        for (step, stage) in (1..=3).flat_map(|step| order.map(|stage| (step, stage))) {
+            let line = stage_line(stage, placeholder, step);
+            Reader::default().read(&line).into_iter().for_each(|reading| ranks.take(reading, stage));
+            merged.print(&line);
+            let replica = &mut replicas[stage as usize];
+            replica.print(&line);
+            for index in stage * 20..(stage + 1) * 20 {
+                board.post(
+                    index,
+                    Update { start: 0, source: replica.tracker.source(), sample: replica.sample() },
+                );
+                status = board.sample().after(&status);
+            }
+        }
+        [ranks.sample(), merged.sample(), status].into_iter().for_each(assert_real);
+    }
+    let mut ranks = Replica::new();
+    for (step, stage) in (1..=3).flat_map(|step| [(step, 0), (step, 1)]) {
+        Reader::default()
+            .read(&stage_line(stage, "0.001", step))
+            .into_iter()
+            .for_each(|it| ranks.take(it, stage));
+    }
+    assert_real(ranks.sample());
+}
+
+#[test]
+fn a_real_loss_may_be_zero_or_minus_one() {
+    for losses in [["0.0", "0.5", "0.0"], ["1", "0.5", "0"], ["-0.5", "-0.9", "-1.0"]] {
+        let mut replica = Replica::new();
+        for (step, loss) in (1..).zip(losses) {
+            assert_eq!(replica.print(&format!("step {step} loss {loss}")), format!("{step}/? loss={loss}"));
+        }
+    }
+}
+
+#[test]
+fn an_evaluations_loss_is_not_the_trainings_whichever_step_it_names() {
+    for (line, expected) in [
+        ("validate step: 30  loss: 9.9", "?/? validate_loss=9.9"),
+        ("Completed eval after train step 30, loss=9.9", "?/? eval_loss=9.9"),
+        ("Evaluation after training: loss 9.9", "?/? Evaluation_loss=9.9"),
+        ("val_step=30 loss=9.9", "?/? val_loss=9.9"),
+        ("Epoch(val) [3][10/20]  loss: 9.9", "?/? val_loss=9.9"),
+        ("val loss 9.9 | train step 30 loss 2", "30/? loss=2 val_loss=9.9"),
+    ] {
+        assert_eq!(Replica::new().print(line), expected, "{line}");
+    }
+}
+
+#[test]
+fn a_step_on_a_line_of_its_own_belongs_to_the_epoch_around_it() {
+    for (lines, expected) in [
+        ("Epoch 1/3;Step 5/20;Step 20/20;Epoch 2/3;Step 5/20", "25/60"),
+        ("Epoch 0/3;Step 5/20;Step 15/20;Epoch 1/3;Step 5/20", "25/60"),
+        ("Step 5/20;Step 20/20;Epoch 1/3 loss 1;Step 5/20", "25/60 loss=1"),
+        ("Epoch 1/3;Step 5/60;Step 20/60;Epoch 2/3;Step 20/60;Step 25/60", "25/60"),
+        ("Step 5/60;Step 20/60;Epoch 1/3 loss 1;Step 25/60", "25/60 loss=1"),
+        ("Epoch 0;Step 5/60;Step 25/60", "25/60"),
+    ] {
+        assert_eq!(Replica::new().print(&lines.replace(';', "\n")), expected, "{lines}");
+    }
+}
+
+#[test]
+fn the_formats_of_mmengine_timm_nemo_and_verl_are_read() {
+    for (line, expected) in [
+        (
+            "01/02 03:04:05 - mmengine - INFO - Epoch(train) [3][ 50/170]  eta: 0:10:00  loss: 0.5",
+            "390/? loss=0.5",
+        ),
+        ("Iter(train) [  50/1000]  loss: 0.5", "50/1000 loss=0.5"),
+        ("Train: 2 [  50/170 ( 29%)]  Loss: 3.21 (3.45)  Time: 0.512s", "390/? Loss=3.21"),
+    ] {
+        assert_eq!(Replica::new().print(line), expected, "{line}");
+    }
+    let wide = String::from_iter((0..250).map(|index| format!(" - actor/entropy_{index}:0.12345")));
+    for (line, name) in [
+        ("global_step: 5 | reduced_train_loss: 0.5".into(), "reduced_train_loss"),
+        (format!("step:5{wide} - actor/loss:0.5"), "actor/loss"),
+    ] {
+        let mut replica = tracking("reward");
+        replica.print(&line);
+        let sample = replica.sample();
+        assert_eq!((sample.step, sample.loss()), (Some(5), Some((&name.into(), &"0.5".into()))));
+    }
+}
 
 #[test]
 fn an_evaluations_bar_is_not_training_even_under_its_epochs_name() {

@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::pace::Pace;
+use super::stages::{Evidence, History, is_loss};
 use super::{Count, Reading, Source};
 use crate::agent::coordination::{Time, unix_seconds};
 use crate::protocol::{Metrics, Point, Sample, Series, is_name, loss_rank, number};
 
-/// Of two writers that disagree, the greater is believed: the surer source, and then the lower rank.
+/// Of two counters that disagree, the greater is believed: the surer source, and then the lower rank.
 type Authority = (Source, Reverse<u32>);
+/// The same for a metric. Between those two, a loss that changes wins over one that does not.
+type Weight = (Source, Evidence, Reverse<u32>);
 
 /// Any two counters agree at their first steps.
 const FIRST_TELLING_STEP: u64 = 10;
@@ -22,10 +25,26 @@ pub struct Tracker {
     counter: Option<Authority>,
     /// The last step of each counter that is not believed, and whether it has been seen to agree with the one that is.
     others: BTreeMap<Authority, (u64, bool)>,
-    writers: BTreeMap<String, Authority>,
+    stride: Stride,
+    writers: BTreeMap<String, Writers>,
     /// For each entry of `at_steps`, the step that its value is from.
     taken_at: BTreeMap<u64, u64>,
     pace: Pace,
+}
+
+/// Who has reported one metric.
+#[derive(Default)]
+struct Writers {
+    believed: Option<Weight>,
+    /// Kept only for a loss.
+    histories: BTreeMap<Authority, History>,
+}
+
+/// How the believed counter moves. A loop that prints every tenth step from 0 ends at `990/1000`.
+#[derive(Default)]
+struct Stride {
+    begins_at_zero: bool,
+    least: Option<u64>,
 }
 
 impl Tracker {
@@ -38,21 +57,40 @@ impl Tracker {
         self.counter.map(|(source, _)| source)
     }
 
-    /// For how long there has been no new step, if there has been one.
+    /// For how long the training has made no progress, once it has made some. The step timeout and the warning
+    /// that a step is overdue both go by this. A finished count owes no further step.
     pub fn stillness(&self, now: Time) -> Option<Duration> {
-        self.pace.stillness(now)
+        let last = self.pace.last_tick()?;
+        Some(if self.is_finished() { Duration::ZERO } else { now.saturating_sub(last) })
     }
 
     pub fn sample(&self, now: Time) -> Sample {
-        let (step, total_steps) = (self.sample.step, self.settings.total_steps.or(self.sample.total_steps));
-        let left = total_steps.zip(step).and_then(|(total, step)| total.checked_sub(step));
+        let left = self.steps_left().filter(|left| *left > 0);
         Sample {
-            // A total that the step has passed was not one of these steps.
-            total_steps: total_steps.filter(|total| *total > 0 && Some(*total) >= step),
-            remaining_seconds: left.filter(|left| *left > 0).and_then(|left| self.pace.seconds_for(left)),
-            is_overdue: left != Some(0) && self.pace.is_overdue(now),
+            total_steps: self.total_steps(),
+            remaining_seconds: left.and_then(|left| self.pace.seconds_for(left)),
+            is_overdue: self.pace.patience().is_some_and(|patience| self.stillness(now) >= Some(patience)),
             ..self.sample.clone()
         }
+    }
+
+    fn total_steps(&self) -> Option<u64> {
+        // A total that the step has passed was not one of these steps.
+        let total = self.settings.total_steps.or(self.sample.total_steps);
+        total.filter(|total| *total > 0 && Some(*total) >= self.sample.step)
+    }
+
+    fn steps_left(&self) -> Option<u64> {
+        self.total_steps()?.checked_sub(self.sample.step?)
+    }
+
+    /// Whether the counter has shown the last step that it will show.
+    fn is_finished(&self) -> bool {
+        // A bar shows 0 before its first step, and the endpoint comes by the clock.
+        let is_printed_by_loop = matches!(self.source(), Some(Source::Line | Source::Pattern | Source::File));
+        let stride = self.stride.least.filter(|_| is_printed_by_loop);
+        let next = stride.map_or(1, |stride| stride + u64::from(self.stride.begins_at_zero));
+        self.steps_left().is_some_and(|left| left < next)
     }
 
     pub fn take(&mut self, reading: Reading, rank: u32, now: Time) {
@@ -64,11 +102,18 @@ impl Tracker {
             self.sample.epoch = reading.epoch;
         }
         let mut has_changed = before != (self.sample.step, self.sample.epoch);
+        // An epoch can take hours, so between two any result shows that the training goes on.
+        let counts_epochs = self.source() == Some(Source::Epochs);
+        let mut is_progress = has_changed && counts_epochs;
+        let printed_step =
+            reading.count.filter(|count| count.source > Source::Bar).and_then(|count| count.step);
         for (name, value) in reading.metrics {
-            has_changed |= self.record(name, value, (reading.source, Reverse(rank)));
+            let is_new = self.record(&name, value, (reading.source, Reverse(rank)), printed_step);
+            has_changed |= is_new;
+            is_progress |= is_new && (counts_epochs || is_loss(&name) || self.is_tracked(&name));
         }
-        // An epoch can take hours, so between two the results show that the training goes on.
-        if has_changed && self.source() == Some(Source::Epochs) && self.sample.step == before.0 {
+        // Until the first step, loading may take any time.
+        if is_progress && self.pace.last_tick().is_some() {
             self.pace.tick(now);
         }
         if has_changed {
@@ -84,7 +129,7 @@ impl Tracker {
                 self.sample.is_step_withdrawn = true;
                 self.sample.step = None;
                 self.sample.total_steps = None;
-                self.sample.series = None;
+                self.restart_series();
             }
             return self.pace.tick(now);
         };
@@ -108,10 +153,13 @@ impl Tracker {
             }
         } else if self.counter.replace(authority) == Some(authority) || is_same_scale || agrees {
             self.sample.total_steps = total.or(self.sample.total_steps);
+            let strides = known.and_then(|known| step.checked_sub(known)).filter(|stride| *stride > 0);
+            self.stride.least = strides.into_iter().chain(self.stride.least).min();
         } else {
             // What was counted so far was something else.
             self.sample.total_steps = total;
-            self.sample.series = None;
+            self.stride = Stride { begins_at_zero: step == 0, least: None };
+            self.restart_series();
             self.pace.forget_marks();
         }
         self.sample.is_step_withdrawn = false;
@@ -124,36 +172,83 @@ impl Tracker {
         }
     }
 
-    /// Returns whether the value is new.
-    fn record(&mut self, name: String, value: String, authority: Authority) -> bool {
-        if !is_name(&name) || number(&value).is_none() {
+    /// Forgets the tracked metric's values by step, but not which metric it is.
+    fn restart_series(&mut self) {
+        if let Some(series) = &mut self.sample.series {
+            *series = Series { name: series.name.clone(), maximize: series.maximize, ..Series::default() };
+        }
+    }
+
+    /// Returns whether the value is new. `step` is the one that was printed with it.
+    fn record(&mut self, name: &str, value: Option<String>, authority: Authority, step: Option<u64>) -> bool {
+        let Some(value) = value else { return self.withdraw(name, authority) };
+        if !is_name(name) || number(&value).is_none() || !self.make_room(name, authority.0) {
             return false;
         }
-        let writer = self.writers.get(&name).copied();
-        let is_tracked = self.is_tracked(&name);
-        if writer > Some(authority) {
+        let is_tracked = self.is_tracked(name);
+        let Writers { believed, histories } = self.writers.entry(name.into()).or_default();
+        let evidence = match is_loss(name) {
+            true => histories.entry(authority).or_default().judge(name, &value, step),
+            false => Evidence::Changing,
+        };
+        let (before, weight) = (*believed, (authority.0, evidence, authority.1));
+        if before > Some(weight) {
             return false;
-        }
-        if writer.is_none() && self.writers.len() >= Sample::MAX_METRICS {
-            let kept = self.sample.series.as_ref().map(|series| &series.name);
-            let evicted = self.writers.keys().rfind(|name| Some(*name) != kept).cloned();
-            // What the user has asked for takes the place of what was only found.
-            let Some(evicted) = evicted.filter(|evicted| is_tracked || self.writers[evicted].0 < authority.0)
-            else {
-                return false;
-            };
-            self.writers.remove(&evicted);
-            self.sample.metrics.remove(&evicted);
         }
         // The endpoint only repeats what has been printed, with more digits and some steps late.
-        let is_echo = authority.0 == Source::Endpoint && writer.is_some_and(|writer| writer < authority);
+        let is_echo =
+            authority.0 == Source::Endpoint && before.is_some_and(|(source, ..)| source < authority.0);
         if !is_echo {
-            self.writers.insert(name.clone(), authority);
+            *believed = Some(weight);
         }
         if is_tracked && !is_echo {
-            self.follow(&name, &value);
+            let has_repeated = self.sample.series.as_ref().is_some_and(|series| series.curve.len() > 1);
+            if has_repeated && matches!(before, Some((_, Evidence::Constant, rank)) if rank != authority.1) {
+                self.restart_series();
+            }
+            // The rank that has the value may print a step before the rank that counts does.
+            let step = self.sample.step.map(|known| step.filter(|step| *step == known + 1).unwrap_or(known));
+            self.follow(
+                name,
+                step.filter(|_| evidence != Evidence::Placeholder).map(|step| Point(step, value.clone())),
+            );
         }
-        self.sample.metrics.insert(name, value.clone()) != Some(value)
+        self.sample.metrics.insert(name.into(), value.clone()) != Some(value)
+    }
+
+    /// Returns whether that is news. An earlier start may have had a value for the tracked metric, too.
+    fn withdraw(&mut self, name: &str, (source, rank): Authority) -> bool {
+        let is_outranked = match self.writers.get(name) {
+            Some(writers) => writers.believed.is_some_and(|it| (it.0, it.2) > (source, rank)),
+            None => !self.is_tracked(name) || !self.make_room(name, source),
+        };
+        if is_outranked {
+            return false;
+        }
+        self.writers.entry(name.into()).or_default();
+        if self.settings.track.name.as_deref() == Some(name) {
+            self.follow(name, None);
+        }
+        self.sample.metrics.insert(name.into(), Sample::WITHDRAWN.into()).as_deref()
+            != Some(Sample::WITHDRAWN)
+    }
+
+    /// Returns whether there is room for this metric. One that the user needs takes the place of one that was only found.
+    fn make_room(&mut self, name: &str, source: Source) -> bool {
+        if self.writers.len() < Sample::MAX_METRICS || self.writers.contains_key(name) {
+            return true;
+        }
+        let is_needed = |name: &str| self.is_tracked(name) || loss_rank(name).is_some();
+        let Some((last, writers)) = self.writers.iter().rfind(|(name, _)| !is_needed(name)) else {
+            return false;
+        };
+        let has_room = is_needed(name) || writers.believed.is_none_or(|(known, ..)| known < source);
+        if has_room {
+            let last = last.clone();
+            self.writers.remove(&last);
+            self.sample.metrics.remove(&last);
+        }
+        has_room
     }
 
     fn is_tracked(&self, name: &str) -> bool {
@@ -169,17 +264,18 @@ impl Tracker {
         }
     }
 
-    fn follow(&mut self, name: &str, value: &str) {
+    /// Makes this the tracked metric, and adds the point to its history.
+    fn follow(&mut self, name: &str, point: Option<Point>) {
         let track = &self.settings.track;
         self.sample.series.take_if(|series| series.name != name);
         let fresh = || Series { name: name.into(), maximize: track.maximize, ..Series::default() };
         let series = self.sample.series.get_or_insert_with(fresh);
-        let Some(step) = self.sample.step else { return };
-        series.add(Point(step, value.into()));
+        let Some(Point(step, value)) = point else { return };
+        series.add(Point(step, value.clone()));
         for wanted in track.steps.iter().filter(|wanted| **wanted <= step) {
             // A bar shows a step first, and its value a moment later.
             if !series.at_steps.contains_key(wanted) || self.taken_at.get(wanted) == Some(&step) {
-                series.at_steps.insert(*wanted, value.into());
+                series.at_steps.insert(*wanted, value.clone());
                 self.taken_at.insert(*wanted, step);
             }
         }

@@ -5,13 +5,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
 use anstream::stream::RawStream;
+use memchr::memmem;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::stops::{Stop, Stops};
 use crate::cli::label::{Labels, RankOutput};
+use crate::cli::output::is_screen;
 use crate::plan::Plan;
 
 const CHUNK: usize = 64 << 10;
+/// tqdm writes this after a bar that is within another.
+const CURSOR_UP: &[u8] = b"\x1b[A";
 
 /// Copies one pipe of every agent to one of our own streams.
 pub struct Relay {
@@ -23,8 +27,9 @@ impl Relay {
     pub fn new(sink: impl RawStream + IsTerminal + Send + 'static, plan: &Plan, stops: &Stops) -> Self {
         let ranks =
             Some(RankOutput::of(plan)).filter(|ranks| plan.replicas > 1 || *ranks == RankOutput::Marked);
-        let labels = Labels::on(&sink);
-        let stream = Stream { sink: Box::new(sink), labels, ranks, unfinished: None, label: String::new() };
+        let (labels, is_screen) = (Labels::on(&sink), is_screen(&sink));
+        let stream =
+            Stream { sink: Box::new(sink), is_screen, labels, ranks, unfinished: None, label: String::new() };
         Self { stream: Arc::new(Mutex::new(stream)), stops: stops.sender.clone() }
     }
 
@@ -65,6 +70,7 @@ fn copy(replica: u32, pipe: &mut impl Read, stream: &Mutex<Stream>) -> io::Resul
 /// One of our streams, on which no two replicas share a line.
 struct Stream {
     sink: Box<dyn Write + Send>,
+    is_screen: bool,
     labels: Labels,
     /// Absent where there is only one writer, who needs no label.
     ranks: Option<RankOutput>,
@@ -92,7 +98,14 @@ impl Stream {
             }
             laid_out.extend(self.labels.repeat(&self.label, line));
         }
-        self.sink.write_all(&laid_out)?;
+        let mut written = 0;
+        if !self.is_screen {
+            for at in memmem::find_iter(&laid_out, CURSOR_UP) {
+                self.sink.write_all(&laid_out[written..at])?;
+                written = at + CURSOR_UP.len();
+            }
+        }
+        self.sink.write_all(&laid_out[written..])?;
         self.sink.flush()
     }
 }

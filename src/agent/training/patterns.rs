@@ -1,0 +1,41 @@
+//! What the user's patterns find in a line.
+//!
+//! A pattern is written for a healthy run. `loss ([\d.]+)` misses `loss nan`, and finds 1 in `loss 1e+30`, so a
+//! trial that diverged would keep a good value. The pattern therefore says only where a value begins.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use super::numbers::{is_abbreviated, split_number};
+
+/// Each pattern's name, with the text of its value.
+pub fn values(patterns: &[(String, Regex)], line: &str) -> Vec<(String, String)> {
+    let masked = if patterns.is_empty() { None } else { with_digits(line) };
+    let value = |(name, pattern): &(String, Regex)| {
+        let found = pattern.captures(line).or_else(|| pattern.captures(masked.as_ref()?))?;
+        let group = found.get(1)?;
+        let text = line.get(group.start()..)?;
+        let mut length = split_number(text).map_or(0, |(number, _)| number.len());
+        if group.end() < found.get(0)?.end() {
+            // The pattern knows what comes after its value.
+            length = 0;
+        } else if name == "step" && length > 0 && is_abbreviated(&text[length..]) {
+            length += 1;
+        }
+        Some((name.clone(), text.get(..length.max(group.len()))?.to_owned()))
+    };
+    patterns.iter().filter_map(value).collect()
+}
+
+/// The line with digits in place of each sign and each word for no number, if it has any. Its length stays.
+fn with_digits(line: &str) -> Option<String> {
+    static ODD: LazyLock<Result<Regex, regex::Error>> =
+        LazyLock::new(|| Regex::new(r"(?i-u)[-+]?\b(?:nan|inf|infinity|null|none|n/a)\b|\B[-+][0-9.]"));
+    let digits = |odd: &Captures| match odd[0].len() {
+        2 => "00".to_owned(),
+        length => format!("0.{}", "0".repeat(length - 2)),
+    };
+    let odd = ODD.as_ref().ok().filter(|odd| odd.is_match(line))?;
+    Some(odd.replace_all(line, digits).into_owned())
+}
