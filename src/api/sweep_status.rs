@@ -67,7 +67,7 @@ pub struct BestTrial {
 /// One set of values, and what came of it.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Trial {
     /// Its TrainingJob's name: the sweep's, and a number from 1.
@@ -87,8 +87,12 @@ pub struct Trial {
     /// Up to 12 values of the metric over its run. The worst trials lose theirs when the status is full.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub curve: Vec<String>,
-    /// Why it failed.
+    /// Why it failed, or has no result.
     pub message: Option<String>,
+    /// Whether it has passed the first comparison, or its end, without the metric, which no other trial has
+    /// reported either. No more trials start while one has this.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_metric: bool,
 }
 
 /// Where a trial stands.

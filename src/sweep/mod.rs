@@ -59,6 +59,14 @@ pub fn decide(plan: &SweepPlan, before: &TrainingSweepStatus, observed: &Observe
     for trial in trials.iter_mut().filter(|trial| trial.state.is_active()) {
         follow(plan, trial, job_of(trial));
     }
+    // The objective cannot be edited, so any edit of a failed sweep asks it to try further.
+    let is_retried = before.phase == Some(Phase::Failed) && before.observed_generation != observed.generation;
+    if is_retried || is_metric_reported(trials, observed) {
+        for trial in trials.iter_mut() {
+            trial.lacks_metric = false;
+            trial.message.take_if(|_| trial.state.is_active());
+        }
+    }
     let has_met_target = summary::has_met_target(plan, trials);
     for (index, earlier) in before.trials.iter().enumerate() {
         let (trial, job) = (&trials[index], job_of(earlier));
@@ -73,8 +81,8 @@ pub fn decide(plan: &SweepPlan, before: &TrainingSweepStatus, observed: &Observe
             _ => {}
         }
     }
-    add_trials(plan, trials);
-    let may_create = !plan.suspend && !summary::has_failed_too_often(plan, trials);
+    add_trials(plan, trials, MAX_NEW_TRIALS);
+    let may_create = !plan.suspend && !summary::is_halted(plan, trials);
     let actions = trials
         .iter()
         .enumerate()
@@ -100,12 +108,18 @@ fn follow(plan: &SweepPlan, trial: &mut Trial, job: Option<&TrialJob>) {
     if trial.state != TrialState::Stopping && job.signals.rungs.len() > trial.rungs.len() {
         trial.rungs.clone_from(&job.signals.rungs);
     }
+    (trial.message, trial.lacks_metric) = (None, false);
+    let may_be_misnamed = !job.has_reported() && !job.has_diverged;
     match (job.signals.phase, trial.state) {
-        (Some(Phase::Succeeded), _) if job.last.is_some() => record(plan, trial, TrialState::Succeeded, job),
+        (Some(Phase::Succeeded), _) if job.has_reported() => {
+            record(plan, trial, TrialState::Succeeded, job);
+            if trial.value.is_none() {
+                trial.message = Some(format!("It has no result: its last {} could not be read", plan.metric));
+            }
+        }
         (Some(Phase::Succeeded), _) => {
-            let reported =
-                if job.complaint.is_empty() { "no metric" } else { &format!("only {}", job.complaint) };
-            trial.message = Some(format!("It succeeded without {}: it reported {reported}", plan.metric));
+            trial.message = Some(format!("It succeeded {}", job.without(&plan.metric)));
+            trial.lacks_metric = may_be_misnamed;
             record(plan, trial, TrialState::Failed, job);
         }
         (Some(Phase::Failed), _) => {
@@ -116,8 +130,23 @@ fn follow(plan: &SweepPlan, trial: &mut Trial, job: Option<&TrialJob>) {
             record(plan, trial, TrialState::Stopped, job);
         }
         (_, TrialState::Pending) => trial.state = TrialState::Running,
+        // It runs on, since a program may evaluate less often than that.
+        (_, TrialState::Running) if may_be_misnamed => {
+            if let Some(rung) = plan.rungs.first().filter(|rung| job.step > Some(**rung)) {
+                trial.message = Some(format!("It has passed step {rung} {}", job.without(&plan.metric)));
+                trial.lacks_metric = true;
+            }
+        }
         _ => {}
     }
+}
+
+/// Whether any trial has shown that the program prints the objective under that name.
+fn is_metric_reported(trials: &[Trial], observed: &Observed) -> bool {
+    let has_reported = |trial: &Trial| {
+        trial.state == TrialState::Succeeded || trial.value.is_some() || !trial.rungs.is_empty()
+    };
+    trials.iter().any(has_reported) || observed.jobs.values().any(TrialJob::has_reported)
 }
 
 fn record(plan: &SweepPlan, trial: &mut Trial, state: TrialState, job: &TrialJob) {
@@ -127,7 +156,7 @@ fn record(plan: &SweepPlan, trial: &mut Trial, state: TrialState, job: &TrialJob
     trial.curve.clone_from(&job.curve);
 }
 
-fn add_trials(plan: &SweepPlan, trials: &mut Vec<Trial>) {
+fn add_trials(plan: &SweepPlan, trials: &mut Vec<Trial>, most: usize) {
     let room =
         plan.parallel_trials.saturating_sub(trials.iter().filter(|trial| trial.state.is_active()).count());
     if plan.suspend || room == 0 || !summary::wants_more_trials(plan, trials) {
@@ -138,7 +167,7 @@ fn add_trials(plan: &SweepPlan, trials: &mut Vec<Trial>) {
         Some(Tried { point: plan.space.point(&trial.parameters)?, standing: ranking::standing(plan, trial) })
     };
     let mut history = Vec::from_iter(trials.iter().filter_map(tried));
-    for index in (trials.len()..plan.trials).take(room.min(MAX_NEW_TRIALS)) {
+    for index in (trials.len()..plan.trials).take(room.min(most)) {
         let point = match plan.method {
             Method::Grid => search::grid(axes, index as u64),
             Method::Random => search::random(axes, &history, plan.seed),
@@ -173,8 +202,6 @@ pub fn first_trials(plan: &SweepPlan) -> Vec<Trial> {
         if plan.method == Method::Bayes { plan.trials.min(search::RANDOM_TRIALS) } else { plan.trials };
     let plan = SweepPlan { trials: known, parallel_trials: known, suspend: false, ..plan.clone() };
     let mut trials = Vec::new();
-    for _ in 0..known.div_ceil(MAX_NEW_TRIALS) {
-        add_trials(&plan, &mut trials);
-    }
+    add_trials(&plan, &mut trials, known);
     trials
 }

@@ -67,7 +67,7 @@ pub fn plan(
     })?;
     let mut findings = Findings::default();
     check(name, &spec, &mut findings);
-    let space = Space::new(&spec.parameters, &mut findings);
+    let space = Space::new(&spec.parameters, &json["job"]["spec"]["hyperparameters"], &mut findings);
     let inferred =
         if lists_all_values(&spec) && spec.max_trials.is_none() { Method::Grid } else { Method::Bayes };
     let method = spec.method.or(status.method).unwrap_or(inferred);

@@ -73,6 +73,7 @@ impl Job {
             is_at_rest,
             is_complete: self.step == STEPS,
             rungs,
+            ..Signals::default()
         };
         TrialJob { signals, step: Some(self.step), last: Some(loss(name, self.step)), ..TrialJob::default() }
     }

@@ -25,13 +25,14 @@ pub struct Space {
 }
 
 impl Space {
-    pub fn new(parameters: &BTreeMap<String, Parameter>, findings: &mut Findings) -> Self {
+    /// `given` is the job's own hyperparameters.
+    pub fn new(parameters: &BTreeMap<String, Parameter>, given: &Value, findings: &mut Findings) -> Self {
         if parameters.is_empty() {
             findings.refuse("spec.parameters", "is empty: name a hyperparameter to vary");
         }
         let mut space = Self::default();
         for (key, parameter) in parameters {
-            match check_key(key, parameters).and_then(|()| axis(parameter)) {
+            match check_key(key, parameters, given).and_then(|()| axis(parameter)) {
                 Ok(axis) => {
                     space.axes.push(axis);
                     space.parameters.push((key.clone(), parameter.clone()));
@@ -125,11 +126,16 @@ impl Space {
     }
 }
 
-fn check_key(key: &str, all: &BTreeMap<String, Parameter>) -> Result<(), &'static str> {
+/// Whether a dotted key reaches into an object among the job's hyperparameters. Any other is a key as it stands.
+pub fn is_nested(key: &str, given: &Value) -> bool {
+    given.get(key).is_none() && key.split_once('.').is_some_and(|(first, _)| given[first].is_object())
+}
+
+fn check_key(key: &str, all: &BTreeMap<String, Parameter>, given: &Value) -> Result<(), &'static str> {
     // Each dot may be one more level of the trial's JSON.
     if key.len() > MAX_KEY {
         Err("the key is longer than 128 bytes: shorten it")
-    } else if key.match_indices('.').any(|(dot, _)| all.contains_key(&key[..dot])) {
+    } else if is_nested(key, given) && key.match_indices('.').any(|(dot, _)| all.contains_key(&key[..dot])) {
         Err("is within another parameter, which would replace it: keep one")
     } else {
         Ok(())

@@ -15,13 +15,25 @@ pub fn has_met_target(plan: &SweepPlan, trials: &[Trial]) -> bool {
     best.zip(plan.target).is_some_and(|(best, target)| best <= plan.signed(target))
 }
 
-pub fn has_failed_too_often(plan: &SweepPlan, trials: &[Trial]) -> bool {
+fn has_failed_too_often(plan: &SweepPlan, trials: &[Trial]) -> bool {
     count(trials, TrialState::Failed) > plan.max_failed_trials
+}
+
+/// Why the objective seems to be misnamed, if it does.
+fn missing_metric(trials: &[Trial]) -> Option<String> {
+    let first = trials.iter().find(|trial| trial.lacks_metric)?;
+    let why = first.message.as_deref().unwrap_or_default();
+    Some(format!("no trial has reported the objective's metric. {}: {why}", first.trial))
+}
+
+/// Whether something is wrong that more trials would only repeat.
+pub fn is_halted(plan: &SweepPlan, trials: &[Trial]) -> bool {
+    has_failed_too_often(plan, trials) || trials.iter().any(|trial| trial.lacks_metric)
 }
 
 /// Whether more trials are to come, now or when there is room.
 pub fn wants_more_trials(plan: &SweepPlan, trials: &[Trial]) -> bool {
-    trials.len() < plan.trials && !has_met_target(plan, trials) && !has_failed_too_often(plan, trials)
+    trials.len() < plan.trials && !has_met_target(plan, trials) && !is_halted(plan, trials)
 }
 
 pub fn summarise(plan: &SweepPlan, status: &mut TrainingSweepStatus, observed: &Observed, now: Seconds) {
@@ -42,7 +54,7 @@ pub fn summarise(plan: &SweepPlan, status: &mut TrainingSweepStatus, observed: &
         status.start_time = status.start_time.take().or(time(now));
     }
     // Pending trials stay so after too many failures, and start if the limit is raised.
-    let will_start = status.pending > 0 && !has_failed_too_often(plan, trials);
+    let will_start = status.pending > 0 && !is_halted(plan, trials);
     let is_over = status.running == 0 && !will_start && !wants_more_trials(plan, trials);
     let (phase, reason, message) =
         if is_over { verdict(plan, status) } else { progress(plan, status, observed) };
@@ -90,6 +102,7 @@ fn progress(
         return (Phase::Suspended, "Suspended", message);
     }
     message += &match &observed.refusal {
+        _ if let Some(why) = missing_metric(&status.trials) => format!("; no more will start while {why}"),
         _ if has_failed_too_often(plan, &status.trials) => {
             format!("; no more will start, since {}", failures(plan, status))
         }
@@ -103,6 +116,9 @@ fn progress(
 fn verdict(plan: &SweepPlan, status: &TrainingSweepStatus) -> (Phase, &'static str, String) {
     let (trials, metric) = (&status.trials, &plan.metric);
     let has_met_target = has_met_target(plan, trials);
+    if let Some(why) = missing_metric(trials) {
+        return (Phase::Failed, "MetricMissing", format!("Stopped, since {why}"));
+    }
     if !has_met_target && has_failed_too_often(plan, trials) {
         return (Phase::Failed, "TooManyFailures", format!("Stopped, since {}", failures(plan, status)));
     }

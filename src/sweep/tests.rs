@@ -3,7 +3,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::search::Axis;
-use super::trial::Signals;
+use super::trial::{Objective, Signals};
 use super::*;
 use crate::api::TrialState::*;
 use crate::json::merge;
@@ -99,7 +99,10 @@ fn bad_spaces_are_refused_with_their_field() {
             "parameters: {a: {min: 8999999999999045, max: 8999999999999084, step: 20, log: true}}",
             "spec.parameters.a: with log",
         ),
-        ("parameters: {a: {values: [1]}, a.b: {values: [1]}}", "spec.parameters.a.b: is within another"),
+        (
+            "parameters: {a: {values: [1]}, a.b: {values: [1]}}, job: {spec: {hyperparameters: {a: {}}}}",
+            "spec.parameters.a.b: is within another",
+        ),
         (&format!("parameters: {{a{}: {{values: [1]}}}}", ".".repeat(200)), "spec.parameters.a..."),
         (RANGE, "spec.maxTrials: only a grid"),
         (&format!("{RANGE}, method: Grid"), "spec.method: a grid cannot"),
@@ -151,6 +154,56 @@ fn nan_a_missing_metric_and_a_failure_are_never_the_best() {
         (status.phase, status.best, &*status.conditions[0].reason),
         (Some(Phase::Failed), None, "NoResult")
     );
+}
+
+#[test]
+fn a_trial_whose_last_value_was_withdrawn_has_no_result_and_is_no_failure() {
+    let plan = planned(&format!("{RANGE}, maxTrials: 2, maxFailedTrials: 0"));
+    let status = finish(&plan, Default::default(), |index, _| {
+        let mut job = job(Phase::Succeeded, Some("9").filter(|_| index == 1), &[]);
+        (job.best, job.signals.objective) = (Some("0.1".into()), Objective::Reported);
+        job
+    });
+    assert_eq!(
+        (&*status.message, &status.trials[0].value),
+        ("The best of 2 trials is s-2, with loss 9", &None)
+    );
+}
+
+#[test]
+fn a_misnamed_objective_ends_the_sweep_at_its_first_trial_until_it_is_edited() {
+    let plan = planned(&format!("{RANGE}, maxTrials: 9"));
+    let failed = finish(&plan, Default::default(), |_, _| job(Phase::Succeeded, None, &[]));
+    assert_eq!((failed.trials.len(), &*failed.conditions[0].reason), (1, "MetricMissing"));
+    assert_eq!(decide(&plan, &failed, &Observed::default(), 0).status, failed);
+    let edited = Observed { generation: 2, ..Observed::default() };
+    assert_eq!(decide(&plan, &failed, &edited, 0).actions, [(1, Action::Create)]);
+
+    let gives_up_at_first = |index, _: &Values| match index {
+        0 => TrialJob { has_diverged: true, ..job(Phase::Succeeded, None, &[]) },
+        _ => job(Phase::Succeeded, Some("1"), &[]),
+    };
+    assert_eq!(finish(&plan, Default::default(), gives_up_at_first).succeeded, 8);
+}
+
+#[test]
+fn no_trial_starts_while_one_has_passed_the_first_rung_without_the_metric() {
+    let plan = planned(&format!("{RANGE}, maxTrials: 9, parallelTrials: 2, earlyStopping: {{minSteps: 5}}"));
+    let next = |status: &TrainingSweepStatus, value, other| {
+        let late = TrialJob { step: Some(6), ..job(Phase::Running, value, &[]) };
+        let jobs = [("s-1".into(), late), ("s-2".into(), job(other, None, &[]))].into();
+        decide(&plan, status, &Observed { jobs, ..Observed::default() }, 0).status
+    };
+    let chosen = decide(&plan, &Default::default(), &Observed::default(), 0).status;
+    let held = next(&next(&chosen, None, Phase::Running), None, Phase::Failed);
+    assert_eq!((held.phase, held.trials.len()), (Some(Phase::Running), 2));
+    assert!(
+        held.message.ends_with("s-1: It has passed step 5 without loss: it reported only why"),
+        "{held:?}"
+    );
+
+    let released = next(&held, Some("1"), Phase::Failed);
+    assert_eq!((released.trials.len(), &released.trials[0].message), (3, &None));
 }
 
 #[test]

@@ -4,8 +4,10 @@ use kube::Resource;
 use serde_json::{Value, json};
 
 use super::plan::SweepPlan;
-use super::space::Values;
-use crate::api::{HOLD_ANNOTATION, Phase, SWEEP_LABEL, Take, TrainingJob, TrainingJobStatus};
+use super::space::{Values, is_nested};
+use crate::api::{
+    HOLD_ANNOTATION, Phase, STOPPED_ANNOTATION, SWEEP_LABEL, Take, TrainingJob, TrainingJobStatus,
+};
 use crate::json::{items, put, without_nulls};
 use crate::protocol::number;
 
@@ -23,9 +25,7 @@ pub fn manifest(plan: &SweepPlan, name: &str, values: &Values) -> Value {
     put(&mut job, &["metadata", "name"], name.into());
     put(&mut job, &["metadata", "labels", SWEEP_LABEL], plan.name.as_str().into());
     for (key, value) in values {
-        let given = &plan.job["spec"]["hyperparameters"];
-        let is_nested = given.get(key).is_none()
-            && key.split_once('.').is_some_and(|(first, _)| given[first].is_object());
+        let is_nested = is_nested(key, &plan.job["spec"]["hyperparameters"]);
         let path = if is_nested { key.split('.').collect() } else { vec![key.as_str()] };
         put(&mut job, &[&["spec", "hyperparameters"], &path[..]].concat(), value.clone());
     }
@@ -57,9 +57,9 @@ pub enum Switch {
 impl Switch {
     /// A merge patch.
     pub fn patch(self) -> Value {
-        let (mark, suspend) =
-            ((self == Self::Hold).then_some("true"), (self != Self::Release).then_some(true));
-        json!({"metadata": {"annotations": {HOLD_ANNOTATION: mark}}, "spec": {"suspend": suspend}})
+        let mark = |switch| (self == switch).then_some("true");
+        let annotations = json!({HOLD_ANNOTATION: mark(Self::Hold), STOPPED_ANNOTATION: mark(Self::Stop)});
+        json!({"metadata": {"annotations": annotations}, "spec": {"suspend": (self != Self::Release).then_some(true)}})
     }
 }
 
@@ -73,6 +73,8 @@ pub struct TrialJob {
     pub curve: Vec<String>,
     /// Why it failed, or else the metrics that it reported in place of the objective.
     pub complaint: String,
+    /// Whether its training loss is NaN or infinite, so that it may have given up before any evaluation.
+    pub has_diverged: bool,
 }
 
 /// The part of a [`TrialJob`] whose change calls for a decision.
@@ -88,6 +90,22 @@ pub struct Signals {
     pub is_complete: bool,
     /// The objective at each rung that it has reached.
     pub rungs: Vec<String>,
+    pub objective: Objective,
+}
+
+/// Whether a trial has printed the objective.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Objective {
+    /// The step's logarithm calls for a decision now and then, in case the trial has passed the first rung.
+    Awaited { log_step: Option<u32> },
+    /// Its last value may still be unknown.
+    Reported,
+}
+
+impl Default for Objective {
+    fn default() -> Self {
+        Self::Awaited { log_step: None }
+    }
 }
 
 impl TrialJob {
@@ -117,6 +135,10 @@ impl TrialJob {
                 && status.progress.stopping.is_none(),
             is_complete: training.total_steps.is_some() && training.step >= training.total_steps,
             rungs: training.at_steps.iter().map(|point| format!("{:?}", rung(&point.value))).collect(),
+            objective: match training.tracked {
+                Some(_) => Objective::Reported,
+                None => Objective::Awaited { log_step: training.step.and_then(u64::checked_ilog2) },
+            },
         };
         Self {
             signals,
@@ -125,6 +147,19 @@ impl TrialJob {
             best: training.best.map(|best| best.value),
             curve,
             complaint,
+            has_diverged: training.loss.as_deref().and_then(number).is_some_and(|loss| !loss.is_finite()),
+        }
+    }
+
+    pub fn has_reported(&self) -> bool {
+        self.last.is_some() || self.signals.objective == Objective::Reported
+    }
+
+    /// Such as `without val_loss: it reported only eval_loss`.
+    pub fn without(&self, metric: &str) -> String {
+        match &*self.complaint {
+            "" => format!("without {metric}: it reported no metric"),
+            others => format!("without {metric}: it reported only {others}"),
         }
     }
 

@@ -114,11 +114,52 @@ fn a_sweep_runs_here_stops_poor_trials_and_says_how_to_run_the_best_again() {
 
 #[test]
 fn a_local_sweep_without_its_metric_stops_early_and_lists_what_was_reported() {
-    let folder = sweep("parameters: {x: {min: 0, max: 1}}\nmaxTrials: 50\nmaxFailedTrials: 1", "");
+    let folder = sweep("parameters: {x: {min: 0, max: 1}}\nmaxTrials: 50", "");
     folder.write("trial.sh", "echo step 1 eval_loss 0.3 accuracy 0.9");
     let status: Value = serde_json::from_str(&folder.muster("run -f job.yaml -o json").exits(1).out).unwrap();
-    let why = "Stopped, since 2 failed (maxFailedTrials is 1). demo-2: It succeeded without val_loss: it reported only accuracy, eval_loss";
+    let why = "Stopped, since no trial has reported the objective's metric. demo-1: It succeeded without val_loss: it reported only accuracy, eval_loss";
     assert_eq!([&status["phase"], &status["message"]], ["Failed", why]);
+}
+
+#[test]
+fn a_trial_that_diverges_never_wins() {
+    let endings = "[3100000000000000000000000000.0000x, infinityx, 'nullx', 1.e+10x, 0.7x]";
+    let folder = sweep(&format!("parameters: {{end: {{values: {endings}}}}}\nparallelTrials: 5"), "");
+    folder.write("trial.sh", "echo step 1 val_loss 0.5; echo step 2 val_loss ${2%x}");
+    let ran = folder.muster("run -f job.yaml").exits(0).says("is demo-5, with val_loss 0.7");
+    ran.says("demo-3: It has no result: its last val_loss could not be read");
+}
+
+#[test]
+fn a_local_sweep_says_at_the_first_rung_that_its_metric_is_missing() {
+    let folder = sweep("parameters: {x: {values: [1, 2]}}\nearlyStopping: {minSteps: 2}", "");
+    folder.write("trial.sh", "echo step 3 eval_loss 0.3; until [ -e go ]; do sleep 0.1; done");
+    let notes = std::fs::File::create(folder.0.path().join("notes")).unwrap();
+    let child = folder.command("run -f job.yaml").stderr(notes).spawn().unwrap();
+    let why = "demo-1: It has passed step 2 without val_loss: it reported only eval_loss";
+    wait_until("the note", || folder.read("notes").contains(why));
+    folder.write("go", "");
+    assert!(!Ran::from(child.wait_with_output().unwrap()).exits(1).out.contains("demo-2"));
+}
+
+#[test]
+fn each_of_many_values_and_each_of_many_sizes_is_checked_but_not_each_pair() {
+    let space = format!("parameters: {{a: {{values: {:?}}}}}", Vec::from_iter(1..=1000));
+    for (expression, words) in
+        [("1 // (a - 500)", "with a=500: "), ("1 // (replicas - 37)", "with 37 replicas: ")]
+    {
+        let job = format!(
+            "replicas: 100\nelastic: {{minReplicas: 1}}\nderivedHyperparameters: [{{name: c, expression: {expression}}}]"
+        );
+        sweep(&space, &job).muster("validate -f job.yaml").exits(1).says(words);
+    }
+}
+
+#[test]
+fn nested_bars_leave_no_cursor_moves_in_a_pipe() {
+    let folder = Folder::with(job("command: [sh, bars.sh]"));
+    folder.write("bars.sh", r"printf '\router\n\rinner\033[A\router\n'");
+    assert_eq!(folder.muster("run -f job.yaml").exits(0).out, "\router\n\rinner\router\n");
 }
 
 #[test]

@@ -1319,8 +1319,13 @@ spec:
                       items:
                         type: string
                       type: array
+                    lacksMetric:
+                      description: >-
+                        Whether it has passed the first comparison, or its end, without the metric,
+                        which no other trial has reported either. No more trials start while one has this.
+                      type: boolean
                     message:
-                      description: Why it failed.
+                      description: Why it failed, or has no result.
                       type: string
                     parameters:
                       description: The values that it was given.

@@ -1,16 +1,19 @@
 //! Checks a sweep, and its job at the corners of the space, so that a bad value is found before a device is used.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::job::check_and_plan;
 use super::{metadata, schema};
 use crate::api::TrainingSweepStatus;
 use crate::cli::parameters::in_full;
 use crate::json::put;
-use crate::plan::{Findings, Identity, Problem, QUEUE_LABEL, Site};
+use crate::plan::{self, Findings, Identity, Problem, QUEUE_LABEL, Site};
 use crate::sweep::{self, MAX_SPEC_BYTES, SweepPlan, Values};
+
+/// About how many pairs of a corner and a size are planned, besides all the sizes of the first corner.
+const MAX_PAIRS: usize = 2000;
 
 pub fn check_and_plan_sweep(mut json: Value, site: &Site, findings: &mut Findings) -> Option<SweepPlan> {
     if json["spec"].to_string().len() > MAX_SPEC_BYTES {
@@ -44,11 +47,19 @@ fn check_corners(plan: &SweepPlan, site: &Site, findings: &mut Findings) {
     let corners = plan.space.corners();
     // By field and by whether it is an error: the first problem, its corner, and how many corners have one.
     let mut found = BTreeMap::<(String, bool), (String, &Values, usize)>::new();
+    let mut sizes = None;
     for corner in &corners {
         let (mut job, mut own) = (sweep::manifest(plan, "", corner), Findings::default());
         // A bad name has been reported for the sweep, and should not be again for its trials.
         let name = if findings.errors.is_empty() { &plan.name } else { "a" };
         put(&mut job, &["metadata", "name"], format!("{name:.58}-1").into());
+        match &sizes {
+            None => sizes = some_sizes(&job, site, MAX_PAIRS / corners.len()),
+            Some(sizes) if job["spec"]["elastic"].is_object() => {
+                job["spec"]["elastic"]["sizes"] = json!(sizes)
+            }
+            Some(_) => {}
+        }
         check_and_plan(job, site, &mut own);
         let errors = own.errors.into_iter().map(|error| (error, true));
         let problems = errors.chain(own.warnings.into_iter().map(|warning| (warning, false)));
@@ -67,4 +78,11 @@ fn check_corners(plan: &SweepPlan, site: &Site, findings: &mut Findings) {
         };
         if is_error { findings.refuse(field, message) } else { findings.warn(field, message) }
     }
+}
+
+/// About so many of the sizes at which a valid job may run, with the least and the greatest among them.
+fn some_sizes(job: &Value, site: &Site, most: usize) -> Option<BTreeSet<u32>> {
+    let elastic = plan::plan_at(&serde_json::from_value(job.clone()).ok()?, 1, None, site).ok()?.elastic;
+    let spaced = elastic.sizes.iter().step_by(elastic.sizes.len().div_ceil(most.max(1)));
+    Some(spaced.copied().chain([elastic.wanted()]).collect())
 }

@@ -34,7 +34,7 @@ impl Progress {
         loop {
             let ended =
                 tokio::time::timeout(if self.is_trial { TRIAL_PERIOD } else { PERIOD }, &mut attempt).await;
-            let (said, rungs) = (self.summary(), self.rungs());
+            let (said, told) = (self.summary(), self.for_sweep());
             if let Some(sample) = Sample::decode(&fs::read_to_string(&self.path).unwrap_or_default()) {
                 self.sample = sample.after(&self.sample);
             }
@@ -42,7 +42,7 @@ impl Progress {
                 self.sample.remaining_seconds = None;
                 return ended;
             }
-            if self.is_trial && self.rungs() > rungs {
+            if self.is_trial && self.for_sweep() != told {
                 // If the sweep has gone, the ranks' next output ends this run.
                 let _ =
                     output::print(format!("{}\n", json!({"phase": "Running", "training": self.training()})));
@@ -56,8 +56,10 @@ impl Progress {
         }
     }
 
-    fn rungs(&self) -> usize {
-        self.sample.series.as_ref().map_or(0, |series| series.at_steps.len())
+    /// What a sweep must hear of at once: each rung that is reached, and until the metric comes, each step.
+    fn for_sweep(&self) -> (Option<usize>, Option<u64>) {
+        let rungs = self.sample.series.as_ref().map(|series| series.at_steps.len());
+        (rungs, self.sample.step.filter(|_| rungs.is_none()))
     }
 
     pub fn training(&self) -> Option<Training> {

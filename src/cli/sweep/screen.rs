@@ -21,9 +21,9 @@ pub fn draw(view: &View) -> String {
         text +=
             &format!("\n{}{}\n\n{}", paint(STRONG, "Search  "), printable(&search(plan)), trials(view, plan));
     }
-    let failed = Vec::from_iter(
-        status.trials.iter().rev().filter_map(|trial| Some((&trial.trial, trial.message.as_ref()?))),
-    );
+    let ended = status.trials.iter().filter(|trial| !trial.state.is_active());
+    let failed =
+        Vec::from_iter(ended.rev().filter_map(|trial| Some((&trial.trial, trial.message.as_ref()?))));
     if let Some((latest, _)) = failed.first() {
         let lines = failed
             .iter()
@@ -124,20 +124,22 @@ fn next(view: &View) -> Option<String> {
     })
 }
 
-/// A line for each trial that has started or ended since it was `known`.
+/// A line for each trial that has started, ended or been found to lack the metric since it was `known`.
 pub fn news(known: &[Trial], view: &View) -> Vec<String> {
     let Some(plan @ SweepPlan { metric, .. }) = &view.plan else { return Vec::new() };
-    let changed = view
-        .status
-        .trials
-        .iter()
-        .enumerate()
-        .filter(|(index, trial)| known.get(*index).is_none_or(|known| known.state != trial.state));
+    let changed = view.status.trials.iter().enumerate().filter(|(index, trial)| {
+        known
+            .get(*index)
+            .is_none_or(|known| known.state != trial.state || (trial.lacks_metric && !known.lacks_metric))
+    });
     let line = |(_, trial): (usize, &Trial)| {
         let result =
             trial.value.as_ref().map(|value| format!(", with {metric} {}", short(value))).unwrap_or_default();
         let what = match trial.state {
             TrialState::Pending | TrialState::Stopping => return None,
+            TrialState::Running | TrialState::Succeeded if let Some(why) = &trial.message => {
+                return Some(format!("{}: {why}", trial.trial));
+            }
             TrialState::Running => format!("starts, with {}", values(trial, plan)),
             TrialState::Succeeded => format!("has succeeded{result}"),
             TrialState::Stopped => format!(

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use kube::core::Status;
 use kube::runtime::controller;
 use kube::{Resource, ResourceExt};
 use serde::de::IgnoredAny;
@@ -13,7 +14,7 @@ use super::Key;
 use super::metrics::Metrics;
 use super::trials::{Seen, Trials};
 use crate::api::{Phase, TrainingSweepStatus, TrialState};
-use crate::json::merge;
+use crate::json::{merge, without_nulls};
 use crate::lifecycle::Event;
 use crate::operator::api::{Api, Error, Result};
 use crate::operator::{events, jittered, lock, now};
@@ -94,7 +95,7 @@ impl Reconciler {
                     409 => format!("waiting for another job named {name} to go"),
                     _ => format!("the API server refused {name}: {}", status.message),
                 };
-                let is_final = matches!(status.code, 400 | 422);
+                let is_final = is_invalid(&status);
                 refusals
                     .insert(key, Refusal { sweep_uid: sweep.uid(), trial: name, why: why.clone(), is_final });
                 // A conflict brings the next pass at once, which fails the trial.
@@ -108,6 +109,16 @@ impl Reconciler {
                 api.patch::<IgnoredAny>(&name, &patch).await.map(drop)
             }
         }
+    }
+}
+
+/// Whether the job itself is malformed. An admission policy or a webhook answers with the same codes, but names no
+/// field, and an admin can change it.
+fn is_invalid(status: &Status) -> bool {
+    match status.code {
+        400 => status.message.contains("cannot be handled as"),
+        422 => status.details.iter().flat_map(|details| &details.causes).any(|cause| !cause.field.is_empty()),
+        _ => false,
     }
 }
 
@@ -208,7 +219,7 @@ fn decide(
 
 fn held_job(sweep: &StoredSweep, plan: &SweepPlan, name: &str, values: &sweep::Values) -> String {
     let mut job = sweep::manifest(plan, name, values);
-    merge(&mut job, &Switch::Hold.patch());
+    merge(&mut job, &without_nulls(&Switch::Hold.patch()));
     job["metadata"]["ownerReferences"] = json!([sweep.controller_owner_ref(&())]);
     job["metadata"]["ownerReferences"][0]["blockOwnerDeletion"] = true.into();
     job.to_string()

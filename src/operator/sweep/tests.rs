@@ -78,7 +78,7 @@ async fn a_sweep_runs_its_trials_in_turn_keeps_their_results_and_then_writes_not
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_sweep_waits_for_a_taken_name_and_for_a_quota_and_says_so() {
+async fn a_sweep_waits_for_a_taken_name_a_quota_or_a_policy_and_says_so() {
     let server = ApiServer::default();
     server.state().create(JOBS, json!({"metadata": {"name": "s-1"}, "spec": {"suspend": true}})).unwrap();
     start_operator(&server);
@@ -88,10 +88,12 @@ async fn a_sweep_waits_for_a_taken_name_and_for_a_quota_and_says_so() {
         status(&server)["message"].as_str().unwrap().ends_with("waiting for another job named s-1 to go")
     );
 
-    server.inject(|call| call.is("create", JOBS).then_some(Fault::Refuse(403, "exceeded quota")));
     server.state().delete(JOBS, "s-1", &Value::Null).unwrap();
-    settle().await;
-    assert!(status(&server)["message"].as_str().unwrap().ends_with("refused s-1: exceeded quota"));
+    for (code, why) in [(403, "exceeded quota"), (422, "a policy denied it"), (400, "a webhook denied it")] {
+        server.inject(move |call| call.is("create", JOBS).then_some(Fault::Refuse(code, why)));
+        settle().await;
+        assert!(status(&server)["message"].as_str().unwrap().ends_with(&format!("refused s-1: {why}")));
+    }
 
     server.inject(|_| None);
     settle().await;
@@ -121,13 +123,27 @@ async fn a_sweep_that_has_failed_with_a_pending_trial_is_at_rest() {
 #[tokio::test(start_paused = true)]
 async fn a_trial_that_can_never_be_created_fails() {
     let server = ApiServer::default();
-    server.inject(|call| call.is("create", JOBS).then_some(Fault::Refuse(422, "bad label")));
+    server.inject(|call| call.is("create", JOBS).then_some(Fault::Refuse(400, "cannot be handled as a job")));
     start_operator(&server);
     submit(&server);
     settle().await;
     let status = status(&server);
     assert_eq!([&status["phase"], &status["failed"]], [&json!("Failed"), &json!(3)]);
-    assert!(status["message"].as_str().unwrap().ends_with("refused s-3: bad label"));
+    assert!(status["message"].as_str().unwrap().ends_with("refused s-3: cannot be handled as a job"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trial_that_is_stopped_is_marked_so() {
+    let server = ApiServer::default();
+    submit(&server);
+    server.state().patch(SWEEPS, "s", &json!({"spec": {"objective": {"target": 1}}})).unwrap();
+    start_operator(&server);
+    settle().await;
+    succeed(&server, "s-2", "0.5");
+    settle().await;
+    let job = server.state().get(JOBS, "s-1");
+    assert_eq!(job["metadata"]["annotations"], json!({"muster.dev/stopped": "true"}));
+    assert_eq!(job["spec"]["suspend"], true);
 }
 
 #[tokio::test(start_paused = true)]
