@@ -1,4 +1,4 @@
-"""Trains with DataLoader workers and gradient accumulation, and saves at the first whole step after SIGTERM."""
+"""Trains with DataLoader workers and gradient accumulation, and saves a whole step after SIGTERM."""
 
 import os
 import pathlib

@@ -52,7 +52,7 @@ fn ranks_of_the_mpi_launcher_save() {
 /// Suspends a launcher's two ranks, and then evicts those that it starts behind a shell.
 fn saves_under(launcher: &str, environment: &str) {
     let test = Test::start();
-    let spec = "{launcher: {type: PerPod, processesPerReplica: 2}, command:";
+    let spec = "{updatePolicy: Rerun, launcher: {type: PerPod, processesPerReplica: 2}, command:";
     let words = Vec::from_iter(launcher.split(' ').chain(["saving.py"]));
     let job = job(&test, include_str!("accumulating.py"), &format!("{spec} {words:?}}}"), &[environment]);
     job.noted(2, "up");
