@@ -363,3 +363,20 @@ fn this_folder_stands_for_the_code() {
     folder.write("src/rank.sh", "echo inner");
     folder.muster(RUN).exits(0).says("code; the command runs in src").says("[rank 1] inner");
 }
+
+#[test]
+fn each_run_has_one_id_of_its_own() {
+    let setup = "setup: [sh, -c, 'echo $MUSTER_RUN_ID >>ids']\nargs: [$(MUSTER_RUN_ID)]";
+    let folder = scripted("echo $1 >>ids; [ $MUSTER_RESTARTS = 1 ] || exit 3", 1, setup);
+    for runs in 1..=2 {
+        folder.muster(RUN).exits(0);
+        let ids = folder.read("ids");
+        assert_eq!(std::collections::BTreeSet::from_iter(ids.lines()).len(), runs, "{ids}");
+    }
+}
+
+#[test]
+fn devices_in_resources_give_the_ranks_as_in_a_cluster() {
+    let spec = "command: [printenv, WORLD_SIZE]\nlauncher: {type: PerDevice}\nresources: {limits: {nvidia.com/a40: 2}}";
+    assert_eq!(Folder::with(job(spec)).muster(RUN).exits(0).sorted_lines(), ["[rank 0] 2", "[rank 1] 2"]);
+}

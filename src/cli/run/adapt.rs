@@ -64,8 +64,12 @@ pub fn localise(spec: &mut Value, plan: &Plan, port: u16) {
         put(spec, &["accelerator", "rankTable"], Value::Null);
     }
     put(spec, &["code"], Value::Null);
-    // With no resources, the number of threads follows this machine.
-    put(spec, &["resources"], Value::Null);
+    // With no CPUs named, the number of threads follows this machine. Devices stay, since they may give the ranks.
+    for list in ["/resources/limits", "/resources/requests"] {
+        if let Some(amounts) = spec.pointer_mut(list).and_then(Value::as_object_mut) {
+            amounts.remove("cpu");
+        }
+    }
     if plan.logs.folder.is_some() {
         put(spec, &["logs", "folder"], Value::Null);
     }
