@@ -26,11 +26,11 @@ pub struct DerivedHyperparameter {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct HyperparameterFormat {
-    /// Flags (the default) gives `--lr 0.1`, Equals `--lr=0.1` and Hydra `lr=0.1`. None passes no
-    /// arguments.
+    /// Flags (the default) gives `--lr 0.1`, Equals `--lr=0.1`, and Hydra and KeyValue `lr=0.1`. Only
+    /// Hydra quotes text. None passes no arguments.
     pub style: Option<Style>,
     /// Words gives `--x 1 2`, JSON `--x [1,2]`, Comma `--x 1,2` and Repeat `--x 1 --x 2`. Default: Words
-    /// for Flags, JSON for Equals. Nested lists are always JSON.
+    /// for Flags, JSON for the others. Nested lists are always JSON.
     pub lists: Option<ListForm>,
     /// Keys that are bare flags: present when true, absent when false.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -56,8 +56,10 @@ choice! {
         Flags,
         /// `--lr=0.1`
         Equals,
-        /// `lr=0.1`
+        /// `lr=0.1`, with text in Hydra's quotes
         Hydra,
+        /// `lr=0.1`, with text as it is
+        KeyValue,
         /// No argument.
         None,
     }

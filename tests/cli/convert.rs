@@ -32,7 +32,8 @@ fn a_pytorch_job_starts_its_command_once_in_each_pod() {
         volumes: [{name: cache, emptyDir: {}}]
         volumeMounts: [{name: cache, mountPath: /cache}]
         replicas: 4
-        elastic: {minReplicas: 2, maxReplicas: 6}
+        elastic: {minReplicas: 2, maxReplicas: 4}
+        successPolicy: RankZero
         accelerator: {type: GPU, count: 4}
         launcher: {type: PerPod, processesPerReplica: 4, port: 23456}
         failurePolicy: {maxRestarts: 6}
@@ -46,7 +47,7 @@ fn a_pytorch_job_starts_its_command_once_in_each_pod() {
     assert_eq!(job["metadata"], parse(&read("pytorch-job"))["metadata"]);
     assert_eq!(
         noted,
-        "rdzvBackend managedBy minAvailable nodeSelector memory template command env[0] env[1]"
+        "rdzvBackend elasticPolicy managedBy minAvailable nodeSelector memory template command env[0] env[1]"
     );
 }
 
@@ -145,4 +146,185 @@ fn a_result_that_would_train_the_wrong_thing_is_not_printed() {
     let ran = Folder::new().pipe(&read("mpi-job").replace("cpu: 8", "cpu: lots"), "convert -f -").exits(1);
     assert_eq!(ran.says("is not a quantity").out, "");
     Folder::new().pipe("{apiVersion: v1, kind: Pod}", "convert -f -").exits(1).says("a Pod is not converted");
+}
+
+/// A PyTorchJob with two workers and no Master.
+fn workers(policy: &str, command: &str) -> String {
+    let template = format!("{{spec: {{containers: [{{name: pytorch, image: i, command: {command}}}]}}}}");
+    let spec = format!("{{{policy} pytorchReplicaSpecs: {{Worker: {{replicas: 2, template: {template}}}}}}}");
+    format!("{{apiVersion: kubeflow.org/v1, kind: PyTorchJob, metadata: {{name: a}}, spec: {spec}}}")
+}
+
+#[test]
+fn an_elastic_policy_gives_the_size_that_kubeflow_would_run() {
+    let (wide, scaled) =
+        ("minReplicas: 1, maxReplicas: 64", "minReplicas: 1, maxReplicas: 64, metrics: [{}]");
+    let (plain, any) = ("[torchrun, a.py]", "$(MUSTER_REPLICAS)");
+    for (policy, command, sizes, rewritten, words) in [
+        (wide, plain, [1, 2], plain.into(), "allows 1 to 64 replicas, and the job asks for 2"),
+        (scaled, plain, [1, 64], plain.into(), "room for, up to 64"),
+        ("maxReplicas: 1", plain, [1, 1], plain.into(), "Kubeflow trains on 1"),
+        ("minReplicas: 3, maxReplicas: 4", plain, [2, 2], plain.into(), "allows 3 to 4"),
+        (wide, "[torchrun, --nnodes=2, a.py]", [2, 2], "[torchrun, --nnodes=2, a.py]".into(), "1 to 64"),
+        (scaled, "[torchrun, --nnodes=2, a.py]", [2, 2], "[torchrun, --nnodes=2, a.py]".into(), "up to 2"),
+        (
+            wide,
+            "[torchrun, --nnodes, '1:4', a.py]",
+            [1, 2],
+            format!("[torchrun, --nnodes, {any}, a.py]"),
+            "1:4",
+        ),
+        (
+            scaled,
+            "[sh, -c, 'torchrun --nnodes=2:4 a.py']",
+            [2, 4],
+            format!("[sh, -c, 'torchrun --nnodes={any} a.py']"),
+            "2:4",
+        ),
+    ] {
+        let source = workers(&format!("elasticPolicy: {{{policy}}},"), command);
+        let spec = &parse(&Folder::new().pipe(&source, "convert -f -").exits(0).says(words).out)["spec"];
+        let bounds = ["minReplicas", "maxReplicas"]
+            .map(|bound| spec["elastic"].get(bound).unwrap_or(&spec["replicas"]));
+        assert_eq!((json!(bounds), &spec["command"]), (json!(sizes), &parse(&rewritten)), "{source}");
+        assert_eq!(spec["successPolicy"] == "RankZero", sizes[1] > 1, "{source}");
+    }
+    let variable = "[torchrun, --nnodes=$(NNODES), a.py], env: [{name: NNODES, value: '2'}]";
+    let (fixed, _) = convert(&workers(&format!("elasticPolicy: {{{scaled}}},"), variable));
+    assert_eq!((&fixed["spec"]["replicas"], fixed["spec"].get("elastic")), (&json!(2), None));
+    assert_eq!(convert(&workers("", "[python, a.py]")).0["spec"].get("successPolicy"), None);
+}
+
+#[test]
+fn a_train_job_has_as_many_processes_as_under_kubeflow() {
+    let gpus = "resourcesPerNode: {limits: {nvidia.com/gpu: 8}}";
+    for (policy, trainer, launcher) in [
+        ("mpi: {numProcPerNode: 1}", gpus, "{type: Driver, processesPerReplica: 8}"),
+        ("mpi: {}", gpus, "{type: Driver, processesPerReplica: 8}"),
+        ("mpi: {numProcPerNode: 2}", gpus, "{type: Driver, processesPerReplica: 2}"),
+        (
+            "mpi: {numProcPerNode: 1}",
+            &format!("{gpus}, numProcPerNode: 1"),
+            "{type: Driver, processesPerReplica: 1}",
+        ),
+        (
+            "mpi: {numProcPerNode: 1}",
+            "resourcesPerNode: {limits: {cpu: 4}}",
+            "{type: Driver, processesPerReplica: 1}",
+        ),
+        (
+            "torch: {}",
+            "resourcesPerNode: {requests: {cpu: 2500m}, limits: {cpu: 8}}",
+            "{type: PerPod, processesPerReplica: 3}",
+        ),
+        ("torch: {}", gpus, "{type: PerPod}"),
+        ("jax: {}", gpus, "{type: JAX}"),
+    ] {
+        let job = train_job(&format!("command: [python, a.py], numNodes: 2, {trainer}"));
+        let runtime = read("runtime").replace("torch: {numProcPerNode: auto}", policy);
+        assert_eq!(
+            convert(&format!("{job}\n---\n{runtime}")).0["spec"]["launcher"],
+            parse(launcher),
+            "{policy}"
+        );
+    }
+}
+
+fn train_job(trainer: &str) -> String {
+    let head = "apiVersion: trainer.kubeflow.org/v1alpha1\nkind: TrainJob\nmetadata: {name: a}";
+    format!("{head}\nspec: {{runtimeRef: {{name: torch}}, trainer: {{{trainer}}}}}")
+}
+
+#[test]
+fn a_jax_script_finds_the_variables_that_kubeflow_sets() {
+    let job = train_job("image: i, numNodes: 2, command: [printenv, JAX_NUM_PROCESSES, JAX_PROCESS_ID]");
+    let converted = Folder::new().pipe(&job.replace("torch", "jax-distributed"), "convert -f -").exits(0);
+    let ran = Folder::with(converted.out).muster("run -f job.yaml").exits(0);
+    assert_eq!(ran.sorted_lines(), ["[rank 0] 0", "[rank 0] 2", "[rank 1] 1", "[rank 1] 2"]);
+}
+
+#[test]
+fn what_kubeflow_itself_would_supply_is_refused_with_the_reason() {
+    let refused = |source: &str, words| {
+        assert_eq!(Folder::new().pipe(source, "convert -f -").exits(1).says(words).out, "")
+    };
+    refused(&train_job("command: [tune, run]"), "chooses torchtune's recipe");
+    refused(&train_job("").replace("torch", "torchtune-llama3.2-1b"), "chooses torchtune's recipe");
+    let claim = "volumeClaimPolicies: [{templates: [{metadata: {name: shared}}]}]\n      replicatedJobs:";
+    let runtime = read("runtime")
+        .replace("replicatedJobs:", claim)
+        .replace("env: [", "volumeMounts: [{name: shared, mountPath: /data}], env: [");
+    refused(&format!("{}\n---\n{runtime}", train_job("command: [a]")), "makes the volume \"shared\"");
+}
+
+#[test]
+fn long_lists_are_compared_and_merged_by_name() {
+    let env = |value: &str| {
+        Value::from_iter((0..30_000).map(|index| json!({"name": format!("V{index}"), "value": value})))
+    };
+    let mut source = parse(&read("pytorch-job"));
+    for (role, container) in [("Master", 0), ("Worker", 1)] {
+        source["spec"]["pytorchReplicaSpecs"][role]["template"]["spec"]["containers"][container]["env"] =
+            env("a");
+    }
+    source["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"]["containers"][0]["env"][0]["value"] =
+        json!("b");
+    let folder = Folder::with(source.to_string());
+    folder.write("part.yaml", json!({"spec": {"env": env("a")}}).to_string());
+    for arguments in ["convert -f job.yaml", "submit --dry-run --image i -f part.yaml -f part.yaml"] {
+        folder.muster_capped(arguments).exits(1).says("20000 maps");
+    }
+}
+
+/// The arguments of each trial of a W&B sweep with this word in its command.
+fn trials(word: &str, parameters: &str) -> Vec<String> {
+    let file = format!("method: grid\ncommand: [run, '{word}']\nparameters: {{{parameters}}}");
+    let converted = Folder::new().pipe(&file, "convert -f - --image i").exits(0);
+    let rendered = Folder::new().pipe(&converted.out, "render -f - -o commands").exits(0);
+    let lines = rendered.out.lines().filter_map(|line| line.strip_prefix("[rank 0] run "));
+    lines.map(|line| shlex::split(line).unwrap().join("|")).collect()
+}
+
+/// The expected words are those of `create_sweep_command_args` in wandb 0.32.
+#[test]
+fn a_wandb_trial_gets_the_words_that_its_agent_would_pass() {
+    for (word, parameters, expected) in [
+        ("${args_no_hyphens}", "a: {values: ['0.1', x y]}", &["a=0.1", "a=x y"][..]),
+        (
+            "${args_no_hyphens}",
+            "a: {values: [0.5, 100, 1.0, 1.0e-5]}",
+            &["a=0.5", "a=100", "a=1.0", "a=1e-05"],
+        ),
+        (
+            "${args_no_hyphens}",
+            "a: {values: [sgd]}, a.lr: {values: [1, 2]}",
+            &["a=sgd|a.lr=1", "a=sgd|a.lr=2"],
+        ),
+        ("${args_no_hyphens}", "a: {values: [true]}, b: {value: '${c}'}", &["a=True|b=${c}"]),
+        ("${args_append_hydra}", "a: {values: [1]}, b: {value: 2.0}", &["+a=1|+b=2.0"]),
+        ("${args_override_hydra}", "a: {values: [1]}", &["++a=1"]),
+        (
+            "${args_no_boolean_flags}",
+            "a: {values: [true, false]}, b: {value: true}, c: {value: 1}",
+            &["--a|--b|--c=1", "--b|--c=1"],
+        ),
+        (
+            "${args}",
+            "a: {values: [1.0, 2.0]}, config: {value: null}",
+            &["--a=1.0|--config=None", "--a=2.0|--config=None"],
+        ),
+        (
+            "${args}",
+            "a: {values: [null, {b: \"it's\"}, [x, true]]}",
+            &["--a=None", "--a={'b': \"it's\"}", "--a=['x', True]"],
+        ),
+        ("${args_no_equals}", "a: {values: [[64, 0.5]]}", &["--a|[64, 0.5]"]),
+        ("${args}", "a: {value: 1}, b: {value: x}", &["--a=1|--b=x"]),
+    ] {
+        assert_eq!(trials(word, parameters), expected, "{word} {parameters}");
+    }
+    let constants = "{program: a.py, method: grid, parameters: {a: {value: 1}}}";
+    assert_eq!(parse(&Folder::new().pipe(constants, "convert -f -").exits(0).out)["kind"], "TrainingJob");
+    let mixed = "{command: [a, '${args_no_boolean_flags}'], parameters: {a: {values: [true, auto]}}}";
+    Folder::new().pipe(mixed, "convert -f -").exits(1).says("only some values");
 }

@@ -60,6 +60,13 @@ impl Folder {
         self.pipe("", arguments)
     }
 
+    /// With a limit on CPU time that only work which compares every pair of items would reach.
+    pub fn muster_capped(&self, arguments: &str) -> Ran {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("ulimit -t 60 && exec \"$0\" {arguments}"), MUSTER]);
+        shell.current_dir(self.0.path()).output().unwrap().into()
+    }
+
     pub fn pipe(&self, input: &str, arguments: &str) -> Ran {
         let mut child = self.command(arguments).spawn().unwrap();
         child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();

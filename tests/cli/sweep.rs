@@ -69,6 +69,16 @@ fn mistakes_in_a_sweep_get_their_line_and_their_fix() {
 }
 
 #[test]
+fn a_sweep_has_no_more_parameters_than_the_api_server_takes() {
+    let with = |count| {
+        let parameters = String::from_iter((0..count).map(|index| format!("p{index}: {{values: [1]}}, ")));
+        sweep(&format!("parameters: {{{parameters}}}"), "").muster("validate -f job.yaml")
+    };
+    with(64).exits(0);
+    with(65).exits(1).says("job.yaml:6: error: spec.parameters: has 65 keys, and the limit is 64");
+}
+
+#[test]
 fn the_graphcore_example_renders_its_derived_values_under_poprun() {
     let fixed =
         "--set init_lr=0.001 --set num_epochs=30 --set warmup_epochs=5 --set grad_accum=2 --set maxTrials=1";
@@ -250,7 +260,7 @@ fn a_wandb_file_becomes_a_sweep() {
     assert_eq!(yaml(&ran.out)["spec"], yaml(expected));
     let noted =
         Vec::from_iter(ran.err.lines().filter_map(|line| line.split(": ").nth(2)?.rsplit('.').next()));
-    assert_eq!(noted.join(" "), "program project method name early_terminate q probabilities");
+    assert_eq!(noted.join(" "), "program project method name early_terminate q optimizer probabilities");
     let normal = "{program: a.py, method: random, parameters: {x: {distribution: normal, mu: 0, sigma: 1}}}";
     Folder::new().pipe(normal, "convert -f -").exits(1).says("parameters.x: muster has only uniform");
 }

@@ -534,7 +534,7 @@ spec:
                     maxItems: 1000
                     type: array
                   lists:
-                    description: "Words gives `--x 1 2`, JSON `--x [1,2]`, Comma `--x 1,2` and Repeat `--x 1 --x 2`. Default: Words for Flags, JSON for Equals. Nested lists are always JSON."
+                    description: "Words gives `--x 1 2`, JSON `--x [1,2]`, Comma `--x 1,2` and Repeat `--x 1 --x 2`. Default: Words for Flags, JSON for the others. Nested lists are always JSON."
                     enum:
                     - Words
                     - JSON
@@ -553,16 +553,18 @@ spec:
                     type: array
                   style:
                     description: >-
-                      Flags (the default) gives `--lr 0.1`, Equals `--lr=0.1` and Hydra `lr=0.1`.
-                      None passes no arguments.
+                      Flags (the default) gives `--lr 0.1`, Equals `--lr=0.1`, and Hydra and KeyValue
+                      `lr=0.1`. Only Hydra quotes text. None passes no arguments.
                     enum:
                     - Flags
                     - Equals
                     - Hydra
+                    - KeyValue
                     - None
                     - flags
                     - equals
                     - hydra
+                    - keyvalue
                     - none
                     type: string
                   switches:

@@ -27,6 +27,7 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
 
     let mut spec =
         pod::convert(job.part("template"), MAIN_CONTAINER, &Hosts { first: format!("{prefix}0-0"), prefix })?;
+    pod::refuse_claimed_volumes(&source, &spec)?;
     spec["replicas"] = jobs.saturating_mul(pods).into();
     spec["launcher"]["type"] = "PerPod".into();
     pod::keep_completion_index(&mut spec);

@@ -3,6 +3,7 @@
 //! The result starts its command just where the source did: once in each pod, or once as a driver.
 
 mod devices;
+mod elastic;
 mod hosts;
 mod job_set;
 mod mpi_job;
@@ -13,6 +14,7 @@ mod roles;
 mod run_policy;
 mod train_job;
 mod wandb;
+mod wandb_arguments;
 
 use std::path::PathBuf;
 
@@ -60,7 +62,8 @@ pub fn run(options: &Options) -> Result<()> {
             }
         };
         for note in notes.take() {
-            reading.diagnostics.insert(document.diagnostic(&note.field, note.to_string(), false));
+            let message = if note.field.is_empty() { note.message } else { note.to_string() };
+            reading.diagnostics.insert(document.diagnostic(&note.field, message, false));
         }
         jobs.extend(job.and_then(|job| checked(job, document, &mut reading)));
     }

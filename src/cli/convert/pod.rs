@@ -9,7 +9,7 @@ use super::devices;
 use super::hosts::Hosts;
 use super::part::Part;
 use crate::api::{MAIN_CONTAINER, RESERVED_VARIABLES};
-use crate::json::{items, put};
+use crate::json::{items, put, without_nulls};
 
 /// `main` is the name that the former operator expects of the container that trains.
 pub fn convert(mut template: Part, main: &str, hosts: &Hosts) -> Result<Value> {
@@ -49,7 +49,7 @@ pub fn convert(mut template: Part, main: &str, hosts: &Hosts) -> Result<Value> {
     trainer.take("name");
     let mut trainer = trainer.rest();
     put(&mut trainer, &["ports"], if ports.is_empty() { Value::Null } else { ports.into() });
-    let has_settings = trainer != json!({});
+    let has_settings = without_nulls(&trainer) != json!({});
     trainer["name"] = MAIN_CONTAINER.into();
     let containers =
         has_settings.then_some(trainer).into_iter().chain(containers.into_iter().map(Part::rest));
@@ -89,6 +89,21 @@ fn environment(container: &mut Part) -> Value {
         }
     }
     kept.into_iter().rev().collect()
+}
+
+/// A JobSet can make a claim, and give it to its pods as a volume that their template does not list.
+pub fn refuse_claimed_volumes(job_set: &Part, spec: &Value) -> Result<()> {
+    let names = |list| HashSet::<_>::from_iter(items(list).map(|item| &item["name"]));
+    let (mounted, listed) = (names(&spec["volumeMounts"]), names(&spec["volumes"]));
+    let claims = items(&job_set.value["volumeClaimPolicies"]).flat_map(|policy| items(&policy["templates"]));
+    for name in claims.map(|claim| &claim["metadata"]["name"]) {
+        ensure!(
+            listed.contains(name) || !mounted.contains(name),
+            "JobSet's volumeClaimPolicies makes the volume {name}, which muster cannot: create that claim, put in \
+             it what any initializer did, and add it to the pods' volumes"
+        );
+    }
+    Ok(())
 }
 
 /// Gives each container the variable that an Indexed Job sets, which a script in the image may read.

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::hosts::Hosts;
 use super::part::Part;
-use super::pod;
-use super::{roles, run_policy};
+use super::{elastic, pod, roles, run_policy};
+use crate::json::items;
 
 pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     let mut roles = source.part("pytorchReplicaSpecs");
@@ -18,9 +18,12 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     let first = format!("{name}-{}-0", if masters > 0 { "master" } else { "worker" });
     let (mut kept, mut other, role) =
         if workers > 0 { (worker, master, "Worker") } else { (master, worker, "Master") };
-    let (template, restart_policy) = (kept.part("template"), kept.part("restartPolicy"));
+    let (mut template, restart_policy) = (kept.part("template"), kept.part("restartPolicy"));
     if other.exists() {
-        let others = other.part("template");
+        let mut others = other.part("template");
+        if masters > 0 && workers > 0 {
+            keep_both_commands(&mut others, &mut template);
+        }
         let own = roles::differences(&template.value, &others.value);
         if !own.is_empty() {
             template.note("", format!("replica 0 now has the {role}'s {} too", own.join(", ")));
@@ -35,19 +38,83 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     let mut elastic = source.part("elasticPolicy");
     let processes = source.number("nprocPerNode").or(elastic.number("nProcPerNode"));
     spec["launcher"]["processesPerReplica"] = processes.into();
-    source.skip("nprocPerNode", "a pod now has one rank for each device, or one on the CPU");
+    note_changed_counts(&mut source, processes, &spec);
     run_policy::convert(source.part("runPolicy"), restart_policy, &mut spec);
     if let Some(restarts) = elastic.number("maxRestarts") {
         spec["failurePolicy"]["maxRestarts"] = restarts.into();
     }
-    // Kubeflow takes either bound for both, and gives them to torchrun as numbers of nodes.
-    let (least, most) = (elastic.number("minReplicas"), elastic.number("maxReplicas"));
-    if least.or(most).is_some() {
-        spec["elastic"] = json!({"minReplicas": least.or(most), "maxReplicas": most.or(least)});
+    if elastic.exists() {
+        // Kubeflow takes either bound for both.
+        let (least, most) = (elastic.number("minReplicas"), elastic.number("maxReplicas"));
+        let is_autoscaled = !elastic.value["metrics"].is_null();
+        elastic::convert(&elastic, least.or(most).zip(most.or(least)), is_autoscaled, &mut spec);
+    }
+    // Kubeflow ends a job with its Master. With none, it ends an elastic job with any of its workers.
+    if (masters > 0 || elastic.exists()) && (spec["replicas"] != 1 || !spec["elastic"].is_null()) {
+        spec["successPolicy"] = "RankZero".into();
+        if masters == 0 {
+            elastic.note("", "the job now succeeds with its first worker, where any of them would do");
+        }
     }
     elastic.skip("metrics", "the size follows the room in the cluster");
     for option in ["rdzvBackend", "rdzvHost", "rdzvPort", "rdzvId", "rdzvConf", "standalone"] {
         elastic.skip(option, "muster tells torchrun where its peers are");
     }
     Ok(spec)
+}
+
+/// Where the Master runs something else, as beside workers that only wait, a shell chooses by the replica.
+fn keep_both_commands(master: &mut Part, worker: &mut Part) -> Option<()> {
+    let (own, usual) = (main_container(master)?, main_container(worker)?);
+    let (own_line, usual_line) = (command_line(own)?, command_line(usual)?);
+    if own_line == usual_line {
+        return None;
+    }
+    let script = format!("if [ \"$NODE_RANK\" = 0 ]; then\n  exec {own_line}\nfi\nexec {usual_line}\n");
+    for container in [own, usual] {
+        container["command"] = json!(["sh", "-c", script]);
+        container.as_object_mut()?.remove("args");
+    }
+    master.note(
+        "",
+        "has a command of its own, so `sh` now runs that in replica 0, and the Worker's in the others",
+    );
+    Some(())
+}
+
+fn main_container(template: &mut Part) -> Option<&mut Value> {
+    let containers = template.value.pointer_mut("/spec/containers")?.as_array_mut()?;
+    let index = containers.iter().position(|container| container["name"] == "pytorch");
+    containers.get_mut(index.unwrap_or(0))
+}
+
+/// Quoted for a shell. There is none if the container runs its image's entry point.
+fn command_line(container: &Value) -> Option<String> {
+    let quoted = |word: &str| {
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_=./:,".contains(letter);
+        match !word.is_empty() && word.chars().all(is_plain) {
+            true => word.to_owned(),
+            false => format!("'{}'", word.replace('\'', r"'\''")),
+        }
+    };
+    container["command"].get(0)?;
+    let words = items(&container["command"]).chain(items(&container["args"]));
+    Some(words.map(|word| word.as_str().map(quoted)).collect::<Option<Vec<_>>>()?.join(" "))
+}
+
+/// Where the program will see another number of processes than under Kubeflow.
+fn note_changed_counts(source: &mut Part, processes: Option<u64>, spec: &Value) {
+    let line = format!("{} {}", spec["command"], spec["args"]);
+    let has_torchrun = line.contains("torchrun") || line.contains("torch.distributed.");
+    // Kubeflow's default is `auto`, which torchrun takes for one process on each CPU if it sees no device.
+    let is_auto = !source.take("nprocPerNode").is_null()
+        || (processes.is_none()
+            && has_torchrun
+            && !line.contains("--nproc")
+            && spec["accelerator"].is_null());
+    if is_auto {
+        source.note("nprocPerNode", "is left out: a pod now has one rank for each device, or one on the CPU");
+    } else if processes > Some(1) && !has_torchrun {
+        source.note("nprocPerNode", "$WORLD_SIZE now counts pods: $MUSTER_PROCESSES counts processes");
+    }
 }

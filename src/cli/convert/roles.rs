@@ -1,5 +1,7 @@
 //! Two roles, such as Master and Worker, that become one kind of pod.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use super::part::Part;
@@ -19,8 +21,8 @@ pub fn differences(one: &Value, other: &Value) -> Vec<String> {
         Value::Array(list) if other.is_array() && list.iter().all(|item| item.get("name").is_some()) => {
             // The containers of two roles are often named after them.
             let by_place = |index: usize| other.get(index).filter(|item| item.get("image").is_some());
-            let counterpart =
-                |index, item: &Value| items(other).find(|it| it["name"] == item["name"]).or(by_place(index));
+            let by_name = HashMap::<_, _>::from_iter(items(other).rev().map(|item| (&item["name"], item)));
+            let counterpart = |index, item: &Value| by_name.get(&item["name"]).copied().or(by_place(index));
             let pairs = list.iter().enumerate().map(|(index, item)| (index, item, counterpart(index, item)));
             pairs
                 .flat_map(|(index, item, its)| {

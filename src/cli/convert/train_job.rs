@@ -6,14 +6,17 @@ use serde_json::{Value, json};
 use super::hosts::Hosts;
 use super::mpi_job::driver_in_worker;
 use super::part::Part;
-use super::pod;
+use super::{elastic, pod};
 use crate::api::LauncherType;
 use crate::json::{items, merge};
+use crate::quantity::amount;
 
 /// The name of the replicated job that trains, and of its container.
 const NODE: &str = "node";
 
 pub fn convert(mut source: Part, name: &str, documents: &[Value]) -> Result<Value> {
+    refuse_torchtune(&source.value)?;
+    let runtime_name = source.value["runtimeRef"]["name"].as_str().unwrap_or_default().to_owned();
     let mut runtime = find_runtime(&mut source, documents)?;
     let (mut policy, mut trainer) = (runtime.part("mlPolicy"), source.part("trainer"));
     let (mut torch, mut mpi) = (policy.part("torch"), policy.part("mpi"));
@@ -50,29 +53,38 @@ pub fn convert(mut source: Part, name: &str, documents: &[Value]) -> Result<Valu
         &json!({"metadata": {"labels": source.take("labels"), "annotations": source.take("annotations")}}),
     );
 
+    let resources = main_container(&template.value).map_or(Value::Null, |main| main["resources"].clone());
     let prefix = format!("{name}-{NODE}-");
     let mut spec = pod::convert(template, NODE, &Hosts { first: format!("{prefix}0-0"), prefix })?;
+    pod::refuse_claimed_volumes(&job_set, &spec)?;
     // Either way, `numNodes` counts the pods that train.
-    mpi.take("runLauncherAsNode");
-    spec["replicas"] = trainer.number("numNodes").or(policy.number("numNodes")).unwrap_or(1).into();
+    let launcher_trains = mpi.take("runLauncherAsNode") == true;
+    let (own_nodes, usual_nodes) = (trainer.number("numNodes"), policy.number("numNodes"));
+    spec["replicas"] = own_nodes.or(usual_nodes).unwrap_or(1).into();
+    if launcher_trains && spec["replicas"] == 1 {
+        mpi.note("runLauncherAsNode", "the job now has one pod, where Kubeflow added a node to the launcher");
+    }
     let mut elastic = torch.part("elasticPolicy");
-    if let (Some(least), Some(most)) = (elastic.number("minNodes"), elastic.number("maxNodes")) {
-        spec["replicas"] = most.into();
-        spec["elastic"] = json!({"minReplicas": least});
+    if let Some(bounds) = elastic.number("minNodes").zip(elastic.number("maxNodes")) {
+        // Kubeflow Trainer has no autoscaler.
+        elastic::convert(&elastic, Some(bounds), false, &mut spec);
     }
-    let numbers = [&mut trainer, &mut torch, &mut mpi].map(|part| part.number("numProcPerNode"));
-    spec["launcher"]["processesPerReplica"] = numbers.into_iter().flatten().next().into();
-    for part in [&mut trainer, &mut torch] {
-        part.skip("numProcPerNode", "a pod now has one rank for each device, or one on the CPU");
-    }
+    let has_devices = !spec["accelerator"].is_null();
+    spec["launcher"]["processesPerReplica"] =
+        processes_per_node([&mut trainer, &mut torch, &mut mpi], &resources, has_devices).into();
     let calls_mpirun = spec["command"][0]
         .as_str()
         .is_some_and(|program| program.contains("mpirun") || program.contains("mpiexec"));
     spec["launcher"]["type"] = json!(match policy.take("jax") {
         _ if mpi.exists() || calls_mpirun => LauncherType::Driver,
-        Value::Null => LauncherType::PerPod,
+        Value::Null if runtime.exists() || !runtime_name.starts_with("jax") => LauncherType::PerPod,
         _ => LauncherType::JAX,
     });
+    policy.skip(
+        "xgboost",
+        "set DMLC_TRACKER_URI to $(MASTER_ADDR), and XGBoost's other variables, in spec.env",
+    );
+    policy.skip("flux", "muster starts no Flux, so the command now runs once in each pod");
     mpi.skip("sshAuthMountPath", "muster needs no sshd and no keys");
     mpi.skip("mpiImplementation", "muster sets the variables of every MPI");
     job_set.skip("network", "muster makes its own Service");
@@ -84,6 +96,48 @@ pub fn convert(mut source: Part, name: &str, documents: &[Value]) -> Result<Valu
     }
     source.skip("initializer", "fetch the dataset and the model in spec.setup, or in an init container");
     Ok(spec)
+}
+
+/// The manifests hold only part of what such a job runs.
+fn refuse_torchtune(source: &Value) -> Result<()> {
+    let command = &source["trainer"]["command"];
+    let is_stock = source["runtimeRef"]["name"].as_str().is_some_and(|name| name.starts_with("torchtune-"));
+    ensure!(
+        *command != json!(["tune", "run"]) && !(is_stock && command.is_null()),
+        "Kubeflow itself chooses torchtune's recipe and config, and its initializers download the model and the \
+         dataset: write a TrainingJob with the whole `tune run` command, and `tune download` in spec.setup"
+    );
+    Ok(())
+}
+
+/// As Kubeflow counts them. With none, there is one for each device.
+fn processes_per_node(
+    [trainer, torch, mpi]: [&mut Part; 3],
+    resources: &Value,
+    has_devices: bool,
+) -> Option<u64> {
+    let requested = |is_wanted: fn(&str) -> bool| {
+        let amounts =
+            ["requests", "limits"].into_iter().filter_map(|list| resources[list].as_object()).flatten();
+        let mut counts = amounts.filter(|(name, _)| is_wanted(name)).filter_map(|(_, value)| {
+            value.as_f64().or_else(|| amount(value.as_str()?)).map(|count| count.ceil() as u64)
+        });
+        counts.find(|count| *count > 0).filter(|count| *count > 1)
+    };
+    let [own, for_torch, for_mpi] = [&mut *trainer, torch, mpi].map(|part| part.number("numProcPerNode"));
+    let mut count = own.or(for_torch).or(for_mpi);
+    if mpi.exists() && own.is_none() && for_mpi.is_none_or(|count| count == 1) {
+        count = requested(|name| name.to_lowercase().contains("gpu")).or(Some(1));
+    } else if torch.exists() && count.is_none() && !has_devices {
+        count = requested(|name| name == "cpu");
+    }
+    for part in [trainer, torch] {
+        match count {
+            Some(count) => part.skip("numProcPerNode", &format!("a pod now has {count} ranks")),
+            None => part.skip("numProcPerNode", "a pod now has one rank for each device, or one on the CPU"),
+        }
+    }
+    count
 }
 
 /// The spec of the runtime, as a part named after the reference to it. It is absent if no file has it.
@@ -137,11 +191,15 @@ fn templates(job_set: &mut Part) -> (Option<Part>, Option<Part>) {
     (node, launcher)
 }
 
-/// Lays fields over the container that trains.
-fn set_in_container(template: &mut Value, mut fields: Value) {
+/// The container that trains.
+fn main_container(template: &Value) -> Option<&Value> {
     let containers = &template["spec"]["containers"];
-    let main = items(containers).find(|container| container["name"] == NODE).or(containers.get(0));
-    fields["name"] = main.map_or(NODE.into(), |main| main["name"].clone());
+    items(containers).find(|container| container["name"] == NODE).or(containers.get(0))
+}
+
+/// Lays fields over that container.
+fn set_in_container(template: &mut Value, mut fields: Value) {
+    fields["name"] = main_container(template).map_or(NODE.into(), |main| main["name"].clone());
     merge(template, &json!({"spec": {"containers": [fields]}}));
 }
 

@@ -1,15 +1,14 @@
-//! A Weights & Biases sweep file as a TrainingSweep.
+//! A Weights & Biases sweep file as a TrainingSweep, or as a TrainingJob if nothing in it varies.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use kube::Resource;
 use serde_json::{Map, Value, json};
 
 use super::part::Part;
-use crate::api::TrainingSweep;
-use crate::cli::setting::keep_point;
+use super::wandb_arguments::{Form, as_passed, command, mixes_numbers};
+use crate::api::{Style, TrainingJob, TrainingSweep};
 use crate::cli::submit::name::stem;
-use crate::json::{put, without_nulls};
-use crate::protocol::escape;
+use crate::json::{items, put, without_nulls};
 
 /// W&B runs a search until someone stops it, but a TrainingSweep needs a limit.
 const DEFAULT_TRIALS: u64 = 50;
@@ -21,16 +20,36 @@ pub fn is_sweep_file(source: &Value) -> bool {
 
 pub fn convert(mut source: Part, image: Option<&str>) -> Result<Value> {
     if image.is_none() {
-        source.note(
-            "",
-            format!("it names no image, so spec.job.spec.image is {PLACEHOLDER_IMAGE}: give --image"),
-        );
+        source.note("", format!("it names no image, so the result has {PLACEHOLDER_IMAGE}: give --image"));
     }
-    let mut job = json!({"image": image.unwrap_or(PLACEHOLDER_IMAGE)});
-    command(&mut source, &mut job)?;
-    let mut parameters = Map::new();
-    read_parameters(source.part("parameters"), &[], &mut parameters, &mut job)?;
+    let (command, form) = command(&mut source)?;
+    let mut found = Parameters { form, ..Parameters::default() };
+    found.read(source.part("parameters"), &[])?;
+    let job = json!({
+        "image": image.unwrap_or(PLACEHOLDER_IMAGE),
+        "command": command,
+        "hyperparameters": found.constants,
+        "hyperparameterFormat": found.format(),
+    });
+    for field in ["project", "entity"] {
+        source.skip(field, &format!("set WANDB_{} in the job's env", field.to_uppercase()));
+    }
+    let name =
+        source.take("name").as_str().map(stem).filter(|name| !name.is_empty()).unwrap_or("sweep".into());
+    let (kind, spec) = if found.swept.is_empty() {
+        source.note("parameters", "none of them varies, so the result is one TrainingJob");
+        for field in ["method", "metric", "run_cap", "early_terminate"] {
+            source.skip(field, "there is nothing to search");
+        }
+        (TrainingJob::kind(&()), job)
+    } else {
+        (TrainingSweep::kind(&()), sweep_spec(&mut source, found.swept, job))
+    };
+    let version = TrainingSweep::api_version(&());
+    Ok(without_nulls(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec})))
+}
 
+fn sweep_spec(source: &mut Part, parameters: Map<String, Value>, job: Value) -> Value {
     let method = source.take("method");
     let mut max_trials = source.number("run_cap");
     if max_trials.is_none() && method != "grid" {
@@ -46,97 +65,109 @@ pub fn convert(mut source: Part, image: Option<&str>) -> Result<Value> {
     }
     let name = name.as_str().unwrap_or("loss").replace(' ', "_");
     let goal = Some(metric.take("goal")).filter(|goal| !goal.is_null()).unwrap_or("minimize".into());
-    let spec = json!({
+    json!({
         "objective": {"metric": name, "goal": goal, "target": metric.take("target")},
         "method": method,
         "maxTrials": max_trials,
         "earlyStopping": early_stopping(source.part("early_terminate")),
         "parameters": parameters,
         "job": {"spec": job},
-    });
-    for field in ["project", "entity"] {
-        source.skip(field, &format!("set WANDB_{} in the job's env", field.to_uppercase()));
-    }
-    let name =
-        source.take("name").as_str().map(stem).filter(|name| !name.is_empty()).unwrap_or("sweep".into());
-    let (version, kind) = (TrainingSweep::api_version(&()), TrainingSweep::kind(&()));
-    Ok(without_nulls(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec})))
+    })
 }
 
-fn command(source: &mut Part, job: &mut Value) -> Result<()> {
-    let program = source.take("program");
-    let given = source.list("command").into_iter().map(Part::rest);
-    let mut words = Vec::from_iter(given.map(|word| word.as_str().map_or(word.to_string(), str::to_owned)));
-    if words.is_empty() {
-        words = ["${interpreter}", "${program}", "${args}"].map(String::from).into();
-    }
-    let (mut command, mut style) = (Vec::new(), None);
-    for word in &words {
-        match word.as_str() {
-            "${env}" => continue,
-            "${args}" => style = Some("Equals"),
-            "${args_no_hyphens}" => style = Some("Hydra"),
-            "${args_no_equals}" => style = Some("Flags"),
-            "${args_no_boolean_flags}" => {
-                source.note("command", "list the keys that are bare flags in hyperparameterFormat.switches");
-                style = Some("Equals");
-            }
-            "${args_json}" => command.push("$(MUSTER_HYPERPARAMETERS)".into()),
-            "${interpreter}" => command.push("python".into()),
-            "${program}" => {
-                command.push(escape(program.as_str().context("program is missing: name the script")?))
-            }
-            _ if word.contains("${") => bail!("command: muster has nothing like {word}: write it out"),
-            _ => command.push(escape(word)),
-        }
-        if style.is_some() && !word.starts_with("${args") {
-            source.note("command", "the hyperparameters now come last");
-        }
-    }
-    if style.is_none() && !words.iter().any(|word| word == "${args_json}") {
-        source.note(
-            "command",
-            "passes no arguments, and wandb.config is not filled: read $MUSTER_HYPERPARAMETERS",
-        );
-    } else {
-        source.note("program", "must read its arguments, since muster does not fill wandb.config");
-    }
-    job["command"] = json!(command);
-    job["hyperparameterFormat"] = json!({"style": style.unwrap_or("None")});
-    Ok(())
+/// What a file's `parameters` come to.
+#[derive(Default)]
+struct Parameters {
+    form: Option<Form>,
+    swept: Map<String, Value>,
+    constants: Value,
+    switches: Vec<String>,
+    floats: Vec<String>,
 }
 
-/// Constants go to the job, and the others to `parameters`. `parents` are the keys of the groups around them.
-fn read_parameters(
-    mut group: Part,
-    parents: &[&str],
-    parameters: &mut Map<String, Value>,
-    job: &mut Value,
-) -> Result<()> {
-    for key in group.keys() {
-        let (mut given, path) = (group.part(&key), [parents, &[key.as_str()]].concat());
-        let (in_job, distribution) = ([&["hyperparameters"], &path[..]].concat(), given.take("distribution"));
-        let name = path.join(".");
-        if given.value.get("parameters").is_some() {
-            put(job, &in_job, json!({}));
-            read_parameters(given.part("parameters"), &path, parameters, job)?;
-        } else if given.value.get("values").is_some() {
-            given.skip("probabilities", "each value is as likely as any other");
-            parameters.insert(name, json!({"values": given.take("values")}));
-        } else if given.value.get("min").or(given.value.get("mu")).is_some()
-            || distribution.as_str().is_some_and(|it| it != "constant")
+impl Parameters {
+    /// `parents` are the keys of the groups around this one.
+    fn read(&mut self, mut group: Part, parents: &[&str]) -> Result<()> {
+        // Hydra and its like take a group as dotted keys, and any other program takes it as one object.
+        let is_flat = self.form.is_some_and(|form| form.style == Style::KeyValue);
+        let prefix = self.form.filter(|_| parents.is_empty()).map_or("", |form| form.prefix);
+        for key in group.keys() {
+            let (mut given, key) = (group.part(&key), format!("{prefix}{key}"));
+            let (path, distribution) = ([parents, &[key.as_str()]].concat(), given.take("distribution"));
+            let name = path.join(".");
+            let place = if is_flat { vec![name.as_str()] } else { path.clone() };
+            if given.value.get("parameters").is_some() {
+                if !is_flat {
+                    put(&mut self.constants, &place, json!({}));
+                }
+                if parents.is_empty() && self.form.is_some() {
+                    let now = if is_flat { "a dotted key for each value" } else { "JSON" };
+                    given.note("", format!("is now passed as {now}, where W&B passes a Python dictionary"));
+                }
+                self.read(given.part("parameters"), &path)?;
+            } else if given.value.get("values").is_some() {
+                given.skip("probabilities", "each value is as likely as any other");
+                let values = given.take("values");
+                ensure!(values.is_array(), "parameters.{name}.values: must be a list, such as [1, 2]");
+                let values = self.listed(&given, &place, items(&values).as_slice())?;
+                self.swept.insert(name, json!({"values": values}));
+            } else if given.value.get("min").or(given.value.get("mu")).is_some()
+                || distribution.as_str().is_some_and(|it| it != "constant")
+            {
+                let range = range(&mut given, distribution.as_str());
+                self.swept
+                    .insert(name.clone(), range.map_err(|error| anyhow!("parameters.{name}: {error}"))?);
+            } else {
+                // A null has been dropped, so `value: null` has left an empty map.
+                let value = given.take("value");
+                ensure!(
+                    !value.is_null() || given.value == json!({}),
+                    "parameters.{name}: give it a value or values"
+                );
+                let value = self.listed(&given, &place, &[value])?.pop().unwrap_or_default();
+                put(&mut self.constants, &place, value);
+            }
+        }
+        Ok(())
+    }
+
+    /// One key's values, such that the program gets them as it did. `place` is its path among the hyperparameters.
+    fn listed(&mut self, given: &Part, place: &[&str], values: &[Value]) -> Result<Vec<Value>> {
+        let name = place.join(".");
+        if !values.is_empty()
+            && values.iter().all(|value| value.is_f64() && value.as_f64().is_some_and(is_whole))
         {
-            let range = range(&mut given, distribution.as_str());
-            parameters.insert(name.clone(), range.map_err(|error| anyhow!("parameters.{name}: {error}"))?);
-        } else {
-            let value = given.take("value");
-            if value.as_f64().is_some_and(|number| value.is_f64() && number.fract() == 0.0) {
-                keep_point(job, &name);
-            }
-            put(job, &in_job, value);
+            self.floats.push(name.clone());
         }
+        let Some(form) = self.form.filter(|_| place.len() == 1) else {
+            if mixes_numbers(values) {
+                given.note("values", "its whole numbers now all have a point, or none has");
+            } else if values == [Value::Null] {
+                given.note("", "is left out: a hyperparameter cannot be null");
+            }
+            return Ok(values.to_vec());
+        };
+        if form.has_switches && values.iter().any(Value::is_boolean) {
+            ensure!(
+                values.iter().all(Value::is_boolean),
+                "parameters.{name}: muster cannot make a flag bare for only some values: split the sweep"
+            );
+            self.switches.push(name);
+        }
+        Ok(as_passed(values))
     }
-    Ok(())
+
+    fn format(&self) -> Value {
+        // muster would put such a key first, where W&B sorts it with the others.
+        let mut keys = self.swept.keys().chain(self.constants.as_object().into_iter().flat_map(Map::keys));
+        let first = keys.any(|key| key.starts_with("config")).then_some(json!([]));
+        let style = self.form.map_or(Style::None, |form| form.style);
+        json!({"style": style, "switches": self.switches, "floats": self.floats, "first": first})
+    }
+}
+
+fn is_whole(number: f64) -> bool {
+    number.fract() == 0.0
 }
 
 fn range(given: &mut Part, distribution: Option<&str>) -> Result<Value> {
@@ -162,9 +193,9 @@ fn range(given: &mut Part, distribution: Option<&str>) -> Result<Value> {
         (min, max) = (multiple((min / step).ceil()), multiple((max / step).floor()));
         given.note("q", format!("the range is now {min} to {max}, its multiples of {step}"));
     }
-    let is_whole = kind == "int_uniform" || step.is_some_and(|step| step.fract() == 0.0);
+    let is_integer = kind == "int_uniform" || step.is_some_and(is_whole);
     Ok(
-        json!({"min": min, "max": max, "log": log.then_some(true), "integer": is_whole.then_some(true), "step": step}),
+        json!({"min": min, "max": max, "log": log.then_some(true), "integer": is_integer.then_some(true), "step": step}),
     )
 }
 

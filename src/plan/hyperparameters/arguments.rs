@@ -64,6 +64,10 @@ fn check_format(format: &HyperparameterFormat, all: &Hyperparameters, findings: 
     if format.style == Some(Style::Hydra) && format.lists.is_some_and(|lists| lists != ListForm::JSON) {
         findings.refuse("spec.hyperparameterFormat.lists", "Hydra has its own syntax for lists: remove it");
     }
+    if format.style == Some(Style::KeyValue) && format.lists == Some(ListForm::Words) {
+        findings
+            .refuse("spec.hyperparameterFormat.lists", "key=value is one word: use JSON, Comma or Repeat");
+    }
     let first = format.first.as_deref().unwrap_or_default();
     for (list, keys) in [
         ("switches", &format.switches[..]),
@@ -89,8 +93,10 @@ fn is_scalar(value: &Value) -> bool {
 }
 
 fn flag(key: &str, value: String, style: Style) -> Vec<String> {
-    // As a word of its own, a value that starts with a dash would pass for the next flag.
-    if style == Style::Equals || value.starts_with('-') {
+    if style == Style::KeyValue {
+        vec![format!("{key}={value}")]
+    } else if style == Style::Equals || value.starts_with('-') {
+        // As a word of its own, a value that starts with a dash would pass for the next flag.
         vec![format!("--{key}={value}")]
     } else {
         vec![format!("--{key}"), value]
@@ -130,6 +136,7 @@ mod tests {
             (mixed, "", r#"--Tag 007 --amp True --lr 0.0003 --opt {"momentum":0.9} --x=-a"#),
             (mixed, "style: Equals", r#"--Tag=007 --amp=True --lr=0.0003 --opt={"momentum":0.9} --x=-a"#),
             (mixed, "style: hydra", "Tag='007' amp=true lr=0.0003 opt.momentum=0.9 x='-a'"),
+            (mixed, "style: KeyValue", r#"Tag=007 amp=True lr=0.0003 opt={"momentum":0.9} x=-a"#),
             (mixed, "style: 'None'", ""),
             (
                 "a: 32.0, b: 1.0e+21, c: 9007199254740993",
