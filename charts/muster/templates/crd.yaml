@@ -1385,7 +1385,9 @@ spec:
                           minimum: 0
                           type: integer
                         lost:
-                          description: Whether an earlier pod's node is lost, which the scheduler may not know yet.
+                          description: >-
+                            Whether an earlier pod's node is lost or going, so that the present one must
+                            stay off it.
                           type: boolean
                         made:
                           description: Whether the present one has been made, so that it is lost if it is missing.
