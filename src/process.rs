@@ -20,6 +20,10 @@ pub struct Stat {
     pub ended: bool,
     pub state: State,
     pub resident_pages: u64,
+    /// Its CPU time and that of the children that it has reaped, in hundredths of a second.
+    pub cpu_ticks: u64,
+    /// Counted in the same way.
+    pub page_faults: u64,
     pub catches_sigterm: bool,
     pub blocks_sigterm: bool,
     pub ignores_sigterm: bool,
@@ -58,6 +62,8 @@ impl Stat {
         let has = |number, signal: Signal| {
             field(number).parse().is_ok_and(|mask: u64| mask & (1 << (signal.as_raw() - 1)) != 0)
         };
+        let sum =
+            |numbers: [usize; 4]| numbers.into_iter().filter_map(|at| field(at).parse::<u64>().ok()).sum();
         Some(Self {
             pid,
             parent: parse_pid(field(4)),
@@ -72,6 +78,8 @@ impl Stat {
                 _ => State::Sleeping,
             },
             resident_pages: field(24).parse().unwrap_or(0),
+            cpu_ticks: sum([14, 15, 16, 17]),
+            page_faults: sum([10, 11, 12, 13]),
             blocks_sigterm: has(32, Signal::TERM),
             ignores_sigterm: has(33, Signal::TERM),
             catches_sigterm: has(34, Signal::TERM),
@@ -79,9 +87,15 @@ impl Stat {
         })
     }
 
-    pub fn any_thread_waits_for_disk(&self) -> bool {
+    pub fn any_thread_waits_for_storage(&self) -> bool {
+        // A wait for a FUSE mount shows as an ordinary sleep.
+        let waits_for_fuse = |thread: Pid| {
+            let call = fs::read_to_string(format!("/proc/{thread}/wchan")).unwrap_or_default();
+            call.contains("fuse") || call == "request_wait_answer"
+        };
         // `/proc` answers to a thread's id too, though it does not list it.
-        listed_in(format!("/proc/{}/task", self.pid)).any(|thread| thread.state == State::DiskWait)
+        listed_in(format!("/proc/{}/task", self.pid))
+            .any(|thread| thread.state == State::DiskWait || waits_for_fuse(thread.pid))
     }
 
     pub fn is_still_alive(&self) -> bool {
@@ -119,7 +133,7 @@ pub fn descendants() -> Vec<Stat> {
     found
 }
 
-fn children_of(parent: Pid) -> Vec<Pid> {
+pub fn children_of(parent: Pid) -> Vec<Pid> {
     let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
     let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
     lists.collect::<String>().split_whitespace().filter_map(parse_pid).collect()

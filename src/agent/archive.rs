@@ -14,6 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::log::Log;
 use super::settings::create_parent;
+use super::threads;
 
 /// How many bytes may wait to be written. Each chunk counts as a few more than it has.
 const BACKLOG: u32 = 16 << 20;
@@ -47,7 +48,7 @@ pub struct LogFile {
 impl Archive {
     pub fn open(folder: &str, log: Log) -> io::Result<Self> {
         let (chunks, unwritten) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || write_chunks(unwritten, &log))?;
+        threads::spawn("log-folder", move || write_chunks(unwritten, &log))?;
         Ok(Self { folder: folder.into(), chunks, room: Arc::new(Semaphore::new(BACKLOG as usize)) })
     }
 

@@ -1,8 +1,7 @@
-//! What the agent's tasks share, from before its first start until it exits.
+//! What the executor's tasks share, from before its first start until it exits.
 
 use std::rc::Rc;
-
-use tokio::sync::mpsc;
+use std::sync::Arc;
 
 use super::archive::Archive;
 use super::coordination::{Input, failure};
@@ -13,29 +12,23 @@ use super::sidecars::SidecarPorts;
 use super::training::Monitor;
 use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch};
 
+/// The way to this replica's member.
+pub type Inputs = tokio::sync::mpsc::UnboundedSender<Input>;
+
 #[derive(Clone)]
 pub struct Context {
-    pub settings: Rc<Settings>,
+    pub settings: Arc<Settings>,
     pub log: Log,
     pub archive: Option<Archive>,
     pub monitor: Rc<Monitor>,
     pub children: Rc<Children>,
     pub sidecar_ports: Rc<SidecarPorts>,
-    /// To this replica's member.
-    pub inputs: mpsc::UnboundedSender<Input>,
+    pub inputs: Inputs,
 }
 
 impl Context {
     pub fn input(&self, input: Input) {
         self.inputs.send(input).ok();
-    }
-
-    /// Waits for the output to be written, before the agent exits or runs itself again.
-    pub async fn flush(&self) {
-        self.log.flush().await;
-        if let Some(archive) = &self.archive {
-            archive.flush().await;
-        }
     }
 
     pub fn resolve(

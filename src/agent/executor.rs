@@ -1,140 +1,172 @@
-//! Carries out the actions of this replica's member.
+//! Carries out the member's actions on this replica's processes.
+//!
+//! It has a thread of its own, since it reads `/proc` and writes files, and any of that can block.
 
-use std::net::IpAddr;
+use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use bytes::Bytes;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use tokio::task::spawn_local;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::timeout;
 
-use super::clock::now;
-use super::context::Context;
-use super::coordination::{Action, Input, Past, Peer, Remains, Time, Up};
-use super::follow::{Route, follow};
-use super::lead::lead;
+use super::archive::Archive;
+use super::clock::{now, until};
+use super::context::{Context, Inputs};
+use super::coordination::{Action, Input, Peer, Remains, Up, failure};
+use super::fence::Fence;
+use super::log::Log;
+use super::net::{self, Connection, LookUp, ShellRequest, Tls};
 use super::processes::Stop;
-use super::reporter::Reporter;
+use super::settings::Settings;
 use super::start::Start;
-use super::{driver, machine, net};
-use crate::protocol::Stacks;
+use super::training::Monitor;
+use super::{driver, machine, setup, threads};
+use crate::protocol::{Cause, Failure, Stacks};
 
-/// How a member's time in its gang ends.
-pub enum End {
-    Exit(u8),
-    Reseat(Box<Past>),
+/// How long an executor that is stuck may keep the agent from exiting.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The coordinating thread's hold on the executor.
+pub struct Handle {
+    actions: Option<mpsc::UnboundedSender<Action>>,
+    /// Its sender is dropped once the executor takes no more actions.
+    is_alive: watch::Receiver<()>,
 }
 
-pub struct Executor {
+/// What the agent's ports need of the executor.
+pub struct Requests {
+    /// Whether the ranks have ever started.
+    pub started: watch::Receiver<bool>,
+    pub shells: mpsc::UnboundedSender<(ShellRequest, Connection)>,
+    pub look_ups: mpsc::UnboundedSender<LookUp>,
+}
+
+impl Handle {
+    pub fn perform(&self, action: Action) {
+        if let Some(actions) = &self.actions {
+            actions.send(action).ok();
+        }
+    }
+
+    pub async fn ended(&mut self) {
+        self.is_alive.changed().await.ok();
+    }
+
+    /// Ends a `setup` that is still running.
+    pub async fn close(&mut self) {
+        self.actions = None;
+        timeout(CLOSE_PATIENCE, self.ended()).await.ok();
+    }
+}
+
+/// Starts the executor, which sets the pod up and then sends [`Input::Described`].
+pub fn start(
+    settings: Arc<Settings>,
+    log: Log,
+    archive: Option<Archive>,
+    inputs: Inputs,
+    fence: Arc<Fence>,
+) -> io::Result<(Handle, Requests)> {
+    let (actions, mut unperformed) = mpsc::unbounded_channel();
+    let (shells, shell_requests) = mpsc::unbounded_channel();
+    let (look_ups, mut names) = mpsc::unbounded_channel();
+    let (alive, is_alive) = watch::channel(());
+    // A spare's startup probe asks only whether it is set up.
+    let (has_started, started) = watch::channel(settings.spare.is_some());
+    let mut exits = signal(SignalKind::child())?;
+    threads::spawn_async("executor", async move || {
+        let monitor = Monitor::open(settings.clone(), log.clone());
+        let (children, sidecar_ports) = Default::default();
+        let context = Context { settings, log, archive, monitor, children, sidecar_ports, inputs };
+        let (peers, start) = Default::default();
+        let mut executor =
+            Executor { context: context.clone(), fence, has_started, peers, start, stop: None };
+        let getting_ready =
+            spawn_local(get_ready(context.clone(), executor.start.subscribe(), shell_requests));
+        loop {
+            tokio::select! {
+                biased;
+                action = unperformed.recv() => match action {
+                    Some(action) => drop(executor.perform(action).await),
+                    None => break,
+                },
+                _ = exits.recv() => drop(context.children.reap()),
+                Some(name) = names.recv() => {
+                    let children = context.children.clone();
+                    spawn_local(async move { net::look_up(&children, name).await });
+                }
+                () = until(executor.stop.as_ref().map(|stopping| now() + stopping.stop.interval())) => {}
+            }
+            executor.advance_stop().await;
+        }
+        getting_ready.abort();
+        getting_ready.await.ok();
+        drop(alive);
+        // The last output may still be on its way to the log.
+        std::future::pending().await
+    })?;
+    Ok((Handle { actions: Some(actions), is_alive }, Requests { started, shells, look_ups }))
+}
+
+type CurrentStart = watch::Receiver<Option<Rc<Start>>>;
+type ShellRequests = mpsc::UnboundedReceiver<(ShellRequest, Connection)>;
+
+async fn get_ready(context: Context, start: CurrentStart, shells: ShellRequests) {
+    context.input(Input::Described(describe(&context, start, shells).await));
+}
+
+async fn describe(context: &Context, start: CurrentStart, shells: ShellRequests) -> Result<Peer, Failure> {
+    let settings = &context.settings;
+    if settings.seat.is_none() {
+        setup::set_up(context).await?;
+    }
+    if settings.is_waiting_spare() {
+        return Ok(Peer::default());
+    }
+    let describe = async {
+        if settings.has_remote_shell() {
+            driver::serve(settings, Tls::new(&settings.keys()?, &settings.orders.gang_id())?, start, shells)?;
+        }
+        let hostname = settings.has_remote_shell().then(machine::hostname);
+        Ok(Peer { address: settings.address.clone(), hostname, share: settings.share().await? })
+    };
+    describe.await.map_err(|error| context.setup_failure(&error))
+}
+
+struct Executor {
     context: Context,
-    /// The sender of the session that the member is in.
-    to_leader: Option<mpsc::UnboundedSender<Bytes>>,
-    /// The senders of later sessions, of which it has yet to hear.
-    sessions: mpsc::UnboundedReceiver<mpsc::UnboundedSender<Bytes>>,
-    /// The only address to dial, if there is one.
-    only_leader: watch::Sender<Option<IpAddr>>,
-    /// Whether the ranks have ever started, for the status port.
-    started: watch::Sender<bool>,
+    fence: Arc<Fence>,
+    has_started: watch::Sender<bool>,
     /// Empty until the gang has met.
     peers: Rc<Vec<Peer>>,
     start: watch::Sender<Option<Rc<Start>>>,
     /// Under way until no process remains.
-    stop: Option<Stop>,
+    stop: Option<Stopping>,
+}
+
+struct Stopping {
+    stop: Stop,
     /// What the member was last told of the stop.
-    remains: Option<Remains>,
+    remains: Remains,
+    /// Tells the member whether the ranks can act, after a failure.
+    watcher: Option<JoinHandle<()>>,
+}
+
+impl Stopping {
+    fn new(watcher: Option<JoinHandle<()>>) -> Self {
+        Self { stop: Stop::new(), remains: Remains::Ranks, watcher }
+    }
 }
 
 impl Executor {
-    /// Opens the ports, and sets about reaching the leader.
-    pub fn open(context: Context, reporter: &Reporter, waits: watch::Sender<()>) -> Result<Self> {
+    async fn perform(&mut self, action: Action) -> Option<()> {
+        let (context, start) = (self.context.clone(), self.start.borrow().clone());
         let settings = &context.settings;
-        let rendezvous = settings.orders.rendezvous.clone();
-        let has_peers = rendezvous.replicas > 1 || settings.has_remote_shell();
-        let tls =
-            has_peers.then(|| net::Tls::new(&settings.keys()?, &settings.orders.gang_id())).transpose()?;
-        let config = net::Config { rendezvous, address: settings.own_address(), tls };
-
-        // A spare's startup probe asks only whether it is set up.
-        let started = watch::Sender::new(settings.spare.is_some());
-        let leader_address =
-            watch::Sender::new(settings.seat.as_ref().and_then(|seat| seat.assignment.leader));
-        let (joins, join_requests) = mpsc::unbounded_channel();
-        let is_leader = settings.replica == 0;
-        let (shells, shell_requests) = mpsc::unbounded_channel();
-        let (polls, polled) = watch::channel(());
-        let channels = net::Channels {
-            report: reporter.report.subscribe(),
-            sample: reporter.sample.subscribe(),
-            started: started.subscribe(),
-            leader_address: leader_address.clone(),
-            polls,
-            waits,
-            joins: is_leader.then(|| joins.clone()),
-            shells: settings.has_remote_shell().then_some(shells),
-        };
-        net::listen(&config, channels)?;
-        let start = watch::Sender::default();
-        if let Some(tls) = &config.tls
-            && settings.has_remote_shell()
-        {
-            driver::serve(settings, tls.clone(), start.subscribe(), shell_requests)?;
-        }
-
-        let only_leader = watch::Sender::default();
-        let route = if is_leader {
-            spawn_local(lead(
-                settings.clone(),
-                context.log.clone(),
-                join_requests,
-                polled,
-                reporter.sample.clone(),
-            ));
-            Route::InProcess(joins)
-        } else {
-            let (children, log) = (context.children.clone(), context.log.clone());
-            Route::Network(
-                net::Dialer { config, leader_address: leader_address.subscribe(), children, log },
-                only_leader.subscribe(),
-            )
-        };
-        let (new_sessions, sessions) = mpsc::unbounded_channel();
-        spawn_local(follow(context.clone(), route, new_sessions));
-        Ok(Self {
-            context,
-            to_leader: None,
-            sessions,
-            only_leader,
-            started,
-            peers: Rc::default(),
-            start,
-            stop: None,
-            remains: None,
-        })
-    }
-
-    /// Sends to the leader by the next session from now on, since the member is about to hear of it.
-    pub fn enter_next_session(&mut self) {
-        self.to_leader = self.sessions.try_recv().ok();
-    }
-
-    /// When to take the next step of a stop that is under way.
-    pub fn deadline(&self) -> Option<Time> {
-        self.stop.as_ref().map(|stop| now() + stop.interval())
-    }
-
-    pub fn perform(&mut self, action: Action) -> Option<End> {
-        let settings = &self.context.settings;
         match action {
-            Action::Tell(news) => {
-                let to_leader = self.to_leader.as_ref()?;
-                // The leader may act on these at once, so it gets the last step first.
-                if matches!(news, Up::Finished { .. } | Up::Failed(_) | Up::Saved | Up::Halted)
-                    && let Some(update) = self.context.monitor.news()
-                {
-                    to_leader.send(net::encode(&Up::Trained(update.into()))).ok();
-                }
-                to_leader.send(net::encode(&news)).ok();
-            }
             Action::Meet(peers) => self.peers = peers.into(),
             Action::Move(moved) => {
                 let peers = Rc::make_mut(&mut self.peers);
@@ -143,15 +175,18 @@ impl Executor {
                 }
             }
             Action::Prepare { restarts } => self.prepare(restarts),
+            // The lease has ended while this thread was stuck.
+            Action::Start if self.fence.is_overdue() => {
+                start?.fail(failure(Cause::Lost, settings.replica, ""))
+            }
             Action::Start => {
-                if self.start.borrow().as_ref()?.launch() {
-                    self.started.send_replace(true);
+                if start?.launch() {
+                    self.has_started.send_replace(true);
                 }
             }
             Action::Tally if settings.replica == 0 => {}
-            Action::Tally => self.start.borrow().as_ref()?.finish(),
+            Action::Tally => start?.finish(),
             Action::Inspect(round) => {
-                let (start, context) = (self.start.borrow().clone(), self.context.clone());
                 spawn_local(async move {
                     let stacks =
                         if let Some(start) = start { start.inspect().await? } else { Stacks::default() };
@@ -159,59 +194,56 @@ impl Executor {
                     Some(())
                 });
             }
-            Action::Terminate => {
-                self.remains = None;
-                self.stop.get_or_insert_with(Stop::new);
-                self.advance_stop();
+            Action::Terminate { watches_activity } => {
+                let watcher = match start {
+                    Some(start) if watches_activity => start.watch_activity().await,
+                    _ => None,
+                };
+                self.stop = Some(Stopping::new(watcher));
             }
-            Action::WatchWrites => self.stop.as_mut()?.watch_writes(),
             Action::StopLaunchers if settings.orders.work.ranks.is_none() => {
-                self.stop.as_mut()?.include_launchers(&self.context.children);
+                self.stop.as_mut()?.stop.include_launchers(&context.children);
             }
             // Where the rank wrapper is used, the launchers have nothing to save and no output to pass on.
-            Action::StopLaunchers | Action::Kill => self.stop.as_mut()?.kill(),
-            Action::Exit(code) => return Some(End::Exit(code)),
-            Action::Reseat(past) => return Some(End::Reseat(past)),
+            Action::StopLaunchers | Action::Kill => self.stop.as_mut()?.stop.kill(),
+            Action::KillBlocked => {
+                self.stop.as_mut()?.stop.kill();
+                context.log.say("killing the ranks before their grace period is over: all are stuck where they were before SIGTERM");
+            }
+            // The coordinating thread does these itself.
+            Action::Tell(_) | Action::Exit(_) | Action::Reseat(_) => {}
         }
-        None
+        Some(())
     }
 
     fn prepare(&mut self, restarts: u32) {
         let mut facts = machine::facts(&self.context.settings, &self.peers, restarts);
         facts.progress_url = self.context.monitor.url().into();
-        self.context.monitor.begin(restarts);
         let start = Start::new(self.context.clone(), self.peers.clone(), facts);
         let ran_elsewhere =
             self.context.settings.seat.as_ref().is_some_and(|seat| seat.past.prepared.is_some());
         let is_restart = self.start.send_replace(Some(start.clone())).is_some() || ran_elsewhere;
-        self.stop = None;
         spawn_local(start.prepare(is_restart));
     }
 
-    /// While `stays`, only the present leader is dialled, so that the member cannot join its replacement.
-    pub fn stay_with_leader(&self, stays: bool) {
-        let address = self.peers.first().filter(|_| stays).and_then(|leader| leader.address.parse().ok());
-        self.only_leader.send_if_modified(|only| std::mem::replace(only, address) != address);
-    }
-
-    pub fn advance_stop(&mut self) {
-        let Some(stop) = &mut self.stop else { return };
-        let remains = self.start.borrow().as_ref().map_or(Remains::Nothing, |start| start.advance(stop));
-        if stop.has_written() {
-            self.context.input(Input::Local(Up::Writing));
+    async fn advance_stop(&mut self) {
+        let (Some(stopping), Some(start)) = (&mut self.stop, self.start.borrow().clone()) else { return };
+        let remains = start.advance(&mut stopping.stop);
+        if stopping.stop.is_killing() {
+            self.fence.note_kill();
         }
-        let is_news = self.remains.replace(remains) != Some(remains);
-        if remains == Remains::Nothing {
-            self.stop = None;
-            let (start, context) = (self.start.borrow().clone(), self.context.clone());
-            spawn_local(async move {
-                if let Some(start) = start {
-                    start.await_output().await;
-                }
-                context.input(Input::Remaining(remains));
-            });
-        } else if is_news {
-            self.context.input(Input::Remaining(remains));
+        if std::mem::replace(&mut stopping.remains, remains) == remains {
+            return;
         }
+        if remains == Remains::Nothing
+            && let Some(watcher) = self.stop.take().and_then(|stopping| stopping.watcher)
+        {
+            watcher.abort();
+        }
+        // The leader may act at once on the news that the ranks have gone, so it gets their last step first.
+        if remains != Remains::Ranks {
+            start.report_last_progress(remains).await;
+        }
+        self.context.input(Input::Remaining(remains));
     }
 }

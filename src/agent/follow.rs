@@ -1,6 +1,7 @@
 //! Keeps this replica's member in a session with the leader: the same one, or the one that replaces it.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,9 +9,10 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::context::Context;
+use super::context::Inputs;
 use super::coordination::{Input, VERSION, heartbeat_period};
 use super::net::{self, Dialer, Join, Joins, Session, Welcome};
+use super::settings::Settings;
 use crate::protocol::MemberId;
 
 /// How long to wait after a leader has turned this member away.
@@ -29,13 +31,19 @@ pub fn connection_silence(replicas: u32) -> Duration {
 }
 
 /// Each session's sender goes to `sessions`, and then the member gets its [`Input::Joined`].
-pub async fn follow(context: Context, mut route: Route, sessions: UnboundedSender<UnboundedSender<Bytes>>) {
-    let orders = &context.settings.orders;
+pub async fn follow(
+    settings: Arc<Settings>,
+    inputs: Inputs,
+    mut route: Route,
+    sessions: UnboundedSender<UnboundedSender<Bytes>>,
+) {
+    let orders = &settings.orders;
+    let input = |input| drop(inputs.send(input));
     let silence = connection_silence(orders.rendezvous.replicas);
     let mut join = Join {
-        replica: context.settings.replica,
+        replica: settings.replica,
         version: Some(VERSION),
-        incarnation: orders.replacements.member(context.settings.replica).incarnation,
+        incarnation: orders.replacements.member(settings.replica).incarnation,
         process: fastrand::u64(..),
         least_leader: orders.replacements.member(0).incarnation,
         resume: None,
@@ -59,16 +67,16 @@ pub async fn follow(context: Context, mut route: Route, sessions: UnboundedSende
             continue;
         };
         if join.resumes(welcome.process) {
-            context.input(Input::Connected(true));
+            input(Input::Connected(true));
         } else {
             let (sender, fresh) = Session::new(silence);
             session = fresh;
             sessions.send(sender).ok();
-            context.input(Input::Joined(MemberId { replica: 0, incarnation: welcome.incarnation }));
+            input(Input::Joined(MemberId { replica: 0, incarnation: welcome.incarnation }));
             join.least_leader = welcome.incarnation.saturating_add(1);
         }
-        session.converse(connection, welcome.received, |told| context.input(Input::Told(told))).await;
+        session.converse(connection, welcome.received, |told| input(Input::Told(told))).await;
         join.resume = Some((welcome.process, session.received()));
-        context.input(Input::Connected(false));
+        input(Input::Connected(false));
     }
 }

@@ -1,7 +1,7 @@
 //! Connects the [`Leader`] to its members.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -30,7 +30,7 @@ struct Link {
 
 /// Leads until it has said `Bye` to every member.
 pub async fn lead(
-    settings: Rc<Settings>,
+    settings: Arc<Settings>,
     log: Log,
     mut joins: UnboundedReceiver<(Join, Connection)>,
     mut polls: watch::Receiver<()>,

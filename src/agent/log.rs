@@ -9,6 +9,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+use super::threads;
+
 /// How many chunks of the ranks' output may wait to be written.
 const BACKLOG: usize = 4;
 /// How long the log's reader may keep the agent from exiting.
@@ -58,7 +60,7 @@ impl Log {
         let (chunks, unwritten) = mpsc::channel();
         let tail = watch::Sender::default();
         let threads_tail = tail.clone();
-        std::thread::Builder::new().spawn(move || write_chunks(unwritten, &threads_tail))?;
+        threads::spawn("log", move || write_chunks(unwritten, &threads_tail))?;
         Ok(Self { chunks, backlog: Arc::new(Semaphore::new(BACKLOG)), tail, pending: Default::default() })
     }
 

@@ -3,7 +3,8 @@
 //!
 //! [`coordination`] decides, [`run`] feeds it, and the [`executor`] carries its decisions out. A [`start`] is one
 //! launch of the ranks, [`processes`] stops them, [`training`] reads their progress, [`stacks`] reads where they
-//! are, and [`net`] connects the agents.
+//! are, and [`net`] connects the agents. The main thread only coordinates: files and processes have [`threads`] of
+//! their own, and the [`fence`] holds if any of them is stuck.
 
 mod archive;
 mod clock;
@@ -12,7 +13,9 @@ pub(crate) mod coordination;
 mod driver;
 mod exec;
 mod executor;
+mod fence;
 mod follow;
+mod given;
 mod lead;
 mod log;
 mod machine;
@@ -31,7 +34,9 @@ mod spare;
 mod stacks;
 mod start;
 mod system_calls;
+mod threads;
 mod training;
+mod uplink;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -76,7 +81,7 @@ fn print(line: &str) -> u8 {
 }
 
 fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = threads::runtime()?;
     let result = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A read of standard input may never return.
     runtime.shutdown_background();

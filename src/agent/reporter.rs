@@ -1,32 +1,56 @@
 //! Makes this replica's report known: in the termination message, on the status port and in the log.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use tokio::sync::watch;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
 
 use super::clock::{now, until};
 use super::log::Log;
 use super::output::last_lines;
 use super::settings::{Settings, create_parent};
+use super::threads;
 use crate::protocol::{Cause, Failure, Outcome, REPORT_FILE, Report, Sample, Suspect};
+
+/// How long a stalled disk may keep the agent from exiting. Much later, the operator would take its node for lost.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Reporter {
-    pub settings: Rc<Settings>,
-    pub log: Log,
+    settings: Arc<Settings>,
+    log: Log,
     pub report: watch::Sender<Report>,
     /// The gang's. A member other than replica 0 learns it only at the end.
     pub sample: watch::Sender<Sample>,
+    flushes: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }
 
 impl Reporter {
+    /// Starts the thread that writes the termination message.
+    pub fn start(settings: Arc<Settings>, log: Log, report: Report) -> io::Result<Self> {
+        let sample = settings.seat.as_ref().map(|seat| seat.sample.clone()).unwrap_or_default();
+        let (report, sample) = (watch::Sender::new(report), watch::Sender::new(sample));
+        let (flushes, requests) = mpsc::unbounded_channel();
+        let reporter = Self { settings, log, report, sample, flushes };
+        let writer = reporter.clone();
+        threads::spawn_async("report", async move || writer.keep_saving(requests).await)?;
+        Ok(reporter)
+    }
+
+    /// Waits until the termination message is current.
+    pub async fn flush(&self) {
+        let (request, saved) = oneshot::channel();
+        self.flushes.send(request).ok();
+        timeout(FLUSH_PATIENCE, saved).await.ok();
+    }
+
     pub fn publish(&self, report: &Report) {
-        let before = self.report.send_replace(report.clone());
-        if let Err(error) = self.save() {
-            self.log.say(format_args!("cannot write the termination message: {error}"));
+        if *self.report.borrow() == *report {
+            return;
         }
+        let before = self.report.send_replace(report.clone());
         let news = [
             ("stopping", report.ending.as_ref(), before.ending.as_ref()),
             ("waiting for the gang to be whole again", report.pause.as_ref(), before.pause.as_ref()),
@@ -44,26 +68,42 @@ impl Reporter {
         }
     }
 
-    /// Saves the last lines and the sample as they change, since a pod that runs out of memory may be killed whole.
-    pub async fn keep_fresh(self) {
+    /// Saves each new report at once. The last lines and the sample are saved as they change too, since a pod that
+    /// runs out of memory may be killed whole.
+    async fn keep_saving(self, mut flushes: mpsc::UnboundedReceiver<oneshot::Sender<()>>) {
         const PERIOD: Duration = Duration::from_secs(1);
         /// Quiet time earns a few early saves, since a rank often prints several lines just before it dies.
         const MOST_EARNED: Duration = Duration::from_secs(3);
         const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
-        let (mut tail, mut sample) = (self.log.tail.subscribe(), self.sample.subscribe());
-        let mut due = Duration::ZERO;
-        while tokio::select! { changed = tail.changed() => changed, changed = sample.changed() => changed }
-            .is_ok()
-        {
-            self.save().ok();
-            due = due.max(now().saturating_sub(MOST_EARNED)) + PERIOD;
-            until(Some(due.max(now() + SHORTEST_PAUSE))).await;
+        let (mut report, mut tail, mut sample) =
+            (self.report.subscribe(), self.log.tail.subscribe(), self.sample.subscribe());
+        let (mut due, mut has_complained) = (Duration::ZERO, false);
+        let mut flush: Option<oneshot::Sender<()>> = None;
+        loop {
+            if let Err(error) = self.save()
+                && !std::mem::replace(&mut has_complained, true)
+            {
+                self.log.say(format_args!("cannot write the termination message: {error}"));
+            }
+            if let Some(saved) = flush.take() {
+                saved.send(()).ok();
+            }
+            let pause_end = due.max(now() + SHORTEST_PAUSE);
+            let output = async {
+                until(Some(pause_end)).await;
+                tokio::select! { _ = tail.changed() => {}, _ = sample.changed() => {} }
+            };
+            tokio::select! {
+                request = flushes.recv() => flush = request,
+                _ = report.changed() => {}
+                () = output => due = due.max(now().saturating_sub(MOST_EARNED)) + PERIOD,
+            }
         }
     }
 
     /// Writes the termination message. The operator keeps every pod's in memory, so replicas after the first two
     /// leave out the curve, and the details of a failure that does not name them.
-    pub fn save(&self) -> io::Result<()> {
+    fn save(&self) -> io::Result<()> {
         let (mut report, replica) = (self.report.borrow().clone(), self.settings.replica);
         let latest = report.ending.as_ref().or(report.recovered.last());
         let named = latest.into_iter().flat_map(|latest| [latest.member(), latest.culprit()]).flatten();
@@ -72,7 +112,8 @@ impl Reporter {
             report = report.redacted();
         }
         if report.outcome == Outcome::Open {
-            report.last_lines = last_lines(&self.log.tail.borrow());
+            let tail = self.log.tail.borrow().clone();
+            report.last_lines = last_lines(&tail);
         }
         let mut sample = self.sample.borrow().clone();
         if replica >= 2
@@ -100,7 +141,7 @@ fn describe(failure: &Failure) -> String {
         Cause::Exit => format!("{who} exited with code {code}"),
         Cause::Signal => format!("{who} died of signal {}", code - 128),
         Cause::OutOfMemory => format!("{who} ran out of memory"),
-        Cause::Hang => failure.message.clone(),
+        Cause::Hang => failure.message.lines().last().unwrap_or_default().into(),
         Cause::Lost => format!("{who} was lost"),
         Cause::Reseat => "its pods are taking new places".into(),
         Cause::Stopped => format!("{who} was told to stop"),

@@ -1,25 +1,45 @@
-//! `muster-agent run`: connects the parts, feeds this replica's [`Member`] and hands its actions to the [`Executor`].
+//! `muster-agent run`: connects the parts, feeds this replica's [`Member`] and hands its actions on.
+//!
+//! This thread keeps the lease. Once the gang has met, it touches no file and parses no output.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use anyhow::Result;
-use futures::future::select_all;
+use anyhow::{Result, bail};
+use futures::FutureExt;
+use futures::future::{OptionFuture, select_all};
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal, setsid};
 use tokio::signal::unix::{self, SignalKind, signal};
-use tokio::sync::{mpsc, watch};
-use tokio::task::spawn_local;
+use tokio::sync::mpsc;
 
 use super::archive::Archive;
 use super::clock::{now, until};
-use super::context::Context;
-use super::coordination::{Down, Input, Member, Peer, unix_seconds};
-use super::executor::{End, Executor};
+use super::coordination::{Action, Down, Input, Member, Past, failure, unix_seconds};
+use super::executor::{self, Handle};
+use super::fence::Fence;
+use super::given::Assignments;
 use super::log::Log;
 use super::reporter::Reporter;
 use super::settings::Settings;
-use super::training::Monitor;
-use super::{machine, memory, seat, setup, spare};
-use crate::protocol::{Assignment, Failure};
+use super::uplink::Uplink;
+use super::{given, machine, memory, seat, spare};
+use crate::protocol::{Assignment, Cause, Failure};
+
+/// How a pod's time in its present place ends.
+enum End {
+    Exit(u8),
+    Reseat(Box<(Assignment, Past)>),
+}
+
+/// The coordinating thread's hold on the other threads.
+struct Agent {
+    settings: Arc<Settings>,
+    log: Log,
+    reporter: Reporter,
+    inbox: mpsc::UnboundedReceiver<Input>,
+    assignments: Assignments,
+    executor: Handle,
+    fence: Arc<Fence>,
+}
 
 /// The signals that tell the agent to stop.
 struct Stops(Vec<unix::Signal>);
@@ -33,8 +53,7 @@ impl Stops {
 pub async fn run() -> Result<u8> {
     // Process 1 ignores a signal that has no handler, so these come first.
     let mut stops = Stops(vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-    let mut exits = signal(SignalKind::child())?;
-    let settings = Rc::new(Settings::from_env()?);
+    let settings = Arc::new(Settings::from_env()?);
     set_child_subreaper(Some(getpid()))?;
     if settings.in_pod() {
         memory::keep_program_resident();
@@ -51,122 +70,95 @@ pub async fn run() -> Result<u8> {
     let callers = if settings.replica == 0 { settings.orders.rendezvous.replicas } else { 0 };
     machine::allow_open_files(1024 + 8 * u64::from(callers) + 4 * u64::from(settings.slots()));
 
-    let mut member = match &settings.seat {
+    let member = match &settings.seat {
         Some(seat) => Member::reseated(settings.replica, &settings.orders, seat.past.clone(), now()),
         None => Member::new(settings.replica, &settings.orders),
     };
-    let (inputs, mut inbox) = mpsc::unbounded_channel();
-    let log = Log::open()?;
+    let (inputs, inbox) = mpsc::unbounded_channel();
+    let (log, fence, assignments) = (Log::open()?, Fence::start()?, given::follow(settings.clone())?);
     let archive = settings.orders.logs.folder.as_ref().map(|folder| Archive::open(folder, log.clone()));
-    let context = Context {
-        settings: settings.clone(),
-        log: log.clone(),
-        archive: archive.transpose()?,
-        monitor: Monitor::open(settings.clone(), log.clone()),
-        children: Rc::default(),
-        sidecar_ports: Rc::default(),
-        inputs,
-    };
-    let sample =
-        watch::Sender::new(settings.seat.as_ref().map(|seat| seat.sample.clone()).unwrap_or_default());
-    let report = watch::Sender::new(member.report().clone());
-    let reporter = Reporter { settings: settings.clone(), log: log.clone(), report, sample };
-    reporter.publish(member.report());
-    if settings.is_waiting_spare() {
-        let reap = async {
-            while exits.recv().await.is_some() {
-                context.children.reap();
-            }
-        };
-        let code = tokio::select! {
-            code = spare::stand_by(&context, &reporter) => code?,
-            () = stops.recv() => Failure::TERMINATED as u8,
-            () = reap => 1,
-        };
-        context.flush().await;
-        return Ok(code);
-    }
-    if settings.seat.is_some() {
-        log.say(format_args!("now replica {} of {}", settings.replica, settings.orders.rendezvous.replicas));
-    }
-    let (waits, mut asked_to_wait) = watch::channel(());
-    let mut executor = match Executor::open(context.clone(), &reporter, waits) {
-        Ok(executor) => executor,
-        Err(error) => {
-            let ending = Failure { time: unix_seconds(now()), ..context.setup_failure(&error) };
-            reporter.publish(&member.report().clone().failed(ending));
-            log.flush().await;
-            return Ok(1);
-        }
-    };
-    let getting_ready = spawn_local(get_ready(context.clone()));
-    spawn_local(reporter.clone().keep_fresh());
+    let archive = archive.transpose()?;
+    let reporter = Reporter::start(settings.clone(), log.clone(), member.report().clone())?;
+    let (executor, requests) =
+        executor::start(settings.clone(), log.clone(), archive.clone(), inputs.clone(), fence.clone())?;
+    let mut agent = Agent { settings, log, reporter, inbox, assignments, executor, fence };
 
-    loop {
-        let input = tokio::select! {
-            // A stop comes before any exit that it may have caused.
-            biased;
-            () = stops.recv() => Input::Stop,
-            Some(input) = inbox.recv() => input,
-            _ = exits.recv() => {
-                context.children.reap();
-                Input::Tick
+    let end = if agent.settings.is_waiting_spare() {
+        let Agent { settings, log, reporter, inbox, assignments, .. } = &mut agent;
+        tokio::select! {
+            place = spare::stand_by(settings, log, reporter, inbox, assignments) => {
+                place?.map_or(End::Exit(1), |place| End::Reseat(Box::new((place, Past::default()))))
             }
-            Ok(()) = asked_to_wait.changed() => Input::Wait,
-            () = until(member.deadline()) => Input::Tick,
-            () = until(executor.deadline()) => Input::Tick,
-        };
-        match &input {
-            Input::Joined(_) => executor.enter_next_session(),
-            // Replica 0 has the leader's own, which may be newer.
-            Input::Told(Down::Sample(sample)) if settings.replica > 0 => {
-                reporter.sample.send_replace(*sample.clone());
-            }
-            _ => {}
+            () = stops.recv() => End::Exit(Failure::TERMINATED as u8),
         }
-        let actions = member.step(input, now(), &|| settings.policy());
-        if *reporter.report.borrow() != *member.report() {
-            reporter.publish(member.report());
-        }
-        if let Some(end) = actions.into_iter().find_map(|action| executor.perform(action)) {
-            if matches!(end, End::Exit(_)) {
-                getting_ready.abort();
+    } else {
+        match Uplink::open(&agent.settings, &agent.log, inputs, &agent.reporter, requests) {
+            Ok(uplink) => agent.take_part(member, uplink, &mut stops).await?,
+            Err(error) => {
+                let ending = failure(Cause::Setup, agent.settings.replica, format!("{error:#}"));
+                let ending = Failure { time: unix_seconds(now()), ..ending };
+                agent.reporter.publish(&member.report().clone().failed(ending));
+                End::Exit(1)
             }
-            reporter.save().ok();
-            let code = match end {
-                End::Exit(code) => code,
-                End::Reseat(past) => tokio::select! {
-                    // The agent that runs next would not hear of a signal that came during the flush.
-                    biased;
-                    () = stops.recv() => Failure::TERMINATED as u8,
-                    () = context.flush() => {
-                        let sample = reporter.sample.borrow().clone();
-                        return seat::take(&settings, getting_ready.await?, *past, sample);
-                    }
-                },
+        }
+    };
+
+    agent.executor.close().await;
+    let archived = OptionFuture::from(archive.as_ref().map(Archive::flush));
+    tokio::join!(agent.reporter.flush(), agent.log.flush(), archived);
+    match end {
+        End::Exit(code) => Ok(code),
+        // The agent that runs next would not hear of a signal that came during the flush.
+        End::Reseat(_) if stops.recv().now_or_never().is_some() => Ok(Failure::TERMINATED as u8),
+        End::Reseat(next) => {
+            let ((assignment, past), sample) = (*next, agent.reporter.sample.borrow().clone());
+            seat::take(&agent.settings, assignment, past, sample)
+        }
+    }
+}
+
+impl Agent {
+    async fn take_part(&mut self, mut member: Member, mut uplink: Uplink, stops: &mut Stops) -> Result<End> {
+        let settings = &self.settings;
+        if settings.seat.is_some() {
+            let replicas = settings.orders.rendezvous.replicas;
+            self.log.say(format_args!("now replica {} of {replicas}", settings.replica));
+        }
+        let mut next_place = None;
+        loop {
+            let awaits_place = member.is_described() && next_place.is_none();
+            let input = tokio::select! {
+                // A stop comes before any exit that it may have caused.
+                biased;
+                () = stops.recv() => Input::Stop,
+                Some(input) = self.inbox.recv() => input,
+                Ok(()) = uplink.waits.changed() => Input::Wait,
+                Some(assignment) = self.assignments.next(), if awaits_place => {
+                    next_place = Some(assignment);
+                    Input::Reassigned
+                }
+                () = until(member.deadline()) => Input::Tick,
+                () = self.executor.ended() => bail!("the thread that runs the ranks has ended"),
             };
-            context.flush().await;
-            return Ok(code);
+            uplink.observe(&input);
+            // Replica 0 has the leader's own, which may be newer.
+            if let (Input::Told(Down::Sample(sample)), 1..) = (&input, settings.replica) {
+                self.reporter.sample.send_replace(*sample.clone());
+            }
+            let actions = member.step(input, now(), &|| settings.policy());
+            self.fence.set(member.fence_time());
+            self.reporter.publish(member.report());
+            uplink.stay_with_leader(member.is_saving());
+            for action in actions {
+                match action {
+                    Action::Tell(news) => uplink.tell(&news),
+                    Action::Exit(code) => return Ok(End::Exit(code)),
+                    Action::Reseat(past) if let Some(place) = next_place.take() => {
+                        return Ok(End::Reseat(Box::new((place, *past))));
+                    }
+                    action => self.executor.perform(action),
+                }
+            }
         }
-        executor.advance_stop();
-        executor.stay_with_leader(member.is_saving());
     }
-}
-
-/// Sets the pod up and describes it to its member. Returns the pod's next place, if it ever gets one.
-async fn get_ready(context: Context) -> Assignment {
-    context.input(Input::Described(describe(&context).await));
-    let assignment = seat::await_assignment(&context.settings).await;
-    context.input(Input::Reassigned);
-    assignment
-}
-
-async fn describe(context: &Context) -> Result<Peer, Failure> {
-    let settings = &context.settings;
-    if settings.seat.is_none() {
-        setup::set_up(context).await?;
-    }
-    let hostname = settings.has_remote_shell().then(machine::hostname);
-    let share = settings.share().await.map_err(|error| context.setup_failure(&error))?;
-    Ok(Peer { address: settings.address.clone(), hostname, share })
 }

@@ -4,41 +4,13 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use tokio::time::sleep;
 
 use super::coordination::Past;
 use super::settings::{SEAT_FILE, Seat, Settings, create_parent};
-use crate::protocol::{ASSIGNMENT_FILE, Assignment, REPLICA_VARIABLE, Sample};
-
-const POLL_PERIOD: Duration = Duration::from_millis(50);
-
-/// Waits until the pod has a later place than its present one.
-pub async fn await_assignment(settings: &Settings) -> Assignment {
-    let seating = settings.orders.replacements.seating;
-    let is_later =
-        |given: &Assignment| settings.is_waiting_spare() || given.orders.replacements.seating > seating;
-    let mut seen = None;
-    // Outside a pod there is no such file.
-    while let Ok(modified) =
-        fs::metadata(settings.given_path(ASSIGNMENT_FILE)).and_then(|file| file.modified())
-    {
-        if seen.replace(modified) != Some(modified)
-            && let Some(assignment) = read(settings).filter(is_later)
-        {
-            return assignment;
-        }
-        sleep(POLL_PERIOD).await;
-    }
-    std::future::pending().await
-}
-
-fn read(settings: &Settings) -> Option<Assignment> {
-    serde_json::from_slice(&fs::read(settings.given_path(ASSIGNMENT_FILE)).ok()?).ok()
-}
+use crate::protocol::{Assignment, REPLICA_VARIABLE, Sample};
 
 /// Does not return if it works.
 pub fn take(settings: &Settings, assignment: Assignment, past: Past, sample: Sample) -> Result<u8> {

@@ -7,13 +7,14 @@ use std::{env, fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::sync::watch;
 
 use super::clock::now;
 use super::coordination::Past;
 use crate::protocol::{
     ADDRESS_VARIABLE, Assignment, CERTIFICATE_FILE, Environment, GIVEN, KEY_FILE, Keys, Layout,
-    ORDERS_VARIABLE, Orders, POLICY_FILE, Policy, REPLICA_VARIABLE, ROOT_VARIABLE, SHARE_FILE,
-    SPARE_VARIABLE, Sample, Share, StartMode,
+    ORDERS_VARIABLE, Orders, Policy, REPLICA_VARIABLE, ROOT_VARIABLE, SHARE_FILE, SPARE_VARIABLE, Sample,
+    Share, StartMode,
 };
 
 /// Where the agent keeps its [`Seat`], for itself and for the commands that users run in the pod.
@@ -40,6 +41,7 @@ pub struct Settings {
     pub root: String,
     /// The variables that every process inherits.
     pub environment: Environment,
+    policy: watch::Sender<Policy>,
 }
 
 impl Settings {
@@ -65,7 +67,8 @@ impl Settings {
         let replica = replica
             .filter(|replica| *replica < replicas)
             .with_context(|| format!("{REPLICA_VARIABLE} must be a number below {replicas}"))?;
-        Ok(Self { environment, orders, replica, spare, seat, address: variable(ADDRESS_VARIABLE)?, root })
+        let (address, policy) = (variable(ADDRESS_VARIABLE)?, watch::Sender::new(orders.policy.clone()));
+        Ok(Self { environment, orders, replica, spare, seat, address, root, policy })
     }
 
     pub fn is_waiting_spare(&self) -> bool {
@@ -114,8 +117,11 @@ impl Settings {
 
     /// The policy as it is now.
     pub fn policy(&self) -> Policy {
-        let edited = self.given(POLICY_FILE).ok().and_then(|text| serde_json::from_str(&text).ok());
-        edited.unwrap_or_else(|| self.orders.policy.clone())
+        self.policy.borrow().clone()
+    }
+
+    pub fn set_policy(&self, edited: Policy) {
+        self.policy.send_replace(edited);
     }
 
     /// Waits for what this replica is to tell its peers.

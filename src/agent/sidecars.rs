@@ -30,7 +30,7 @@ impl SidecarPorts {
         }
     }
 
-    pub async fn await_listening(&self, log: &Log) {
+    pub async fn await_listening(&self, log: &Log, on_wait: impl FnOnce(u16)) {
         let expected = BTreeSet::from_iter(
             self.0.take().into_iter().filter_map(|(port, foreign)| foreign.then_some(port)),
         );
@@ -39,6 +39,7 @@ impl SidecarPorts {
             expected.difference(&open).next().copied()
         };
         let Some(port) = expected.first().and_then(|_| closed()) else { return };
+        on_wait(port);
         log.say(format_args!(
             "waiting up to {} s for a sidecar to listen on port {port} again",
             PATIENCE.as_secs()

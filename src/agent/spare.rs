@@ -1,17 +1,24 @@
 //! A spare's life before it has a place: it sets itself up, and waits.
 
 use anyhow::Result;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
-use super::context::Context;
-use super::coordination::Past;
+use super::coordination::Input;
+use super::given::Assignments;
+use super::log::Log;
+use super::net;
 use super::reporter::Reporter;
-use super::{net, seat, setup};
-use crate::protocol::{Report, Sample};
+use super::settings::Settings;
+use crate::protocol::{Assignment, Report};
 
-/// Returns the agent's exit code, unless the pod gets a place.
-pub async fn stand_by(context: &Context, reporter: &Reporter) -> Result<u8> {
-    let Context { settings, log, .. } = context;
+/// Returns the place that the pod is given, or none if its setup has failed.
+pub async fn stand_by(
+    settings: &Settings,
+    log: &Log,
+    reporter: &Reporter,
+    inbox: &mut mpsc::UnboundedReceiver<Input>,
+    assignments: &mut Assignments,
+) -> Result<Option<Assignment>> {
     let is_set_up = watch::Sender::default();
     let config = net::Config {
         rendezvous: settings.orders.rendezvous.clone(),
@@ -29,13 +36,11 @@ pub async fn stand_by(context: &Context, reporter: &Reporter) -> Result<u8> {
         shells: None,
     };
     net::listen(&config, channels)?;
-    if let Err(failure) = setup::set_up(context).await {
+    if let Some(Input::Described(Err(failure))) = inbox.recv().await {
         reporter.publish(&Report { alone: true, ..Report::default().failed(failure) });
-        return Ok(1);
+        return Ok(None);
     }
     is_set_up.send_replace(true);
     log.say("ready as a spare");
-    let assignment = seat::await_assignment(settings).await;
-    context.flush().await;
-    seat::take(settings, assignment, Past::default(), Sample::default())
+    Ok(assignments.next().await)
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "each call says why it is safe")]
 
 use std::io;
+use std::time::Duration;
 
 use rustix::process::Pid;
 
@@ -42,6 +43,20 @@ pub fn signalled_itself(process: Pid) -> bool {
 pub fn lock_once_used(start: usize, length: usize) -> io::Result<()> {
     // SAFETY: the kernel checks the range, and changes nothing in it.
     check(unsafe { libc::syscall(libc::SYS_mlock2, start, length, libc::MLOCK_ONFAULT) })
+}
+
+/// Sends SIGKILL to every other process of the container. Only its first process may call this.
+pub fn kill_all_others() {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::kill(-1, libc::SIGKILL) };
+}
+
+/// The CPU time that this thread has used.
+pub fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec::default();
+    // SAFETY: the kernel writes no more than the structure's size.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 fn check(result: libc::c_long) -> io::Result<()> {

@@ -38,7 +38,9 @@ pub fn assess(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> He
     if progress.stage == Stage::Waiting {
         return Health::Absent;
     }
+    let ends_with_rank_zero = inputs.plan.is_ok_and(|plan| plan.work.ends_with_rank_zero);
     if has_succeeded(gang, roster.replicas, progress.agent)
+        || (ends_with_rank_zero && roster.pod(0).is_some_and(|pod| pod.exited_zero() && pod.is_ready()))
         || roster.replaced.iter().any(|pod| pod.exited_zero())
     {
         return Health::Succeeded;

@@ -61,7 +61,9 @@ pub use self::replacement::replacements;
 use self::roster::Roster;
 pub use self::training::to_status as training_status;
 pub use self::urgency::{Urgency, urgency};
-pub use self::wording::{headline, last_lines, line, problems, sidecar_exited, suspicion, telling_line};
+pub use self::wording::{
+    headline, last_lines, line, problems, sidecar_exited, succeeded, suspicion, telling_line,
+};
 use crate::api::{Held, Stage, TrainingJobStatus};
 use crate::plan::{Plan, Problem};
 use crate::scheduling::kueue::{Admission, Quota, WorkloadState};

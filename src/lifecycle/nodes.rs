@@ -62,6 +62,15 @@ pub fn avoid(status: &mut TrainingJobStatus, node: &str) {
     remember(&mut status.avoided_nodes, node);
 }
 
+/// Stops avoiding the nodes that were given up for their silence since the gang last ran.
+pub fn forgive_lost(status: &mut TrainingJobStatus) {
+    let since = &status.progress.replacing_time;
+    let recent = status.failures.iter().filter(|failure| failure.time >= *since);
+    for lost in recent.filter(|failure| Reason::parse(&failure.reason) == Some(Reason::NodeLost)) {
+        status.avoided_nodes.retain(|node| Some(node) != lost.node.as_ref());
+    }
+}
+
 fn remember(nodes: &mut Vec<String>, node: &str) {
     nodes.retain(|known| known != node);
     nodes.push(node.into());

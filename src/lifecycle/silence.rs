@@ -7,7 +7,10 @@ use super::roster::Roster;
 
 pub fn silent_replicas(roster: &Roster) -> BTreeSet<u32> {
     let Some(leader) = roster.pod(0) else { return BTreeSet::new() };
-    let of_leader = BTreeSet::from_iter(missed_by(leader, roster));
+    if is_leader_cut_off(roster) {
+        return survivors(roster).map(|pod| pod.replica).collect();
+    }
+    let of_leader = BTreeSet::from_iter(missed_by(leader, roster).chain(stranded(roster)));
     let misses_leader = |pod: &Pod| missed_by(pod, roster).any(|replica| replica == 0);
     // Where each side of a cut misses the other, the smaller one goes.
     let is_in_minority = of_leader.is_empty() || 2 * of_leader.len() > roster.replicas as usize;
@@ -17,6 +20,23 @@ pub fn silent_replicas(roster: &Roster) -> BTreeSet<u32> {
     // Only the leader could have said which others went with its node.
     let beside_leader = roster.gang.iter().filter(|pod| pod.node == leader.node && !misses_leader(pod));
     beside_leader.map(|pod| pod.replica).collect()
+}
+
+/// Whether a replacement cannot reach the leader, and nothing shows that any pod on another node can.
+pub fn is_leader_cut_off(roster: &Roster) -> bool {
+    let Some(leader) = roster.pod(0) else { return false };
+    stranded(roster).next().is_some() && survivors(roster).all(|pod| pod.node == leader.node)
+}
+
+/// The replacements that cannot reach a leader which was there before them.
+fn stranded(roster: &Roster) -> impl Iterator<Item = u32> {
+    let gave_up =
+        roster.gang.iter().filter(|pod| pod.report.as_ref().is_some_and(|it| it.cannot_reach_leader));
+    gave_up.map(|pod| pod.replica).filter(|replica| roster.is_awaited(*replica) && !roster.is_awaited(0))
+}
+
+fn survivors<'a>(roster: &'a Roster) -> impl Iterator<Item = &'a Pod> {
+    roster.gang.iter().map(|pod| &***pod).filter(|pod| !roster.is_awaited(pod.replica))
 }
 
 /// The replicas whose present pods this one has not heard from for the lost timeout.

@@ -13,8 +13,8 @@ use super::status::{
 };
 use super::wording::Holdup;
 use super::{
-    Action, Inputs, Pod, Reason, Refusal, Seconds, Todo, ledger, nodes, replacement, seconds, spares,
-    stopping, time, training, wording,
+    Action, Inputs, Pod, Reason, Refusal, Seconds, Todo, ledger, nodes, replacement, seconds, silence,
+    spares, stopping, time, training, wording,
 };
 use crate::api::{FailureRecord, Phase, Stage, TrainingJobStatus};
 use crate::plan::Plan;
@@ -125,7 +125,7 @@ fn succeed(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) {
     if came_first && is_recovering(status) {
         ledger::refund(status);
     }
-    finish(inputs, status, None, "Every rank exited 0");
+    finish(inputs, status, None, wording::succeeded(inputs.plan.ok()));
 }
 
 /// Whether the ranks are stopped for a replacement, and not just for a resize that nothing forced.
@@ -154,6 +154,9 @@ fn recover(
     let charged = earned(inputs, status).is_charged(blame.charge);
     let is_pinned = nodes::is_pinned_to_bad_node(inputs, roster, status, blame, charged);
     if blame.reason == Reason::NodeLost {
+        if silence::is_leader_cut_off(roster) {
+            nodes::forgive_lost(status);
+        }
         let pods = lost.iter().filter_map(|replica| roster.pod(*replica));
         let silent = pods.filter(|pod| replacement::is_lost_by_silence(pod));
         silent.filter_map(|pod| pod.node.as_deref()).for_each(|node| nodes::avoid(status, node));
@@ -249,7 +252,11 @@ fn keep_running(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus)
     count_unreported_start(roster, status, inputs.now);
     let concern = wording::sidecar_down(&roster.gang).or_else(|| training::concern(roster));
     let concern = concern.or_else(|| spares::shortfall(inputs, roster, status));
-    let message = inputs.plan.map_or_else(wording::running_despite, |_| wording::running(status, concern));
+    let message = match (roster.pod(0).and_then(|leader| leader.report.as_ref()?.restart_wait), inputs.plan) {
+        (Some(wait), _) => wording::restarting_in_place(wait, &roster.gang),
+        (None, Ok(_)) => wording::running(status, concern),
+        (None, Err(problems)) => wording::running_despite(problems),
+    };
     show(status, Phase::Running, &message);
     let policy = &inputs.plan.ok()?.policy;
     let outdated = roster.gang.iter().chain(&roster.spares).filter(|pod| pod.edited_policy(policy).is_some());

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::reason::Remedy;
 use super::{Pod, Reason, SidecarExit, Trainer};
 use crate::api::{FailureRecord, Suspect, TrainingJobStatus};
-use crate::plan::Problem;
-use crate::protocol::{Cause, Charge, Failure};
+use crate::plan::{Plan, Problem};
+use crate::protocol::{Awaited, Cause, Charge, Failure, RestartWait};
 use crate::scheduling::kueue::Admission;
 
 pub const STARTING: &str = "Waiting for the pods to start";
@@ -24,6 +24,27 @@ pub fn running(status: &TrainingJobStatus, concern: Option<String>) -> String {
         _ if let Some(concern) = concern => format!("Running, but {concern}"),
         Some(failure) => format!("Running again{} after {}", avoiding(status), summary(failure)),
         None => "All ranks are running".into(),
+    }
+}
+
+pub fn restarting_in_place(
+    RestartWait { replica, awaited, port }: RestartWait,
+    gang: &[&Arc<Pod>],
+) -> String {
+    let what = match awaited {
+        Awaited::Ranks => "the ranks to save and exit".into(),
+        Awaited::Device => format!("another process in replica {replica} to close its device"),
+        Awaited::Sidecar => format!("a sidecar of replica {replica} to listen on port {port} again"),
+    };
+    let cause = sidecar_down(gang).map(|down| format!(": {down}")).unwrap_or_default();
+    format!("Restarting in place, and waiting for {what}{cause}")
+}
+
+pub fn succeeded(plan: Option<&Plan>) -> &'static str {
+    if plan.is_some_and(|plan| plan.work.ends_with_rank_zero) {
+        "Rank 0 exited 0"
+    } else {
+        "Every rank exited 0"
     }
 }
 

@@ -64,6 +64,7 @@ pub fn assemble(request: &Request, recipe: Recipe) -> (Work, MainContainer) {
         files: [vec![hostfile], devices.files.clone(), recipe.files, watching::files(spec)].concat(),
         leftovers: leftovers.map(|path| path.to_string()).collect(),
         devices: devices.device_files().iter().map(|path| path.to_string()).collect(),
+        shares_devices: false,
         // On a node's own network, the other ports are those of the whole node.
         awaits_sidecars: pod.has_restarting_sidecar && !pod.host_network,
         ends_with_rank_zero: spec.success_policy == Some(SuccessPolicy::RankZero),

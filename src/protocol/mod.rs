@@ -11,6 +11,7 @@ mod policy;
 mod replacement;
 mod report;
 mod resolve;
+mod restart_wait;
 mod stacks;
 mod suspect;
 mod training;
@@ -27,6 +28,7 @@ pub use policy::{Cause, Charge, Counters, Policy};
 pub use replacement::{MemberId, Replacements};
 pub use report::{Answer, Failure, Outcome, Report};
 pub use resolve::{Command, Facts, ResolveError};
+pub use restart_wait::{Awaited, RestartWait};
 pub use stacks::{Frame, Group, RankState, Stack, Stacks, ranges};
 pub use suspect::{Suspect, Symptom};
 pub use training::{

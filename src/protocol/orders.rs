@@ -107,6 +107,9 @@ pub struct Work {
     /// How the paths of the devices' files begin. A restart waits until no process has one open.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
+    /// Whether other programs may use the devices too, so that a restart does not wait for them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shares_devices: bool,
     /// Whether a restart waits for the ports of the pod's other containers, which the kubelet restarts.
     #[serde(skip_serializing_if = "is_default")]
     pub awaits_sidecars: bool,

@@ -1,5 +1,7 @@
 //! The restart budget, which the leader and the operator spend by the same rules.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -90,6 +92,10 @@ impl Policy {
     /// For how long a replica may be silent before its gang gives it up.
     pub fn lost_seconds(&self) -> u32 {
         self.lost_timeout_seconds.unwrap_or(30)
+    }
+
+    pub fn grace(&self) -> Duration {
+        Duration::from_secs(self.grace_seconds.into())
     }
 
     /// Whether the user has given this exit code a meaning.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Cause, Counters, MemberId, Sample, Suspect, is_default};
+use super::{Cause, Counters, MemberId, RestartWait, Sample, Suspect, is_default};
 
 /// What has happened in an attempt so far. The operator decides what its `ending` costs.
 #[skip_serializing_none]
@@ -37,6 +37,10 @@ pub struct Report {
     /// The peers that have been silent for the lost timeout.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub silent: Vec<MemberId>,
+    /// Whether it is a replacement that has tried for the lost timeout to join its gang.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cannot_reach_leader: bool,
+    pub restart_wait: Option<RestartWait>,
     /// The pods that a charged failure has been blamed on. The next one replaces the pod.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub blamed: BTreeSet<MemberId>,
@@ -109,6 +113,11 @@ impl Failure {
         Some(MemberId { replica: self.replica?, incarnation: self.incarnation })
     }
 
+    /// Whether the ranks had been waiting for a whole timeout, muster's or their collective's.
+    pub fn is_hang(&self) -> bool {
+        self.cause == Cause::Hang || self.suspect.as_ref().is_some_and(|suspect| suspect.blamed)
+    }
+
     /// The pod that it counts against.
     pub fn culprit(&self) -> Option<MemberId> {
         let suspect = self.suspect.as_ref().filter(|suspect| suspect.blamed);
@@ -144,6 +153,7 @@ impl Report {
         // Only running agents, and the operator's polls of them, have a use for these.
         let mut head =
             Self { paid: 0, pause: None, silent: Vec::new(), blamed: BTreeSet::new(), ..self.clone() };
+        (head.cannot_reach_leader, head.restart_wait) = (false, None);
         let recovered = std::mem::take(&mut head.recovered);
         let message = head.ending.as_mut().map(|ending| std::mem::take(&mut ending.message));
         let suspect = head.ending.as_mut().and_then(|ending| ending.suspect.take());

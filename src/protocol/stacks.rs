@@ -100,7 +100,7 @@ impl Stacks {
 
 impl Group {
     /// A rank that waits for its GPU, and so for NCCL, spins at whichever line next needs a result.
-    pub(super) fn spins(&self) -> bool {
+    pub fn spins(&self) -> bool {
         // The state is one reading, which can catch a rank in a short sleep.
         let running = self.ranks.iter().filter(|rank| rank.state == "Running").count();
         !self.stack.frames.is_empty() && running * 2 >= self.ranks.len()
@@ -161,7 +161,7 @@ impl Stack {
         lines.join("\n")
     }
 
-    pub(super) fn is_waiting(&self) -> bool {
+    pub fn is_waiting(&self) -> bool {
         let is_collective = |frame: &Frame| {
             COLLECTIVES.iter().any(|path| frame.file.starts_with(path))
                 && !frame.file.starts_with(CHECKPOINTING)
@@ -178,7 +178,7 @@ impl Stack {
     }
 
     /// Whether none of the program's code runs any more, not even at exit.
-    pub(super) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.exit_code.is_some() || *self == Self::python_ending()
     }
 

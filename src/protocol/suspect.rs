@@ -60,13 +60,6 @@ impl Stacks {
         Some(Suspect { blamed: suspect.blamed && !all_spin, ..suspect })
     }
 
-    /// Whether all the ranks that are left seem to wait for one that has crashed.
-    pub fn are_survivors_stuck(&self) -> bool {
-        let survivors = Vec::from_iter(self.groups.iter().filter(|group| !group.stack.has_ended()));
-        let waits = |group: &&Group| group.spins() || group.stack.is_waiting();
-        self.unanswered.is_empty() && !survivors.is_empty() && survivors.iter().all(waits)
-    }
-
     /// Joins groups that spin at one line. Rank 0 often comes there by another way, such as its progress bar's.
     fn by_spinning_line(&self) -> Self {
         let mut joined = Self::default();
@@ -212,23 +205,6 @@ mod tests {
             let suspect = gang(letters).suspect(symptom).map(|it| (it.rank.unwrap(), it.blamed));
             assert_eq!(suspect, expected, "{letters} {symptom:?}");
         }
-    }
-
-    #[test]
-    fn survivors_are_stuck_only_if_all_of_them_spin_or_wait() {
-        for (letters, is_stuck) in [
-            ("PAxA", true),
-            ("wxB", true),
-            ("AAxZ", true),
-            ("AxAa", false),
-            ("AxAe", false),
-            ("AxAs", false),
-            ("xx", false),
-            ("Ax?", false),
-        ] {
-            assert_eq!(gang(letters).are_survivors_stuck(), is_stuck, "{letters}");
-        }
-        assert!(!Stacks { unanswered: vec![2], ..gang("Ax") }.are_survivors_stuck());
     }
 
     #[test]

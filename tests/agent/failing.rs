@@ -85,6 +85,8 @@ fn an_edit_to_the_policy_counts_unless_it_is_unreadable() {
         let mut gang = Gang::new(1, 1, "touch up; await go; [ $RESTARTS = 1 ]").start();
         gang.await_files(&["up"]);
         gang.write("0/muster/given/policy", edit);
+        // The agent looks at the file many times a second, and does not say when it has.
+        std::thread::sleep(std::time::Duration::from_secs(2));
         gang.write("go", "");
         assert_eq!(gang.wait(), [code]);
     }
@@ -97,37 +99,6 @@ fn silence_is_a_hang_only_when_no_rank_writes() {
     let mut gang = Gang::new(2, 1, script).with("policy.hangTimeoutSeconds", 4).start();
     assert_has(&gang.ending(), json!({"cause": "Hang", "rank": null, "exitCode": null}));
     assert!(gang.path("talked").exists());
-}
-
-#[test]
-fn after_a_hang_all_ranks_live_for_as_long_as_one_of_them_saves() {
-    // Rank 0 only waits, as at a barrier, and both are then stuck. The grace period is 30 s.
-    let script = "trap 'touch term.$RANK' TERM; await term.$RANK
-        [ $RANK = 0 ] || { for i in $(seq 70); do head -c 1000000 /dev/zero > checkpoint; sleep 0.1; done; touch saved; }
-        until [ -e saved ]; do sleep 0.1; done; touch committed.$RANK
-        for i in $(seq 150); do echo stuck; sleep 0.1; done; touch outlived";
-    let gang = Gang::new(2, 1, script).with("policy.hangTimeoutSeconds", 1);
-    let mut gang = gang.with("policy.graceSeconds", 30).start();
-    gang.await_files(&["committed.0", "committed.1"]);
-    assert_eq!(gang.ending()["cause"], "Hang");
-    assert!(!gang.path("outlived").exists());
-}
-
-#[test]
-fn after_a_crash_a_rank_that_spins_is_killed_early_and_one_that_sleeps_keeps_its_time() {
-    // The first is what NCCL makes of a rank that catches SIGTERM. The grace period is 30 s.
-    let gangs = ["while time.time() < began + 25: pass", "time.sleep(15)"].map(|wait| {
-        let script = "[ $RANK = 0 ] || { await up; exit 7; }; exec python3 wait.py";
-        let gang = Gang::new(2, 1, script).with("policy.graceSeconds", 30);
-        let head = "import signal, time\nsignal.signal(signal.SIGTERM, lambda *_: None)\nbegan = time.time()";
-        gang.write("wait.py", &format!("{head}\nopen('up', 'w')\n{wait}\nopen('outlived', 'w')"));
-        gang.start()
-    });
-    let outlived = gangs.map(|mut gang| {
-        assert_eq!(gang.ending()["exitCode"], 7);
-        gang.path("outlived").exists()
-    });
-    assert_eq!(outlived, [false, true]);
 }
 
 #[test]

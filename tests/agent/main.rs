@@ -4,7 +4,9 @@
 mod daemon;
 mod driver;
 mod failing;
+mod fence;
 mod gang;
+mod grace;
 mod listening;
 mod locks;
 mod output;
@@ -13,4 +15,5 @@ mod saving;
 mod stacks;
 mod starting;
 mod stopping;
+mod success;
 mod training;

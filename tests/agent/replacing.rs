@@ -31,7 +31,7 @@ fn introduce(gang: &Gang) {
 type Streams = Arc<Mutex<Vec<Arc<TcpStream>>>>;
 
 /// Has the members reach their first leader through a proxy, until the file `closed` exists.
-fn proxy(gang: &mut Gang) -> Streams {
+pub fn proxy(gang: &mut Gang) -> Streams {
     let (address, leader, closed) =
         (gang.address(100), (gang.address(0), COORDINATION_PORT), gang.path("closed"));
     let listener = TcpListener::bind((&*address, COORDINATION_PORT)).unwrap();
@@ -51,7 +51,7 @@ fn proxy(gang: &mut Gang) -> Streams {
     streams
 }
 
-fn reset(streams: &Streams) {
+pub fn reset(streams: &Streams) {
     streams.lock().unwrap().drain(..).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
 }
 
@@ -182,6 +182,18 @@ fn an_agent_that_is_told_to_stop_on_the_way_to_a_new_place_does_not_take_it() {
 }
 
 #[test]
+fn a_new_place_is_taken_though_its_file_could_not_be_read_for_a_while() {
+    let mut gang =
+        Gang::new(1, 1, "[ $RESTARTS = 1 ] || { touch up; await never; }").with("replaceable", true).start();
+    gang.await_files(&["up"]);
+    thread::sleep(Duration::from_millis(300));
+    let mut orders = gang.orders.clone();
+    orders["replacements"] = json!({"seating": 1});
+    gang.write("0/muster/given/assignment", &json!({"replica": 0, "orders": orders, "env": {}}).to_string());
+    assert_eq!(gang.wait(), [0]);
+}
+
+#[test]
 fn a_restart_waits_until_a_device_is_closed() {
     let gang =
         Gang::new(1, 1, "touch up.$RESTARTS; await crash; [ $RESTARTS = 1 ]").with("policy.maxRestarts", 2);
@@ -191,6 +203,7 @@ fn a_restart_waits_until_a_device_is_closed() {
     gang.write("crash", "");
     eventually("the wait", || gang.read("0.err").contains("to close"));
     assert!(gang.path("up.0").exists() && !gang.path("up.1").exists());
+    eventually("the report", || gang.get(0, "/status", "").1["restartWait"]["awaited"] == "Device");
     drop(held);
     assert_eq!(gang.wait(), [0]);
 }

@@ -156,3 +156,14 @@ fn a_log_whose_end_was_dropped_says_so() {
     eventually("the notice", || reader.is_finished());
     assert_eq!(reader.join().unwrap(), "muster: output is missing here, since the storage was too slow");
 }
+
+#[test]
+fn a_flood_does_not_hide_the_last_value_of_the_tracked_metric() {
+    for lines in [30_000, 1_000_000] {
+        let flood = format!("yes 'step 5 loss 1' | head -n {lines}");
+        let script = format!("echo val_loss 0.5; sleep 2; {flood}; echo val_loss 9; {flood}");
+        let mut gang = watched(1, 1, &script).with("metrics.track.name", "val_loss").start();
+        assert_eq!(gang.wait(), [0]);
+        assert_eq!(gang.report(0)["sample"]["metrics"]["val_loss"], "9", "{lines}");
+    }
+}

@@ -229,6 +229,25 @@ fn a_reset_restarts_nothing_and_a_loss_in_one_direction_never_has_two_starts_at_
 }
 
 #[test]
+fn a_leader_that_only_its_peers_cannot_reach_is_replaced_unless_its_ranks_have_finished() {
+    let test = disturbing();
+    let script = "note $MUSTER_RESTARTS $RANK; until [ -e /shared/finish ]; do sleep 0.2; done";
+    let short = test.scripted("short", script, "{replicas: 2, failurePolicy: {lostTimeoutSeconds: 10}}");
+    let [long, short] = place(&test, [ledger(&test, "long", 10), short].map(|job| (job, ["node2", "node1"])));
+    test.kubectl(&["cordon", "node2"]);
+    cluster::run(&["filter", "node2", "-p", "tcp", "--dport", "29390", "-j", "DROP"]);
+    test.write("finish", "");
+    long.wait("new pods", |status| status["attempt"] == 2);
+    cluster::run(&["filter", "node2"]);
+
+    assert_eq!((short.reaches("Succeeded")["attempt"].as_u64(), short.notes().len()), (Some(1), 2));
+    test.write("go", "");
+    let status = long.reaches("Succeeded");
+    assert_eq!((&status["avoidedNodes"], &status["restarts"]), (&json!(["node2"]), &json!(0)));
+    assert_one_start_at_a_time(&long);
+}
+
+#[test]
 fn an_operator_that_cannot_reach_the_agents_or_is_down_recovers_late_but_rightly() {
     let mut test = disturbing();
     test.restore_operator_afterwards();

@@ -18,9 +18,6 @@ pub struct Diagnosis {
     /// When a collective last timed out.
     timeout_time: Option<Time>,
     suspect: Option<Suspect>,
-    /// The round that followed this start's crash. It may end after the ranks have been told to stop.
-    crash_round: Option<u64>,
-    are_survivors_stuck: bool,
     finished: Option<(Option<Symptom>, Stacks)>,
 }
 
@@ -41,8 +38,7 @@ impl Diagnosis {
             None if self.open.is_some() => return None,
             Some(Symptom::Timeout(_) | Symptom::Crash(_)) if self.timeout_time.is_some() => return None,
             Some(Symptom::Timeout(_)) => self.timeout_time = Some(now),
-            Some(Symptom::Crash(_)) => self.crash_round = Some(self.round + 1),
-            None | Some(Symptom::Hang) => {}
+            None | Some(Symptom::Hang | Symptom::Crash(_)) => {}
         }
         self.round += 1;
         let (members, awaited) = (members.clone(), members.clone());
@@ -72,7 +68,6 @@ impl Diagnosis {
         };
         let unanswered = survey.awaited.iter().map(|member| member.replica).collect();
         let stacks = Stacks { unanswered, ..survey.stacks }.sorted();
-        self.are_survivors_stuck |= self.crash_round == Some(self.round) && stacks.are_survivors_stuck();
         if let Some(symptom) = survey.symptom {
             // The rank that holds the others up may be just the one whose replica did not answer.
             let suspect = stacks.suspect(symptom).filter(|_| stacks.unanswered.is_empty());
@@ -90,20 +85,9 @@ impl Diagnosis {
         matches!(symptom, Some(Symptom::Hang | Symptom::Timeout(_)))
     }
 
-    /// Whether the ranks that outlived a crash were found waiting for the one that crashed. It says so once.
-    pub fn take_stuck_survivors(&mut self) -> bool {
-        std::mem::take(&mut self.are_survivors_stuck)
-    }
-
     /// The stacks of the round that has just ended, with its reason.
     pub fn take_finished(&mut self) -> Option<(Option<Symptom>, Stacks)> {
         self.finished.take()
-    }
-
-    /// Nothing that was found, or is still being asked, holds for the ranks that start now.
-    pub fn reset(&mut self, now: Time) {
-        self.conclude(now);
-        (self.crash_round, self.are_survivors_stuck) = (None, false);
     }
 
     /// Returns the suspect of the start that is ending. No later answer changes it.

@@ -116,9 +116,13 @@ impl Lease {
         self.is_open().then_some(self.began + 4 * self.period)
     }
 
-    /// Whether each of these holders is likely dead.
-    pub fn seem_dead(&self, holders: &BTreeSet<MemberId>, now: Time) -> bool {
-        self.doubt_time().is_some_and(|time| now >= time) && holders.is_subset(&self.awaited)
+    pub fn seems_dead(&self, holder: &MemberId, now: Time) -> bool {
+        self.doubt_time().is_some_and(|time| now >= time) && self.awaited.contains(holder)
+    }
+
+    /// Whether none of these holders has answered the open round.
+    pub fn awaits_all(&self, holders: &BTreeSet<MemberId>) -> bool {
+        holders.is_subset(&self.awaited)
     }
 
     /// From when no holder has a rank, unless the lease is renewed before.

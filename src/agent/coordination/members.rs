@@ -86,6 +86,12 @@ impl Members {
         self.dismissed.is_empty() && self.all.len() == replicas && self.peers.len() == replicas
     }
 
+    /// Those that have joined and are not ready. There is no answer until every replica has joined.
+    pub fn unready(&self) -> Option<BTreeSet<MemberId>> {
+        let unready = self.all.iter().copied().filter(|member| !self.peers.contains_key(member));
+        (self.all.len() >= self.replicas as usize).then(|| unready.collect())
+    }
+
     /// Marks a whole gang as introduced. Returns those that were not before.
     pub fn introduce(&mut self) -> Vec<MemberId> {
         if self.introduced.len() == self.all.len() {

@@ -8,14 +8,14 @@
 //! | | `Ready` |
 //! | `Met`, or `Moved` if it has heard that before | |
 //! | `Heartbeat`, every 1 to 3 s; then `Grant` | `Alive` |
-//! | `Prepare` | `Prepared` |
+//! | `Prepare` | `Waiting` if something holds it up, then `Prepared` |
 //! | `Start` | `Failed` for each process that fails, then `Finished` |
 //! | `Inspect`, for a user or before a failure's stop | `Inspected` |
 //! | `Halt`, to restart in place | `Halted` |
 //! | `Pause`, to replace a pod, which gets `Dismiss`; `Halt` once all have saved | `Saved`, then `Halted` |
 //! | `Pause` too, then `Bye`, when a member has said `Disband` for a resize | `Saved`, then `Halted` |
 //! | `End` | `Saved` |
-//! | `Hung`, after `Halt`, `Pause` or `End`, and again while any member says `Writing` | `Writing`, each second that it is so |
+//! | `KillBlocked`, during a failure's stop, once no member's `Stopping` shows a rank that can act | |
 //! | `Bye`, which ends the session | |
 
 mod diagnosis;
@@ -38,19 +38,20 @@ pub use leader::{Event, Leader};
 pub use lease::heartbeat_period;
 pub use member::{Action, Input, Member, Remains};
 
-use crate::protocol::{Cause, Failure, MemberId, Policy, Report, Sample, Stacks, Update};
+use crate::protocol::{Cause, Failure, MemberId, Policy, Report, RestartWait, Sample, Stacks, Update};
 
 /// Time since the Unix epoch, on a clock that never steps.
 pub type Time = Duration;
-/// The policy as it is now. Each call may read a file, so it is made only when the policy is needed.
+/// The policy as it is now.
 type PolicyFn<'a> = &'a dyn Fn() -> Policy;
 
 /// Raise it when a message changes so that an older agent would misread it.
 /// `End` and the first message on a connection must stay readable by every version, for a refusal to be understood.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
-/// The longest that ranks have between SIGTERM and SIGKILL after a failure.
-pub const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(30);
+/// How much longer a cut may last when all ranks on this side of it have exited 0. Those on the other side have
+/// probably finished too, and giving them up would run the job again.
+const FINISHED_PATIENCE: Duration = Duration::from_secs(60);
 /// How long after SIGKILL is due a member gives up waiting for its processes and its leader.
 pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -61,8 +62,11 @@ pub enum Up {
     Ready(Box<Arrival>),
     /// The answer to the heartbeat of this round.
     Alive(u64),
+    Waiting(RestartWait),
     Prepared,
     Failed(Failure),
+    /// Rank 0 has exited 0, in a job that ends with it.
+    RankZeroSucceeded,
     /// Every process has exited. `ranks` counts those of a driver's that succeeded here.
     Finished {
         ranks: u32,
@@ -77,8 +81,8 @@ pub enum Up {
     TimedOut,
     /// The answer to the `Inspect` of this round.
     Inspected(u64, Stacks),
-    /// After `Hung`, the ranks here seem to be saving a checkpoint.
-    Writing,
+    /// What the ranks are doing with their grace period after a failure. It is said every few seconds.
+    Stopping(Activity),
     /// The ranks are gone, though launchers may remain.
     Saved,
     /// Every process is gone.
@@ -119,10 +123,12 @@ pub enum Down {
     Pause(Failure),
     /// Stop the ranks and exit, for another pod to take this replica.
     Dismiss(Failure),
-    /// Kill the stopping ranks soon, unless this comes again. A rank that is stuck never gets to act on its SIGTERM.
-    Hung,
+    /// No rank that is left in the gang can act on its SIGTERM, so none needs the rest of its grace period.
+    KillBlocked,
     /// For replica 0 alone, whose report the operator reads.
     Silent(Vec<MemberId>),
+    /// For replica 0 alone too.
+    Waiting(Option<RestartWait>),
     /// The gang's training so far, for the member's termination message. It comes just before `End`.
     Sample(Box<Sample>),
     End(Box<Report>),
@@ -130,6 +136,18 @@ pub enum Down {
         /// Whether no rank of the gang can be running, so that the next leader need not wait for a lease.
         all_halted: bool,
     },
+}
+
+/// What a replica's ranks have done since their SIGTERM.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Activity {
+    /// One of them may be saving, or about to.
+    #[default]
+    CanAct,
+    /// None has moved, computed or done I/O. That is so in a deadlock, but also in a long sleep.
+    Still,
+    /// The same, and each is waiting in a collective or for its device.
+    Blocked,
 }
 
 /// What a member brings to a leader.
@@ -174,6 +192,15 @@ pub fn failure(cause: Cause, replica: u32, message: impl Into<String>) -> Failur
     let mut message = message.into();
     message.truncate(message.floor_char_boundary(Failure::MAX_MESSAGE));
     Failure { cause, replica: Some(replica), message, ..Failure::default() }
+}
+
+/// Says in a failure's message that its ranks did not get their whole grace period.
+fn note_early_kill(failure: &mut Failure) {
+    const NOTE: &str = "muster: killed the ranks that were stuck and could not act on SIGTERM\n";
+    // The note goes first, since the message's last line is the one that explains the failure.
+    let lines = failure.message.strip_prefix(NOTE).unwrap_or(&failure.message);
+    let excess = (NOTE.len() + lines.len()).saturating_sub(Failure::MAX_MESSAGE);
+    failure.message = format!("{NOTE}{}", &lines[lines.ceil_char_boundary(excess)..]).trim_end().into();
 }
 
 /// A failure of this pod, at this time, that needs no words.

@@ -26,8 +26,8 @@ struct Pod {
     start: u32,
     prepared: u32,
     terminated_at: Option<Time>,
-    /// When it last heard, in this start, that the gang has hung.
-    hung_at: Option<Time>,
+    /// What its process does with its SIGTERM, if that is being watched.
+    activity: Option<Activity>,
     exit: Option<u8>,
 }
 
@@ -79,7 +79,7 @@ impl Pod {
             start: 0,
             prepared: 0,
             terminated_at: None,
-            hung_at: None,
+            activity: None,
             exit: None,
         }
     }
@@ -163,7 +163,9 @@ impl World {
             20..60 if pod.process == Process::Running => {
                 pod.local.push_back(Input::Local(Up::Quiet(self.rng.bool())));
             }
-            20..60 if pod.hung_at.is_some() => pod.local.push_back(Input::Local(Up::Writing)),
+            20..60 if let (Process::Terminated, Some(activity)) = (pod.process, pod.activity) => {
+                pod.local.push_back(Input::Local(Up::Stopping(activity)));
+            }
             60..200 => self.end_process(at),
             2500..2700 if pod.process == Process::Running && self.heard_exit_in == Some(pod.start) => {
                 // A collective aborts when a peer has gone. That is no crash of its own.
@@ -277,7 +279,7 @@ impl World {
         match action {
             Action::Kill if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {}
             Action::Tell(Up::Failed(_)) if self.sabotage == Some(Sabotage::HidesFailures) => {}
-            Action::Terminate if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {
+            Action::Terminate { .. } if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {
                 pod.local.push_back(Input::Remaining(Remains::Nothing));
             }
             Action::Tell(news) if !pod.cut => pod.to_leader.push_back(Event::Said(pod.id, news)),
@@ -285,7 +287,6 @@ impl World {
             Action::Inspect(round) => {
                 pod.local.push_back(Input::Local(Up::Inspected(round, Default::default())))
             }
-            Action::WatchWrites => pod.hung_at = Some(self.now),
             Action::Tell(_) | Action::Tally | Action::Move(_) => {}
             Action::Meet(peers) => assert_eq!(peers.len(), self.pods.len()),
             Action::Prepare { restarts } => {
@@ -300,22 +301,30 @@ impl World {
             }
             Action::Start => {
                 pod.process = if is_worker { Process::Succeeded } else { Process::Running };
-                (pod.start, pod.terminated_at, pod.hung_at) = (pod.prepared + 1, None, None);
+                (pod.start, pod.terminated_at, pod.activity) = (pod.prepared + 1, None, None);
                 assert_eq!(report.counters.starts, pod.start);
             }
-            Action::Terminate if is_alive(pod) => {
+            Action::Terminate { watches_activity } if is_alive(pod) => {
+                let activity = [Activity::CanAct, Activity::Still, Activity::Blocked][self.rng.usize(..3)];
+                pod.activity = watches_activity.then_some(activity);
                 pod.terminated_at.get_or_insert(self.now);
                 pod.process = Process::Terminated;
             }
-            Action::Terminate => pod.local.push_back(Input::Remaining(Remains::Nothing)),
+            Action::Terminate { .. } => pod.local.push_back(Input::Remaining(Remains::Nothing)),
             Action::Kill if is_alive(pod) => {
                 let waited = self.now - pod.terminated_at.expect("SIGTERM comes first");
-                let is_stuck = pod.hung_at.is_some_and(|time| self.now - time >= Duration::from_secs(5));
-                let is_due = waited >= Duration::from_secs(30) || is_stuck;
+                let is_due = waited >= self.orders.policy.grace();
                 assert!(is_due || self.has_loss, "killed after {waited:?}");
                 pod.process = Process::Killed;
             }
-            Action::Kill | Action::StopLaunchers => {}
+            Action::KillBlocked if is_alive(pod) => {
+                assert!(
+                    matches!(pod.activity, Some(Activity::Still | Activity::Blocked)),
+                    "killed a saving rank"
+                );
+                pod.process = Process::Killed;
+            }
+            Action::Kill | Action::KillBlocked | Action::StopLaunchers => {}
             Action::Reseat(_) => panic!("this model has no resizes"),
             Action::Exit(code) => {
                 assert!(!is_alive(pod) || pod.process == Process::Killed, "left a process behind");

@@ -4,7 +4,6 @@ use std::io;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +11,7 @@ use futures::StreamExt;
 use futures::future::OptionFuture;
 use futures::stream::FuturesUnordered;
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Config, Connection, Hello, Join, Socket, Tls, send};
@@ -27,11 +26,15 @@ const HEAD_START: Duration = Duration::from_secs(2);
 /// When to mention that the leader has not been found.
 const LONG_WAIT: Duration = Duration::from_secs(15);
 
+/// A name, and where to send its addresses.
+pub type LookUp = (String, oneshot::Sender<Vec<IpAddr>>);
+
 pub struct Dialer {
     pub config: Config,
     /// Replica 0's own address, once the operator has told it.
     pub leader_address: watch::Receiver<Option<IpAddr>>,
-    pub children: Rc<Children>,
+    /// To the thread that starts processes.
+    pub look_ups: mpsc::UnboundedSender<LookUp>,
     pub log: Log,
 }
 
@@ -96,15 +99,22 @@ impl Dialer {
         }
     }
 
-    /// Asks in another process: the C library loads the image's name modules, which can crash a static program.
     async fn look_up(&self, name: &str) -> Option<Vec<IpAddr>> {
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("muster-agent").args([LOOK_UP, name]);
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let (child, exit) = self.children.spawn(&mut command).ok()?;
-        exit.await.ok()?;
-        Some(io::read_to_string(child.stdout?).ok()?.lines().filter_map(|line| line.parse().ok()).collect())
+        let (answer, addresses) = oneshot::channel();
+        self.look_ups.send((name.into(), answer)).ok()?;
+        addresses.await.ok()
     }
+}
+
+/// Asks in another process: the C library loads the image's name modules, which can crash a static program.
+pub async fn look_up(children: &Children, (name, answer): LookUp) -> Option<()> {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("muster-agent").args([LOOK_UP, &name]);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let (child, exit) = children.spawn(&mut command).ok()?;
+    exit.await.ok()?;
+    let printed = io::read_to_string(child.stdout?).ok()?;
+    answer.send(printed.lines().filter_map(|line| line.parse().ok()).collect()).ok()
 }
 
 /// One try, on a fresh socket: the kernel would repeat a dropped packet late, and along the same dead path.

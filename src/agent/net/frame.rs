@@ -12,8 +12,8 @@ use tokio_util::codec::{Encoder, FramedRead, LengthDelimitedCodec};
 /// The longest message lists the gang, with all that the replicas share.
 const LONGEST_FRAME: usize = 64 << 20;
 
-pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 pub type Socket = Box<dyn Duplex>;
 pub type Frames<R> = FramedRead<R, LengthDelimitedCodec>;
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
-pub use dial::{Dialer, LOOK_UP, print_addresses};
+pub use dial::{Dialer, LOOK_UP, LookUp, look_up, print_addresses};
 pub use frame::{Connection, Frames, Socket, encode, frames, receive, send};
 pub use listen::{bind, serve};
 pub use session::{Ended, Session};

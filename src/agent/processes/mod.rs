@@ -7,8 +7,9 @@ mod launchers;
 mod stop;
 mod targets;
 mod tracer;
+mod traffic;
 mod tree;
-mod writing;
+mod usage;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -24,6 +25,7 @@ pub use stop::{Starter, Stop};
 pub use targets::only_starts_others;
 use tracer::Tracer;
 pub use tree::{Process, listening_sockets, sockets_of};
+pub use usage::Usage;
 
 use crate::process::Stat;
 use crate::protocol::ORDERS_VARIABLE;

@@ -12,7 +12,6 @@ use super::Children;
 use super::launchers::{launchers, ranks_of, ray_jobs};
 use super::targets::{Targets, is_filter, is_mpi_launcher, is_trainer, mpi_ranks};
 use super::tree::Process;
-use super::writing::Writing;
 use crate::agent::clock::now;
 use crate::agent::coordination::{Remains, Time};
 use crate::process::{self, Stat, State};
@@ -47,8 +46,6 @@ pub struct Stop {
     last_exit: Option<Time>,
     /// When MPI's launchers were allowed to see their ranks exit.
     released: Option<Time>,
-    /// Watched only if the ranks seem to be stuck.
-    writing: Option<Writing>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -74,13 +71,8 @@ impl Stop {
         self.stage = Stage::Kill;
     }
 
-    pub fn watch_writes(&mut self) {
-        self.writing.get_or_insert_with(|| Writing::new(&self.awaited));
-    }
-
-    /// Whether a second has just ended in which the processes, if they are watched, seemed to be saving.
-    pub fn has_written(&mut self) -> bool {
-        self.writing.as_mut().is_some_and(|writing| writing.goes_on(&self.awaited))
+    pub fn is_killing(&self) -> bool {
+        self.stage == Stage::Kill
     }
 
     /// When to [`advance`](Self::advance) again. Only the exit of the agent's own child is noticed at once.
@@ -254,8 +246,14 @@ fn is_topmost_in(groups: &[Pid], process: &Stat, all: &[Stat]) -> bool {
 fn kill_all(children: &Children, rank_groups: &[Pid]) -> Remains {
     children.tracer.borrow_mut().release();
     let own_group = Stat::read(getpid()).and_then(|stat| stat.group);
-    let groups =
-        process::all().into_iter().filter(|child| children.includes(child)).filter_map(|child| child.group);
+    let all = process::all();
+    let mut doomed = Vec::from_iter(all.iter().filter(|child| children.includes(child)));
+    // A launcher that a disk holds up is slow to die, and its ranks must not wait for that.
+    for parent in 0..all.len() {
+        let Some(parent) = doomed.get(parent).map(|parent| parent.pid) else { break };
+        doomed.extend(all.iter().filter(|child| child.parent == Some(parent)));
+    }
+    let groups = doomed.iter().filter_map(|process| process.group);
     let groups: Vec<_> = groups.filter(|group| Some(*group) != own_group).collect();
     for group in rank_groups.iter().chain(&groups) {
         kill_process_group(*group, Signal::KILL).ok();

@@ -85,10 +85,13 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-pub fn sockets_of(pid: Pid) -> Vec<PathBuf> {
+pub fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
     let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let files = files.filter_map(|file| fs::read_link(file.path()).ok());
-    files.filter(|file| file.to_string_lossy().starts_with("socket:")).collect()
+    files.filter_map(|file| fs::read_link(file.path()).ok())
+}
+
+pub fn sockets_of(pid: Pid) -> Vec<PathBuf> {
+    open_files(pid).filter(|file| file.to_string_lossy().starts_with("socket:")).collect()
 }
 
 /// The TCP sockets that listen in a process's network namespace, with their ports.

@@ -10,13 +10,15 @@ mod tree;
 
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 pub use caller::{Callers, print};
 pub use find::Found;
 pub use timeouts::tells_of_timeout;
 pub use tree::{Launched, Tree};
+
+use super::threads;
 
 /// How long all the reading in one replica may take.
 const PATIENCE: Duration = Duration::from_secs(7);
@@ -30,13 +32,12 @@ async fn isolated<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Option<T> {
     let read = async {
-        let (permit, (sender, receiver)) = (READERS.acquire().await.ok()?, oneshot::channel());
-        let thread = std::thread::Builder::new().spawn(move || {
-            sender.send(work()).ok();
-            drop(permit);
-        });
-        thread.ok()?;
-        receiver.await.ok()
+        let permit = READERS.acquire().await.ok()?;
+        threads::run("stacks", move || {
+            let _held = permit;
+            work()
+        })
+        .await
     };
     timeout_at(deadline, read).await.ok()?
 }

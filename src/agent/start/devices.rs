@@ -12,8 +12,9 @@ use crate::agent::log::Log;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The ranks and their descendants are gone by now, but a process that `kubectl exec` started may not be.
-pub async fn await_free(prefixes: &[String], log: &Log) {
+pub async fn await_free(prefixes: &[String], log: &Log, on_wait: impl FnOnce()) {
     let Some((pid, device)) = holder(prefixes) else { return };
+    on_wait();
     log.say(format_args!(
         "waiting up to {} s for process {pid} to close {}",
         PATIENCE.as_secs(),

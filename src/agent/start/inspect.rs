@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::Mutex;
 use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use super::Start;
 use crate::agent::clock::now;
@@ -18,6 +19,8 @@ use crate::protocol::{Group, RankState, Stack, Stacks};
 
 /// All ranks that wait for one time out at about the same moment, which needs only one look.
 const TIMEOUT_SPACING: Duration = Duration::from_secs(60);
+/// How long the stacks wait for the ranks' latest steps.
+const STEPS_PATIENCE: Duration = Duration::from_millis(500);
 /// For how long a reading answers further requests.
 const FRESH: Duration = Duration::from_secs(2);
 
@@ -52,10 +55,14 @@ impl Inspection {
 }
 
 impl Start {
-    pub fn note_exit(&self, rank: u32, code: i32) {
+    pub fn note_exit(self: &Rc<Self>, rank: u32, code: i32) {
         self.inspection.exit_codes.borrow_mut().insert(rank, code);
         if code == 0 {
-            self.context.monitor.note_exit(rank);
+            self.progress.note_exit(rank);
+        }
+        if (rank, code) == (0, 0) && self.context.settings.orders.work.ends_with_rank_zero {
+            let start = self.clone();
+            spawn_local(async move { start.tell_after_result(Up::RankZeroSucceeded).await });
         }
     }
 
@@ -79,15 +86,30 @@ impl Start {
         if let Some((_, stacks)) = latest.as_ref().filter(|(time, _)| now() < *time + FRESH) {
             return Some(stacks.clone());
         }
-        let (ranks, daemon) = (inspection.launched.borrow().clone(), self.daemon.get());
-        let trees = stacks::trees(Launched { ranks, daemon, first_rank: self.facts.rank }).await?;
+        let trees = self.trees().await?;
         // The rank that timed out is about to exit, and its launcher would then kill the others before they are read.
         if inspection.timeout_time.borrow().is_some_and(|time| now() < time + FRESH) && !self.is_stopping() {
             trees.iter().flat_map(stacks::Tree::launchers).for_each(|launcher| inspection.pause(launcher));
         }
         let found = stacks::ranks(&trees).await;
         inspection.resume_launchers();
+        timeout(STEPS_PATIENCE, self.progress.catch_up(false)).await.ok();
         Some(latest.insert((now(), self.grouped(found))).1.clone())
+    }
+
+    /// Where the ranks are just now.
+    pub(super) async fn read_stacks(&self) -> Option<Stacks> {
+        Some(self.grouped(stacks::ranks(&self.trees().await?).await))
+    }
+
+    /// The last reading that was taken for the leader, however old.
+    pub(super) fn last_inspection(&self) -> Option<Stacks> {
+        self.inspection.latest.try_lock().ok()?.as_ref().map(|(_, stacks)| stacks.clone())
+    }
+
+    async fn trees(&self) -> Option<Vec<stacks::Tree>> {
+        let (ranks, daemon) = (self.inspection.launched.borrow().clone(), self.daemon.get());
+        stacks::trees(Launched { ranks, daemon, first_rank: self.facts.rank }).await
     }
 
     fn grouped(&self, found: Vec<Found>) -> Stacks {
@@ -104,7 +126,7 @@ impl Start {
                 rank,
                 replica: self.facts.replica,
                 state,
-                step: rank.and_then(|rank| self.context.monitor.step_of(rank)),
+                step: rank.and_then(|rank| self.progress.step_of(rank)),
                 silent_seconds: output_time.map(|time| now().saturating_sub(*time).as_secs()),
             }];
             stacks.add(Group { ranks, stack });

@@ -1,5 +1,6 @@
 //! One start of this replica's processes: their launch, and why they failed.
 
+mod activity;
 mod command;
 mod devices;
 mod files;
@@ -36,14 +37,19 @@ use super::memory::OomKills;
 use super::output::{Output, Sink, Unfinished};
 use super::processes::{Starter, Stop};
 use super::redraw::Drawn;
+use super::training::Progress;
 use crate::process::exit_code;
-use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch, StartMode};
+use crate::protocol::{Awaited, Cause, Command, Environment, Facts, Failure, Launch, RestartWait, StartMode};
 
 /// The folder of a driver's remote shell and rank wrapper.
 pub const TOOLS: &str = "/muster/bin";
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// A log that nobody reads must not hold up a restart.
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_millis(200);
+/// Nor must a slow reading of the progress.
+const LAST_PROGRESS_PATIENCE: Duration = Duration::from_secs(2);
+/// The values at the end of a start that has finished are its result, so they are worth a long wait.
+const RESULT_PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct Start {
     pub context: Context,
@@ -54,6 +60,7 @@ pub struct Start {
     pub driver_env: OnceCell<Environment>,
     daemon: Cell<Option<Pid>>,
     inspection: Inspection,
+    progress: Rc<Progress>,
     oom_kills: RefCell<OomKills>,
     locks: RefCell<Locks>,
     running: Cell<u32>,
@@ -67,6 +74,7 @@ pub struct Start {
 impl Start {
     pub fn new(context: Context, peers: Rc<Vec<Peer>>, facts: Facts) -> Rc<Self> {
         Rc::new(Self {
+            progress: context.monitor.begin(facts.restarts),
             context,
             peers,
             facts,
@@ -87,8 +95,13 @@ impl Start {
         let Context { settings, log, .. } = &self.context;
         if is_restart {
             log.tail.send_modify(Vec::clear);
-            devices::await_free(&settings.orders.work.devices, log).await;
-            self.context.sidecar_ports.await_listening(log).await;
+            let (work, wait) = (&settings.orders.work, |awaited| RestartWait::of(settings.replica, awaited));
+            if !work.shares_devices {
+                devices::await_free(&work.devices, log, || self.tell(Up::Waiting(wait(Awaited::Device))))
+                    .await;
+            }
+            let awaits_port = |port| self.tell(Up::Waiting(RestartWait { port, ..wait(Awaited::Sidecar) }));
+            self.context.sidecar_ports.await_listening(log, awaits_port).await;
         }
         if !self.is_stopping() {
             self.tell(match files::prepare(settings, &self.facts, is_restart) {
@@ -204,7 +217,7 @@ impl Start {
     }
 
     pub fn output(self: &Rc<Self>, pipes: [OwnedFd; 2], rank: Option<u32>) -> io::Result<Output> {
-        let Context { settings, log, archive, monitor, .. } = &self.context;
+        let Context { settings, log, archive, .. } = &self.context;
         let (logs, Facts { replica, restarts, .. }) = (&settings.orders.logs, &self.facts);
         let author = match rank {
             Some(rank) if settings.slots() > 1 && logs.omit_rank_prefix => Author::Unmarked(rank),
@@ -213,7 +226,7 @@ impl Start {
         };
         let name = rank.map_or(format!("replica-{replica}"), |rank| format!("rank-{rank}"));
         let file = format!("start-{}/{name}.log", u64::from(*restarts) + 1);
-        let (start, mut watch) = (self.clone(), monitor.watch(*restarts, rank.unwrap_or(self.facts.rank)));
+        let (start, mut watch) = (self.clone(), self.progress.watch(rank.unwrap_or(self.facts.rank)));
         self.note_output(rank, &[]);
         let (mut drawn, unread) = (Drawn::default(), self.unread.subscribe());
         let observe = move |stream, bytes: &[u8]| {
@@ -256,7 +269,22 @@ impl Start {
 
     pub fn finish(self: &Rc<Self>) {
         let start = self.clone();
-        spawn_local(async move { start.tell(Up::Finished { ranks: start.wrapped.succeeded().await }) });
+        spawn_local(async move {
+            start.tell_after_result(Up::Finished { ranks: start.wrapped.succeeded().await }).await
+        });
+    }
+
+    /// The leader may end the job on this news, so it gets the last values first.
+    async fn tell_after_result(&self, news: Up) {
+        timeout(RESULT_PATIENCE, self.progress.catch_up(true)).await.ok();
+        self.report_progress();
+        self.tell(news);
+    }
+
+    fn report_progress(&self) {
+        if let Some(update) = self.progress.news() {
+            self.context.input(Input::Local(Up::Trained(update.into())));
+        }
     }
 
     fn tell(&self, news: Up) {
@@ -265,9 +293,13 @@ impl Start {
         }
     }
 
-    /// Waits for the last output of processes that have ended, which may hold their last step.
-    pub async fn await_output(&self) {
-        timeout(LAST_OUTPUT_PATIENCE, self.unread.closed()).await.ok();
+    /// Tells the leader of what the ranks printed as they stopped.
+    pub async fn report_last_progress(&self, remains: Remains) {
+        if remains == Remains::Nothing {
+            timeout(LAST_OUTPUT_PATIENCE, self.unread.closed()).await.ok();
+        }
+        timeout(LAST_PROGRESS_PATIENCE, self.progress.catch_up(true)).await.ok();
+        self.report_progress();
     }
 
     pub fn is_stopping(&self) -> bool {

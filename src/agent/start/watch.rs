@@ -42,21 +42,22 @@ impl Start {
 
     /// Tells the leader of the training's progress, and of a lack of it, until the stop.
     pub(super) async fn watch_steps(self: Rc<Self>) {
-        let (settings, monitor) = (&self.context.settings, &self.context.monitor);
+        let (settings, progress) = (&self.context.settings, &self.progress);
         let others = if settings.replica == 0 { 0 } else { settings.orders.rendezvous.replicas };
         let (mut update_time, mut was_stepping) = (Time::ZERO, false);
         loop {
             sleep(STEP_PERIOD).await;
+            progress.catch_up(false).await;
             if self.is_stopping() {
                 return;
             }
             if now() >= update_time
-                && let Some(update) = monitor.news()
+                && let Some(update) = progress.news()
             {
                 self.tell(Up::Trained(update.into()));
                 update_time = now() + UPDATE_PERIOD_PER_REPLICA * others;
             }
-            let is_stepping = monitor.stillness().is_some_and(|stillness| {
+            let is_stepping = progress.stillness().is_some_and(|stillness| {
                 let allowed = settings.policy().step_timeout_seconds;
                 allowed.is_none_or(|seconds| stillness < Duration::from_secs(seconds.into()))
             });

@@ -15,8 +15,8 @@ use crate::protocol::Environment;
 
 const LONGEST_POST: usize = 64 << 10;
 
-/// Opens the endpoint and returns its URL. `take` gets each post's body, and says whether it made sense.
-pub fn open(environment: &Environment, take: impl Fn(&[u8]) -> bool + 'static) -> Option<String> {
+/// Opens the endpoint and returns its URL. `take` gets each post's body.
+pub fn open(environment: &Environment, take: impl Fn(&[u8]) + 'static) -> Option<String> {
     let host = Ipv4Addr::LOCALHOST.to_string();
     let variable = |name: &str| environment.get(name).or_else(|| environment.get(&name.to_uppercase()));
     // Python would send the posts to the proxy, and hold up the training for its answer.
@@ -31,7 +31,7 @@ pub fn open(environment: &Environment, take: impl Fn(&[u8]) -> bool + 'static) -
         let respond = async |request: Request<Incoming>| {
             let is_ours = request.uri().path() == path;
             let body = Limited::new(request.into_body(), LONGEST_POST).collect().await;
-            let is_taken = is_ours && body.is_ok_and(|body| take(&body.to_bytes()));
+            let is_taken = is_ours && body.map(|body| take(&body.to_bytes())).is_ok();
             let status = if is_taken { StatusCode::OK } else { StatusCode::BAD_REQUEST };
             Response::builder().status(status).body(String::new())
         };

@@ -1,11 +1,14 @@
 //! Learns the step and the metrics from a program that was not written for muster.
 //!
 //! A [`scanner`] cuts a process's output into lines, and a [`reader`] finds the steps and metrics in them. The
-//! [`file`] and the [`endpoint`] give [`named`] values. A [`tracker`] joins one replica's readings, the [`monitor`]
-//! connects all these, and the leader's [`board`] joins the replicas'.
+//! [`file`] and the [`endpoint`] give [`named`] values. A [`tracker`] joins one replica's readings, and the leader's
+//! [`board`] joins the replicas'. The [`monitor`] only keeps a [`backlog`], which the [`readers`] work through on
+//! another thread, within a [`budget`].
 
+mod backlog;
 mod bar;
 mod board;
+mod budget;
 mod endpoint;
 mod file;
 mod line;
@@ -18,6 +21,7 @@ mod pace;
 mod pairs;
 mod patterns;
 mod reader;
+mod readers;
 mod scanner;
 mod stages;
 #[cfg(test)]
@@ -26,7 +30,7 @@ mod tracker;
 mod wanted;
 
 pub use board::Board;
-pub use monitor::Monitor;
+pub use monitor::{Monitor, Progress};
 
 use crate::protocol::{Source, Update};
 

@@ -1,65 +1,66 @@
-//! Gathers this replica's readings from all their sources, start after start.
+//! Collects this replica's output and posts, has the [`Readers`] read them, and keeps what they found.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use regex::Regex;
+use tokio::sync::Mutex;
 
+use super::backlog::{Backlog, Origin};
 use super::file::MetricsFile;
-use super::named::{Named, Posts};
-use super::reader::Reader;
-use super::scanner::Scanner;
-use super::tracker::Tracker;
-use super::{Count, Source, Update, endpoint};
+use super::readers::{Readers, Snapshot};
+use super::{Update, endpoint};
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
 use crate::agent::log::Log;
 use crate::agent::settings::Settings;
+use crate::agent::threads;
 use crate::protocol::{METRICS_FILE, Sample};
 
 /// How long the other ranks may outlast one that has exited 0 before that is worth saying.
 const EXIT_PATIENCE: Duration = Duration::from_secs(60);
 
+/// What lasts from start to start.
 pub struct Monitor {
-    settings: Rc<Settings>,
+    settings: Arc<Settings>,
     log: Log,
-    patterns: Rc<Vec<(String, Regex)>>,
+    patterns: Arc<Vec<(String, Regex)>>,
     url: OnceCell<String>,
-    /// A restarted program does not show again whether it counts epochs from 0 or from 1.
-    first_epoch: Cell<Option<u64>>,
-    current: RefCell<Option<Current>>,
+    current: RefCell<Option<Rc<Progress>>>,
 }
 
-/// What belongs to one start.
-struct Current {
+/// The progress of one start.
+pub struct Progress {
     start: u32,
-    tracker: Tracker,
-    file: (MetricsFile, Named),
-    /// Whether the log has said that a line of the file makes no sense.
-    has_complained: bool,
-    posts: Posts,
-    first_exit: Option<(u32, Time)>,
-    /// The last step that each rank printed, in its surest format.
-    steps: BTreeMap<u32, (Source, u64)>,
+    /// Whether anything reads the ranks' output.
+    reads_output: bool,
+    processes: Cell<u32>,
+    backlog: RefCell<Backlog>,
+    /// The thread of a pass holds the lock, so one that is stuck has no successor.
+    readers: Arc<Mutex<Readers>>,
+    latest: RefCell<Snapshot>,
+    first_exit: OnceCell<(u32, Time)>,
     /// The last update that the leader was sent. A restart sends even an empty one, which ends the old warnings.
-    sent: Option<Sample>,
+    sent: RefCell<Option<Sample>>,
 }
 
 impl Monitor {
-    pub fn open(settings: Rc<Settings>, log: Log) -> Rc<Self> {
+    pub fn open(settings: Arc<Settings>, log: Log) -> Rc<Self> {
         let metrics = &settings.orders.metrics;
         let patterns = metrics.patterns.iter();
         let patterns = patterns.filter_map(|given| Some((given.name.clone(), given.compile().ok()?)));
-        let (patterns, is_auto) = (Rc::new(patterns.collect()), metrics.auto);
-        let (url, first_epoch, current) = Default::default();
-        let monitor = Rc::new(Self { settings, log, patterns, url, first_epoch, current });
+        let (patterns, is_auto) = (Arc::new(patterns.collect()), metrics.auto);
+        let (url, current) = Default::default();
+        let monitor = Rc::new(Self { settings, log, patterns, url, current });
         let taker = monitor.clone();
-        if is_auto
-            && let Some(url) =
-                endpoint::open(&monitor.settings.environment, move |body| taker.take_post(body))
-        {
+        let take_post = move |body: &[u8]| {
+            if let Some(progress) = &*taker.current.borrow() {
+                progress.backlog.borrow_mut().push(Origin::Post, body, now());
+            }
+        };
+        if is_auto && let Some(url) = endpoint::open(&monitor.settings.environment, take_post) {
             monitor.url.set(url).ok();
         }
         monitor
@@ -70,96 +71,69 @@ impl Monitor {
         self.url.get().map_or("", String::as_str)
     }
 
-    pub fn begin(&self, start: u32) {
-        self.current.replace(Some(Current {
+    pub fn begin(&self, start: u32) -> Rc<Progress> {
+        let metrics = &self.settings.orders.metrics;
+        let first_epoch = self.current.take().and_then(|before| before.latest.borrow().first_epoch);
+        let file = MetricsFile::create(self.settings.path(METRICS_FILE));
+        let readers =
+            Readers::new(metrics, self.patterns.clone(), file, self.log.clone(), start > 0, first_epoch);
+        let progress = Rc::new(Progress {
             start,
-            tracker: Tracker::new(self.settings.orders.metrics.clone()),
-            file: (MetricsFile::create(self.settings.path(METRICS_FILE)), Named::new(Source::File)),
-            has_complained: false,
-            posts: Posts::default(),
-            first_exit: None,
-            steps: BTreeMap::new(),
-            sent: (start == 0).then(Sample::default),
-        }));
+            reads_output: metrics.auto || !self.patterns.is_empty(),
+            processes: Cell::new(0),
+            backlog: Backlog::new(metrics.track.name.clone()).into(),
+            readers: Arc::new(Mutex::new(readers)),
+            latest: Snapshot { first_epoch, ..Snapshot::default() }.into(),
+            first_exit: OnceCell::new(),
+            sent: (start == 0).then(Sample::default).into(),
+        });
+        self.current.replace(Some(progress.clone()));
+        progress
+    }
+}
+
+impl Progress {
+    /// Returns what takes in one process's two streams. No bytes mean that the process has exited.
+    pub fn watch(self: &Rc<Self>, rank: u32) -> impl FnMut(usize, &[u8]) + use<> {
+        let (progress, process) = (self.clone(), self.processes.replace(self.processes.get() + 1));
+        move |stream, bytes| {
+            if progress.reads_output {
+                progress.backlog.borrow_mut().push(Origin::Output { process, rank, stream }, bytes, now());
+            }
+        }
     }
 
-    /// Returns what takes in the output of one process, as [`Scanner::scan`] does.
-    pub fn watch(self: &Rc<Self>, start: u32, rank: u32) -> impl FnMut(usize, &[u8]) + use<> {
-        let metrics = &self.settings.orders.metrics;
-        let reader = metrics
-            .auto
-            .then(|| Reader::new(self.first_epoch.get(), start > 0).tracking(metrics.track.name.clone()));
-        let is_idle = reader.is_none() && self.patterns.is_empty();
-        let (monitor, mut scanner) = (self.clone(), Scanner::new(reader, self.patterns.clone()));
-        move |stream, bytes| {
-            let mut current = monitor.current.borrow_mut();
-            let Some(current) = current.as_mut().filter(|current| current.start == start && !is_idle) else {
-                return;
-            };
-            let now = now();
-            for reading in scanner.scan(stream, bytes, now) {
-                if let Some(Count { source, step: Some(step), .. }) = reading.count
-                    && current.steps.get(&rank).is_none_or(|(known, _)| source >= *known)
-                {
-                    current.steps.insert(rank, (source, step));
-                }
-                current.tracker.take(reading, rank, now);
-            }
-            monitor
-                .first_epoch
-                .update(|known| scanner.reader.as_ref().and_then(|it| it.first_epoch).or(known));
+    /// Reads what has come so far, if the budget allows. It may take any time, and is safe to cancel.
+    pub async fn catch_up(&self, is_last: bool) {
+        let mut readers = self.readers.clone().lock_owned().await;
+        let time = now();
+        let Some(allowance) = readers.budget.allowance(time, is_last) else { return };
+        let pieces = self.backlog.borrow_mut().take();
+        if let Some(snapshot) = threads::run("progress", move || readers.read(&pieces, time, allowance)).await
+        {
+            self.latest.replace(snapshot);
         }
     }
 
     pub fn step_of(&self, rank: u32) -> Option<u64> {
-        self.current.borrow().as_ref()?.steps.get(&rank).map(|(_, step)| *step)
+        self.latest.borrow().steps.get(&rank).map(|(_, step)| *step)
     }
 
     pub fn note_exit(&self, rank: u32) {
-        if let Some(current) = &mut *self.current.borrow_mut() {
-            current.first_exit.get_or_insert((rank, now()));
-        }
+        self.first_exit.get_or_init(|| (rank, now()));
     }
 
-    /// For how long there has been no new step, if there has been one in this start.
+    /// For how long there had been no new step at the last pass, if there had been one in this start.
     pub fn stillness(&self) -> Option<Duration> {
-        let mut current = self.current.borrow_mut();
-        let current = current.as_mut()?;
-        current.read_file(&self.log);
-        current.tracker.stillness(now())
+        self.latest.borrow().stillness
     }
 
     /// What the leader has yet to hear.
     pub fn news(&self) -> Option<Update> {
-        let mut current = self.current.borrow_mut();
-        let current = current.as_mut()?;
-        current.read_file(&self.log);
-        let exited = current.first_exit.filter(|(_, time)| now() >= *time + EXIT_PATIENCE);
-        let sample = Sample { exited_rank: exited.map(|(rank, _)| rank), ..current.tracker.sample(now()) };
-        let is_new = current.sent.replace(sample.clone()).as_ref() != Some(&sample);
-        is_new.then(|| Update { start: current.start, source: current.tracker.source(), sample })
-    }
-
-    fn take_post(&self, body: &[u8]) -> bool {
-        let mut current = self.current.borrow_mut();
-        let Some(Current { posts, tracker, .. }) = &mut *current else { return false };
-        posts.read(body).map(|reading| tracker.take(reading, 0, now())).is_some()
-    }
-}
-
-impl Current {
-    fn read_file(&mut self, log: &Log) {
-        let (file, named) = &mut self.file;
-        let lines = file.new_lines().unwrap_or_default();
-        for line in lines.split_inclusive(['\n', '\r']).filter(|line| !line.trim().is_empty()) {
-            if let Some(reading) = named.read_json(line) {
-                self.tracker.take(reading, 0, now());
-            } else if line.ends_with(['\n', '\r']) && !std::mem::replace(&mut self.has_complained, true) {
-                let start = format!("{:.60}", line.trim());
-                log.say(format_args!(
-                    "skipping {start:?} in $MUSTER_METRICS: write one JSON object to a line"
-                ));
-            }
-        }
+        let latest = self.latest.borrow();
+        let exited = self.first_exit.get().filter(|(_, time)| now() >= *time + EXIT_PATIENCE);
+        let sample = Sample { exited_rank: exited.map(|(rank, _)| *rank), ..latest.sample.clone() };
+        let is_new = self.sent.replace(Some(sample.clone())).as_ref() != Some(&sample);
+        is_new.then(|| Update { start: self.start, source: latest.source, sample })
     }
 }

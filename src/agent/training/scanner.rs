@@ -1,73 +1,55 @@
 //! Cuts one process's output into lines and states of bars, and reads them with the formats and the patterns.
 
-use std::rc::Rc;
-use std::time::Duration;
+use std::sync::Arc;
 
 use regex::Regex;
 
 use super::named::Named;
 use super::reader::Reader;
 use super::{Reading, Source, patterns};
-use crate::agent::coordination::Time;
 
 /// A longer line is not read.
 const LONGEST_LINE: usize = 16 << 10;
-/// Reading a line costs far more than passing it on. Of a flood, only the end of each chunk is read.
-const LINES_PER_SECOND: u32 = 10_000;
-const LINES_OF_A_FLOOD: usize = 4;
-const SECOND: Duration = Duration::from_secs(1);
 
 pub struct Scanner {
     /// Absent if the built-in formats are off.
     pub reader: Option<Reader>,
-    patterns: Rc<Vec<(String, Regex)>>,
+    patterns: Arc<Vec<(String, Regex)>>,
     named: Named,
-    /// For each stream, its unfinished line.
-    unfinished: [Vec<u8>; 2],
-    /// Each line that is read moves this later. Output counts as a flood while it is in the future.
-    paid_until: Time,
+    /// For each stream, its unfinished line. There is none if that line's start was skipped.
+    unfinished: [Option<Vec<u8>>; 2],
 }
 
 impl Scanner {
-    pub fn new(reader: Option<Reader>, patterns: Rc<Vec<(String, Regex)>>) -> Self {
-        let named = Named::new(Source::Pattern);
-        Self { reader, patterns, named, unfinished: Default::default(), paid_until: Time::ZERO }
+    pub fn new(reader: Option<Reader>, patterns: Arc<Vec<(String, Regex)>>) -> Self {
+        let unfinished = [Some(Vec::new()), Some(Vec::new())];
+        Self { reader, patterns, named: Named::new(Source::Pattern), unfinished }
     }
 
     /// Takes in more of a stream. No bytes mean that it has ended.
-    pub fn scan(&mut self, stream: usize, bytes: &[u8], now: Time) -> Vec<Reading> {
-        let is_break = |byte: &u8| matches!(byte, b'\n' | b'\r');
-        let mut held = std::mem::take(&mut self.unfinished[stream]);
-        let mut readings = Vec::new();
-        let (Some(first), Some(last)) = (bytes.iter().position(is_break), bytes.iter().rposition(is_break))
-        else {
-            extend(&mut held, bytes);
-            self.hold(stream, held, bytes.is_empty(), &mut readings);
-            return readings;
-        };
-        self.paid_until = self.paid_until.clamp(now.saturating_sub(SECOND), now + SECOND);
-        let most = if self.paid_until < now { usize::MAX } else { LINES_OF_A_FLOOD };
-        let mut lines: Vec<_> = bytes[first..last].rsplit(is_break).take(most).collect();
-        extend(&mut held, &bytes[..first]);
-        lines.push(&held);
-        for line in lines.into_iter().rev().filter(|line| !line.is_empty()) {
-            self.paid_until += SECOND / LINES_PER_SECOND;
-            self.read(line, &mut readings);
+    pub fn scan(&mut self, stream: usize, bytes: &[u8]) -> Vec<Reading> {
+        let (mut readings, mut parts) = (Vec::new(), bytes.split(is_break).peekable());
+        while let Some(part) = parts.next() {
+            let is_whole = parts.peek().is_some() || bytes.is_empty();
+            if let Some(mut line) = self.unfinished[stream].take() {
+                extend(&mut line, part);
+                // tqdm ends a state only when it begins the next, which may never come.
+                let is_bar = line.trim_ascii_end().ends_with(b"]") && line.contains(&b'|');
+                if (is_whole && !line.is_empty()) || is_bar {
+                    self.read(&line, &mut readings);
+                }
+                self.unfinished[stream] = Some(line);
+            }
+            if is_whole {
+                self.unfinished[stream] = Some(Vec::new());
+            }
         }
-        held.clear();
-        extend(&mut held, &bytes[last + 1..]);
-        self.hold(stream, held, false, &mut readings);
         readings
     }
 
-    fn hold(&mut self, stream: usize, line: Vec<u8>, has_ended: bool, readings: &mut Vec<Reading>) {
-        // tqdm ends a state only when it begins the next, which may never come.
-        if has_ended || (line.trim_ascii_end().ends_with(b"]") && line.contains(&b'|')) {
-            self.read(&line, readings);
-        }
-        if !has_ended {
-            self.unfinished[stream] = line;
-        }
+    /// Passes over some of a stream. The rest of a line must not be read: `val_loss` might become `loss`.
+    pub fn skip(&mut self, stream: usize, bytes: &[u8]) {
+        self.unfinished[stream] = bytes.last().is_some_and(is_break).then(Vec::new);
     }
 
     fn read(&mut self, line: &[u8], readings: &mut Vec<Reading>) {
@@ -82,6 +64,17 @@ impl Scanner {
         readings.extend(self.reader.iter_mut().flat_map(|reader| reader.read(&text)));
         readings.extend(matched);
     }
+}
+
+pub fn is_break(byte: &u8) -> bool {
+    matches!(byte, b'\n' | b'\r')
+}
+
+/// The last finished line that mentions a metric, with its break.
+pub fn last_line_with<'a>(name: &str, bytes: &'a [u8]) -> Option<&'a [u8]> {
+    let at = memchr::memmem::find_iter(bytes, name).last()?;
+    let start = bytes[..at].iter().rposition(is_break).map_or(0, |end| end + 1);
+    Some(&bytes[start..=at + bytes[at..].iter().position(is_break)?])
 }
 
 /// Keeps just enough of a long line to show that it is too long.

@@ -1,4 +1,4 @@
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -27,13 +27,13 @@ impl Replica {
     pub fn with(settings: Metrics, may_resume: bool) -> Self {
         let patterns = settings.patterns.iter().map(|given| (given.name.clone(), given.compile().unwrap()));
         let reader = Reader::new(None, may_resume).tracking(settings.track.name.clone());
-        let scanner = Scanner::new(Some(reader), Rc::new(patterns.collect()));
+        let scanner = Scanner::new(Some(reader), Arc::new(patterns.collect()));
         Self { scanner, tracker: Tracker::new(settings), now: Duration::from_secs(100) }
     }
 
     pub fn write(&mut self, stream: usize, text: &str) -> String {
         self.now += Duration::from_secs(1);
-        for reading in self.scanner.scan(stream, text.as_bytes(), self.now) {
+        for reading in self.scanner.scan(stream, text.as_bytes()) {
             self.tracker.take(reading, 0, self.now);
         }
         self.shown()
@@ -658,15 +658,13 @@ fn the_last_post_gives_the_step_at_which_the_training_really_ended() {
 }
 
 #[test]
-fn the_end_of_a_flood_is_read() {
+fn the_rest_of_a_line_whose_start_was_skipped_is_not_read() {
     let mut replica = Replica::new();
-    for chunk in 0..50 {
-        let lines = (1..=1000).map(|line| format!("step {} loss 1\n", chunk * 1000 + line));
-        let readings = replica.scanner.scan(0, String::from_iter(lines).as_bytes(), replica.now);
-        assert!(readings.len() <= if chunk < 11 { 1000 } else { 5 });
-        readings.into_iter().for_each(|reading| replica.tracker.take(reading, 0, replica.now));
-    }
-    assert_eq!(replica.shown(), "50000/? loss=1");
+    replica.print("step 1 loss 2");
+    replica.scanner.skip(0, b"step 2 val_");
+    assert_eq!(replica.print("loss 9"), "1/? loss=2");
+    replica.scanner.skip(0, b"step 3 loss 8\n");
+    assert_eq!(replica.print("step 4 loss 1"), "4/? loss=1");
 }
 
 #[test]

@@ -48,7 +48,7 @@ impl<'a> Gang<'a> {
         (orders.rendezvous.port, orders.rendezvous.status_port) = machine.ports;
         // Here a lost agent gets a whole new gang, and the devices are shared with the machine's other programs.
         orders.replaceable = false;
-        orders.work.devices.clear();
+        orders.work.shares_devices = true;
         orders.work.awaits_sidecars = false;
         orders.logs.bars_as_lines = false;
         // A lone rank gets the terminal, so that a debugger works. Several would compete for what is typed.

@@ -68,7 +68,7 @@ impl Outcome {
     /// What the job would have in a cluster, as far as that applies here.
     pub fn status(&self, plan: &Plan, training: Option<Training>) -> TrainingJobStatus {
         let (phase, message, failure) = match &self.ending {
-            Ending::Succeeded => (Phase::Succeeded, "All ranks exited 0".into(), None),
+            Ending::Succeeded => (Phase::Succeeded, crate::lifecycle::succeeded(Some(plan)).into(), None),
             Ending::Failed(blame) => {
                 let failure = FailureRecord { time: time(self.end_time), charged: true, ..blame.record(&[]) };
                 (Phase::Failed, why(blame, plan), Some(failure))

@@ -259,11 +259,7 @@ impl Network<'_> {
                 Action::Inspect(round) => {
                     agent.local.push_back(Input::Local(Up::Inspected(round, Default::default())))
                 }
-                Action::Meet(_)
-                | Action::Move(_)
-                | Action::Tally
-                | Action::StopLaunchers
-                | Action::WatchWrites => {}
+                Action::Meet(_) | Action::Move(_) | Action::Tally | Action::StopLaunchers => {}
                 Action::Prepare { restarts } => {
                     agent.restarts = restarts;
                     agent.local.push_back(Input::Local(Up::Prepared));
@@ -272,12 +268,12 @@ impl Network<'_> {
                     let restarts = agent.restarts;
                     node.start_rank(restarts);
                 }
-                Action::Terminate | Action::Kill if node.rank == Rank::Absent => {
+                Action::Terminate { .. } | Action::Kill if node.rank == Rank::Absent => {
                     agent.local.push_back(Input::Remaining(Remains::Nothing));
                 }
-                Action::Terminate => node.terminate_rank(now, rng),
+                Action::Terminate { .. } => node.terminate_rank(now, rng),
                 // A large process takes a moment to die.
-                Action::Kill => node.rank = Rank::Saving(now + 1),
+                Action::Kill | Action::KillBlocked => node.rank = Rank::Saving(now + 1),
                 Action::Reseat(mut past) => {
                     if sabotage == Some(Sabotage::ForgetsItsLeaseInAResize) {
                         past.old_leases = Duration::ZERO;

@@ -116,7 +116,9 @@ impl Operator {
                 .filter(|node| node.pod.replica == 0 && node.container == Container::Running)
                 .for_each(|leader| {
                     asks_members = leader.cut.contains(&now)
-                        || leader.agent.as_ref().is_some_and(|agent| !agent.report().silent.is_empty());
+                        || leader.agent.as_ref().is_some_and(|agent| {
+                            !agent.report().silent.is_empty() || agent.report().pause.is_some()
+                        });
                 });
             for node in gang
                 .nodes

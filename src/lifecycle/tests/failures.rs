@@ -360,3 +360,26 @@ fn a_stored_status_carries_on_undisturbed() {
     assert_eq!(story.decide(1), []);
     assert_eq!((story.status().progress.stage, json!(story.status())), (Stage::Created, stored));
 }
+
+#[test]
+fn a_restart_in_place_says_what_it_is_waiting_for() {
+    use crate::protocol::{Awaited, RestartWait};
+    let mut story = Story::running("");
+    let restart_wait = Some(RestartWait { replica: 1, awaited: Awaited::Sidecar, port: 8080 });
+    story.pod(0).report = Some(Box::new(Report { restart_wait, ..Report::default() }));
+    assert_eq!(
+        story.after(1).status().message,
+        "Restarting in place, and waiting for a sidecar of replica 1 to listen on port 8080 again"
+    );
+}
+
+#[test]
+fn without_the_agent_rank_zero_alone_can_decide_success() {
+    for (policy, replica, phase) in
+        [("RankZero", 0, Phase::Succeeded), ("RankZero", 1, Phase::Running), ("AllRanks", 0, Phase::Running)]
+    {
+        let mut story = Story::running(&format!("command: [], successPolicy: {policy}"));
+        story.pod(replica).trainer = exited(0);
+        assert_eq!(story.after(1).status().phase, Some(phase), "{policy} {replica}");
+    }
+}

@@ -251,3 +251,20 @@ fn where_kueue_chooses_the_nodes_a_dead_one_costs_one_pod_and_a_bad_one_the_quot
         );
     }
 }
+
+#[test]
+fn a_leader_that_no_replacement_can_reach_is_replaced_and_the_good_node_is_forgiven() {
+    // With a survivor on another node, which does reach the leader, the fault is the replacement's.
+    for (node_of_2, avoided, attempt) in [("node0", &["node0"][..], 2), ("node2", &["node1", "node3"], 1)] {
+        let mut story = gang("");
+        story.pod(2).node = Some(node_of_2.into());
+        story.misses(0, &[1]);
+        assert_eq!(story.replace(1), [1]);
+        (story.pod(3).node, story.pod(3).trainer) = (Some("node3".into()), Trainer::Meeting);
+        story.after(30);
+        story.pod(3).report = Some(Box::new(Report { cannot_reach_leader: true, ..Report::default() }));
+        story.after(1);
+        assert_eq!((story.status().attempt, story.status().restarts), (attempt, 0));
+        assert_eq!(story.status().avoided_nodes, avoided);
+    }
+}

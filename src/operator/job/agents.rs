@@ -91,15 +91,18 @@ async fn poll_gang(
     if !is_doubted && silent > Some(1) {
         answers = join_all(witnesses(cache, &job, &leader).into_iter().map(poll)).await;
     }
+    // A gang may also be waiting for a replacement that cannot reach it.
+    let is_waiting = own.as_ref().is_some_and(|(_, answer)| answer.report.pause.is_some());
     let mut changed = cache.pods().record_answering(&job, &leader.uid, own.is_some());
     for (pod, Answer { report, .. }) in answers.into_iter().flatten() {
         // Any number of members may be asked in time, so only what they say of the leader is kept.
         let silent = report.silent.first().into_iter().copied().collect();
-        let report = Report { silent, seating: report.seating, ..Report::default() };
+        let Report { seating, cannot_reach_leader, .. } = report;
+        let report = Report { silent, seating, cannot_reach_leader, ..Report::default() };
         changed |= cache.pods().record_report(&job, &pod.uid, report);
     }
     if let Some((_, Answer { report, sample })) = own {
-        changed |= cache.pods().record_report(&job, &leader.uid, report);
+        changed |= cache.pods().record_report(&job, &leader.uid, report.bounded());
         // A sweep waits for the values at `metrics.track.steps`. A pod has few, so they can come at once.
         let reached = |sample: &Sample| {
             sample.series.as_ref().map_or(0, |series| series.at_steps.len().min(Series::MAX_AT_STEPS))
@@ -115,7 +118,7 @@ async fn poll_gang(
     if changed {
         cache.trigger(job);
     }
-    (leader.uid.clone(), Polled { is_doubted: silent != Some(0), sampled, most_reached })
+    (leader.uid.clone(), Polled { is_doubted: silent != Some(0) || is_waiting, sampled, most_reached })
 }
 
 /// A few of a leader's members, from other nodes than its own if there are any.
@@ -123,17 +126,16 @@ fn witnesses(cache: &Cache, job: &Key, leader: &Pod) -> Vec<Arc<Pod>> {
     let mut pods = cache.pods().pods(job);
     pods.retain(|pod| pod.role == Role::Replica && pod.replica != 0 && is_listening(pod));
     pods.retain(|pod| (&pod.attempt_id, pod.seating) == (&leader.attempt_id, leader.seating));
-    pods.retain(|pod| pod.trainer == Trainer::Running && !pod.is_deleted());
+    pods.retain(|pod| (pod.trainer == Trainer::Running || pod.incarnation > 0) && !pod.is_deleted());
     fastrand::shuffle(&mut pods);
-    pods.sort_by_key(|pod| pod.node == leader.node);
+    pods.sort_by_key(|pod| (pod.node == leader.node, pod.trainer == Trainer::Running));
     pods.truncate(WITNESSES);
     pods
 }
 
 async fn poll(pod: Arc<Pod>) -> Option<(Arc<Pod>, Answer)> {
     let body = timeout(POLL_TIMEOUT, call(&pod, STATUS_PORT, Method::GET, STATUS_PATH)).await.ok()??;
-    let Answer { report, sample } = serde_json::from_slice(&body).ok()?;
-    Some((pod, Answer { report: report.bounded(), sample }))
+    Some((pod, serde_json::from_slice(&body).ok()?))
 }
 
 /// Tells the pods that wait for a replacement to go on waiting. If they hear nothing, they give their devices up.

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use super::{Leader, Phase};
-use crate::agent::coordination::{Arrival, Down, PolicyFn, Up, failure_of, restart, unix_seconds};
+use crate::agent::coordination::{Activity, Arrival, Down, PolicyFn, Up, failure_of, restart, unix_seconds};
 use crate::protocol::{Cause, Failure, MemberId, Symptom};
 
 /// How long to wait for more exits after the first, since a victim can exit before the culprit.
 const COLLECTION: Duration = Duration::from_secs(2);
-/// The least time between two `Hung`, since every member may be saying `Writing`.
-const HUNG_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Leader {
     pub(super) fn hear(&mut self, member: MemberId, said: Up, policy: PolicyFn) {
+        if matches!(said, Up::Saved | Up::Halted) {
+            self.blocked.note_exit(self.now);
+        }
         match (&self.phase, said) {
             (_, Up::Alive(round)) => {
                 self.lease.hear(member, round);
@@ -31,16 +32,28 @@ impl Leader {
             (Phase::Ending, Up::Halted | Up::Stuck) => {
                 self.saving.remove(&member);
             }
-            // A save may end in a collective, so the ranks that only wait for it must live too.
-            (_, Up::Writing) if self.said_hung.is_some_and(|time| self.now >= time + HUNG_INTERVAL) => {
-                self.say_hung();
+            (_, Up::Stopping(activity)) => {
+                // After a hang, a rank that is still has been so for a whole timeout.
+                let is_hung = activity == Activity::Still && self.cause.is_hang();
+                self.blocked.hear(member, activity == Activity::Blocked || is_hung, self.now);
             }
             (Phase::Ending | Phase::Done, _) => {}
             (_, Up::Ready(arrival)) => self.welcome(member, *arrival, policy),
             (_, Up::Disband) => self.disband(policy),
             (_, Up::Failed(failure)) => self.blame(member, failure, policy),
+            (Phase::Preparing(_), Up::Waiting(wait)) => {
+                self.waits.insert(member, wait);
+                self.name_wait();
+            }
             (Phase::Preparing(_), Up::Prepared) => {
                 self.awaited.remove(&member);
+                if self.waits.remove(&member).is_some() {
+                    self.name_wait();
+                }
+            }
+            // Peers that never exit by themselves often fail first, as rank 0 closes its connections.
+            (Phase::Running | Phase::Collecting { .. } | Phase::Saving(Some(_)), Up::RankZeroSucceeded) => {
+                self.end(None, policy);
             }
             (Phase::Halting(_) | Phase::Saving(_) | Phase::Gathering(_), Up::Halted) => {
                 self.saving.remove(&member);
@@ -52,9 +65,12 @@ impl Leader {
             (Phase::Halting(_) | Phase::Saving(_) | Phase::Gathering(_), Up::Stuck) => {
                 self.end(Some(self.cause.clone()), policy);
             }
+            (Phase::Saving(_) | Phase::Gathering(_), Up::Finished { ranks }) => {
+                self.note_finish(member, ranks)
+            }
             (Phase::Running | Phase::Collecting { .. }, Up::Finished { ranks }) => {
                 self.awaited.remove(&member);
-                self.finished_ranks = self.finished_ranks.saturating_add(ranks);
+                self.note_finish(member, ranks);
                 // News of the rank that brought the driver down may still be on its way.
                 if self.has_driver && member == self.own {
                     self.announce(Down::Tally);
@@ -81,6 +97,17 @@ impl Leader {
             // The member sent it before it heard of this phase.
             _ => {}
         }
+    }
+
+    fn note_finish(&mut self, member: MemberId, ranks: u32) {
+        self.finished_ranks = self.finished_ranks.saturating_add(ranks);
+        if let Some(unfinished) = &mut self.unfinished {
+            unfinished.remove(&member);
+        }
+    }
+
+    fn name_wait(&mut self) {
+        self.tell(self.own, Down::Waiting(self.waits.values().next().copied()));
     }
 
     fn hang(&mut self, why: &str, policy: PolicyFn) {
@@ -126,7 +153,7 @@ impl Leader {
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Collecting { blamed, .. }) => {
                 restart::reconsider(blamed, failure, self.has_driver, policy);
             }
-            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => {}
+            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => self.unfinished = None,
             // Every lease expires when one member is silent, so the sender may well be blameless.
             (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(policy),
             (Cause::Lost, _) => self.pause(failure, None, policy),

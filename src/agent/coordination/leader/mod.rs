@@ -1,18 +1,21 @@
 //! The leader's half of the protocol: when to start, when to stop, and who must leave.
 
+mod blocked;
 mod hear;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use self::blocked::Blocked;
 use super::diagnosis::Diagnosis;
 use super::lease::Lease;
 use super::members::Members;
 use super::restart::{self, InPlaceRestart, Response};
 use super::takeover::Takeover;
-use super::{Down, PolicyFn, Time, Up, failure_of, unix_seconds};
+use super::{Down, FINISHED_PATIENCE, PolicyFn, Time, Up, failure_of, note_early_kill, unix_seconds};
 use crate::protocol::{
-    Cause, Charge, Failure, Layout, MemberId, Orders, Outcome, Report, Stacks, StartMode, Symptom,
+    Cause, Charge, Failure, Layout, MemberId, Orders, Outcome, Report, RestartWait, Stacks, StartMode,
+    Symptom,
 };
 
 /// A failure this soon after a restart in place calls for new pods.
@@ -80,6 +83,11 @@ pub struct Leader {
     awaited: BTreeSet<MemberId>,
     /// The members whose ranks have yet to end, while all stop together.
     saving: BTreeSet<MemberId>,
+    blocked: Blocked,
+    /// The members whose ranks have yet to exit 0, for as long as the last start can still succeed.
+    unfinished: Option<BTreeSet<MemberId>>,
+    /// What holds up each member that is slow to prepare.
+    waits: BTreeMap<MemberId, RestartWait>,
     quiet: BTreeSet<MemberId>,
     stepping: BTreeSet<MemberId>,
     /// The round in which it gave up on the silent members, until all answer again.
@@ -91,8 +99,6 @@ pub struct Leader {
     started: Option<Started>,
     /// What last stopped the ranks.
     cause: Failure,
-    /// When it last said `Hung`, since the ranks' last start.
-    said_hung: Option<Time>,
     polled: Option<Time>,
     now: Time,
     outbox: Vec<(Vec<MemberId>, Down)>,
@@ -122,6 +128,9 @@ impl Leader {
             takeover: (own.incarnation > 0 || seating > 0).then(Takeover::default),
             awaited: BTreeSet::new(),
             saving: BTreeSet::new(),
+            blocked: Blocked::default(),
+            unfinished: None,
+            waits: BTreeMap::new(),
             quiet: BTreeSet::new(),
             stepping: BTreeSet::new(),
             gave_up_in: None,
@@ -129,7 +138,6 @@ impl Leader {
             finished_ranks: 0,
             started: None,
             cause: Failure::default(),
-            said_hung: None,
             polled: None,
             now: Time::ZERO,
             outbox: Vec::new(),
@@ -150,7 +158,7 @@ impl Leader {
         let of_lease = [
             self.lease.renewal_time(),
             self.lease.doubt_time(),
-            self.lease.silence_time(),
+            self.give_up_time(),
             Some(self.lease.vacant_time()),
         ];
         let others = [of_phase, self.diagnosis.deadline()];
@@ -186,13 +194,12 @@ impl Leader {
         self.diagnosis.settle(now);
         self.keep_lease(policy);
         while self.advance(policy) {}
-        if self.started.is_none() && !self.is_done() && self.diagnosis.take_stuck_survivors() {
-            self.say_hung();
-        }
+        self.kill_blocked();
         std::mem::take(&mut self.outbox)
     }
 
     fn collect(&mut self, blamed: Failure, wait: Duration, policy: PolicyFn) {
+        self.unfinished = None;
         self.renew(policy);
         let inspect_at = (!wait.is_zero()).then_some(self.now + wait / 2);
         self.phase =
@@ -222,11 +229,17 @@ impl Leader {
                 self.tell(self.own, Down::Silent(Vec::new()));
             }
         }
-        if self.lease.silence_time().is_some_and(|time| now >= time) {
+        if self.give_up_time().is_some_and(|time| now >= time) {
             self.give_up(policy);
         } else if self.lease.renewal_time().is_some_and(|time| now >= time) {
             self.renew(policy);
         }
+    }
+
+    /// When to give up on the members that have not answered.
+    fn give_up_time(&self) -> Option<Time> {
+        let others_finished = matches!(self.phase, Phase::Running) && self.lease.awaits_all(&self.awaited);
+        Some(self.lease.silence_time()? + if others_finished { FINISHED_PATIENCE } else { Duration::ZERO })
     }
 
     fn give_up(&mut self, policy: PolicyFn) {
@@ -301,8 +314,15 @@ impl Leader {
         let answered = self.awaited.is_empty();
         let resigns = self.disbands || self.members.dismissed().contains(&self.own);
         // A leader that is to exit stays for the others' last checkpoint, but not for pods that seem dead.
-        let is_last = |awaited: &BTreeSet<_>| awaited.is_empty() || self.lease.seem_dead(awaited, self.now);
+        let is_last = |awaited: &BTreeSet<_>| awaited.iter().all(|it| self.lease.seems_dead(it, self.now));
+        let has_finished = self.unfinished.as_ref().is_some_and(BTreeSet::is_empty);
         match &mut self.phase {
+            // A cut that heals can bring the news that the ranks had finished behind it.
+            Phase::Running | Phase::Saving(Some(_)) | Phase::Gathering(Some(_)) if has_finished => {
+                let failure =
+                    restart::missing_ranks(self.finished_ranks, self.planned_ranks, self.own, self.now);
+                self.end(failure, policy);
+            }
             Phase::Saving(_) | Phase::Gathering(_) if resigns && is_last(&self.awaited) => self.part(),
             Phase::Ending if is_last(&self.saving) => self.part(),
             Phase::Saving(restart) if self.saving.is_empty() => {
@@ -313,11 +333,6 @@ impl Leader {
             Phase::Preparing(restart) if answered => {
                 let restart = restart.take();
                 self.start(restart);
-            }
-            Phase::Running if answered => {
-                let failure =
-                    restart::missing_ranks(self.finished_ranks, self.planned_ranks, self.own, self.now);
-                self.end(failure, policy);
             }
             Phase::Collecting { blamed, until, round, .. }
                 if (answered || self.now >= *until)
@@ -364,6 +379,8 @@ impl Leader {
     }
 
     fn prepare(&mut self, restart: Option<InPlaceRestart>) {
+        self.unfinished = None;
+        self.waits.clear();
         self.enter(Phase::Preparing(restart), Down::Prepare { restarts: self.report.counters.starts });
     }
 
@@ -378,8 +395,8 @@ impl Leader {
         report.replacements = self.members.replacements();
         report.blamed.retain(|member| self.members.has(*member));
         self.finished_ranks = 0;
-        self.said_hung = None;
-        self.diagnosis.reset(self.now);
+        self.unfinished = Some(self.members.introduced().clone());
+        self.diagnosis.conclude(self.now);
         self.quiet.clear();
         self.stepping.clear();
         self.enter(Phase::Running, Down::Start(self.report.clone().into()));
@@ -389,7 +406,6 @@ impl Leader {
         let is_recent = |start: &Started| start.was_in_place && self.now < start.time + RELAPSE;
         let is_relapse = self.started.as_ref().is_some_and(is_recent);
         let has_operator = self.polled.is_some_and(|polled| self.now < polled + OPERATOR_SILENCE);
-        let has_hung = failure.cause == Cause::Hang || failure.suspect.as_ref().is_some_and(|it| it.blamed);
         self.stop_counting(policy);
         match restart::respond(&failure, &self.report, is_relapse, has_operator, &policy()) {
             Response::InPlace(restart) => {
@@ -399,14 +415,27 @@ impl Leader {
             Response::ReplacePod => self.pause(failure.clone(), failure.culprit(), policy),
             Response::End => self.end(Some(failure), policy),
         }
-        if has_hung {
-            self.say_hung();
-        }
     }
 
-    fn say_hung(&mut self) {
-        self.said_hung = Some(self.now);
-        self.announce(Down::Hung);
+    /// Ends the grace period once no rank can use it. While one can, the others live too: it may need them to save.
+    fn kill_blocked(&mut self) {
+        if self.blocked.is_empty() {
+            return;
+        }
+        let are_blocked =
+            |members: &_| self.blocked.covers(members, |it| self.lease.seems_dead(it, self.now));
+        let restart = match &mut self.phase {
+            Phase::Halting(restart) if are_blocked(&self.awaited) => Some(restart),
+            Phase::Saving(restart) if are_blocked(&self.saving) => restart.as_mut(),
+            Phase::Ending if are_blocked(&self.saving) => None,
+            // A new leader's members are ready once their ranks have gone.
+            Phase::Gathering(_) if self.members.unready().is_some_and(|it| are_blocked(&it)) => None,
+            _ => return,
+        };
+        let failures = restart.map(|restart| &mut restart.failure).into_iter();
+        failures.chain(&mut self.report.ending).for_each(note_early_kill);
+        self.blocked = Blocked::default();
+        self.outbox.push((self.members.all().iter().copied().collect(), Down::KillBlocked));
     }
 
     /// Credits the start that is being stopped with its time.
@@ -422,6 +451,7 @@ impl Leader {
         }
         self.stop_counting(policy);
         self.report.outcome = if ending.is_some() { Outcome::Failed } else { Outcome::Succeeded };
+        self.cause = ending.clone().unwrap_or_default();
         self.report.ending = ending;
         self.phase = Phase::Ending;
         self.saving.clone_from(self.members.introduced());

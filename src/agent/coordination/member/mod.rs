@@ -4,10 +4,12 @@ mod stop;
 
 use std::time::Duration;
 
-use self::stop::{GRACE_AFTER_HANG, GRACE_AFTER_LOSS, grace};
 use super::lease::Holding;
-use super::{Arrival, Down, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of};
-use crate::protocol::{Cause, Failure, MemberId, Orders, Outcome, Report};
+use super::{
+    Activity, Arrival, Down, FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of,
+    note_early_kill,
+};
+use crate::protocol::{Awaited, Cause, Failure, MemberId, Orders, Outcome, Report, RestartWait};
 
 /// How long a member holds its devices for a replacement of which it hears nothing.
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(120);
@@ -58,14 +60,17 @@ pub enum Action {
     Start,
     Tally,
     Inspect(u64),
-    /// Send SIGTERM to each rank that has not had it.
-    Terminate,
-    /// Follows `Terminate`: say [`Up::Writing`] whenever the ranks seem to be saving.
-    WatchWrites,
+    /// Send SIGTERM to each rank.
+    Terminate {
+        /// Whether to note first where the ranks are, and to say [`Up::Stopping`] until they have gone.
+        watches_activity: bool,
+    },
     /// Follows [`Remains::Launchers`], once no rank in any replica needs them.
     StopLaunchers,
     /// Send SIGKILL to everything.
     Kill,
+    /// The same before the grace period is over, which the log must explain.
+    KillBlocked,
     Exit(u8),
     /// Leave this gang for good, and take the new place.
     Reseat(Box<Past>),
@@ -84,11 +89,21 @@ enum Phase {
     Stuck,
 }
 
+/// How the processes of the present start have ended so far.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Exits {
+    #[default]
+    Pending,
+    OneFailed,
+    AllZero,
+}
+
 #[derive(Default)]
 pub struct Member {
     own: MemberId,
     replaceable: bool,
     needs_lease: bool,
+    ends_with_rank_zero: bool,
     earlier_pods_ended: bool,
     /// See [`Past::is_survivor`].
     is_survivor: bool,
@@ -101,6 +116,8 @@ pub struct Member {
     description: Option<Result<Peer, Failure>>,
     leader: MemberId,
     connected: bool,
+    /// When a replacement that has reached no leader will say so.
+    join_by: Option<Time>,
     /// Whether the leader has yet to hear that this member is ready.
     is_new: bool,
     lease: Holding,
@@ -110,12 +127,12 @@ pub struct Member {
     /// The last start that it prepared for.
     prepared: Option<u32>,
     phase: Phase,
+    exits: Exits,
     /// When to give up waiting for the gang to be whole again.
     give_up_at: Option<Time>,
     remains: Remains,
     kill_at: Time,
-    /// When to cut the ranks' time short, after a hang.
-    kill_hung_at: Option<Time>,
+    activity: Activity,
     killed: bool,
     stopped_launchers: bool,
     actions: Vec<Action>,
@@ -128,6 +145,7 @@ impl Member {
             own: replacements.member(replica),
             replaceable: orders.replaceable,
             needs_lease: orders.rendezvous.replicas > 1,
+            ends_with_rank_zero: orders.work.ends_with_rank_zero,
             earlier_pods_ended: !replacements.unconfirmed.contains(&replica),
             report: Report {
                 counters: orders.counters,
@@ -154,13 +172,17 @@ impl Member {
         // A gang that has never run has its start timeout instead.
         if member.prepared.is_some() || !member.is_survivor {
             member.report.pause = Some(failure_of(member.own, Cause::Reseat, now));
-            member.give_up_at = Some(now + REPLACEMENT_PATIENCE + grace(Some(Cause::Reseat), &orders.policy));
+            member.give_up_at = Some(now + REPLACEMENT_PATIENCE + orders.policy.grace());
         }
         member
     }
 
     pub fn report(&self) -> &Report {
         &self.report
+    }
+
+    pub fn is_described(&self) -> bool {
+        self.description.is_some()
     }
 
     /// Whether its ranks are saving together with the others'. Leaving its leader now would end everyone's lease.
@@ -176,15 +198,35 @@ impl Member {
             Phase::Saving | Phase::Saved | Phase::Halting if !self.killed => Some(self.kill_at),
             _ => Some(self.kill_at + KILL_PATIENCE),
         };
-        [of_phase, self.lease.expiry, self.disband_at, self.kill_hung_at].into_iter().flatten().min()
+        [of_phase, self.lapse_time(), self.disband_at, self.join_by].into_iter().flatten().min()
+    }
+
+    /// From when no process may be alive here, unless a later step says otherwise.
+    pub fn fence_time(&self) -> Option<Time> {
+        match self.phase {
+            Phase::Idle => None,
+            Phase::Working => self.lease.expiry,
+            _ => Some(self.lease.expiry.map_or(self.kill_at, |expiry| expiry.min(self.kill_at))),
+        }
+    }
+
+    /// When to stop waiting for the lease to be renewed.
+    fn lapse_time(&self) -> Option<Time> {
+        let has_finished = self.phase == Phase::Working && self.exits == Exits::AllZero;
+        Some(self.lease.expiry? + if has_finished { FINISHED_PATIENCE } else { Duration::ZERO })
     }
 
     /// Takes in one input, and returns what to do, in order.
     pub fn step(&mut self, input: Input, now: Time, policy: PolicyFn) -> Vec<Action> {
         self.check_lease(now, policy);
         match input {
-            Input::Described(description) => self.description = Some(description),
-            Input::Joined(leader) => self.join(leader, now),
+            Input::Described(description) => {
+                self.description = Some(description);
+                if self.own.incarnation > 0 && !self.connected {
+                    self.join_by = Some(now + Duration::from_secs(policy().lost_seconds().into()));
+                }
+            }
+            Input::Joined(leader) => self.join(leader, now, policy),
             Input::Connected(connected) => self.connected = connected,
             Input::Told(told) => self.obey(told, now, policy),
             Input::Stop if !self.will_exit() => {
@@ -199,12 +241,11 @@ impl Member {
                 self.disband_at = Some(if waits { now + DISBAND_PATIENCE } else { now });
                 self.is_reassigned = true;
             }
-            Input::Local(answer @ (Up::Inspected(..) | Up::Writing)) => self.tell(answer),
-            Input::Local(news) if self.phase == Phase::Working => self.tell(news),
+            Input::Local(news) => self.pass_on(news),
             Input::Remaining(remains) => self.remains = remains,
-            // Local news is dropped during a stop, since the stop itself causes exits.
-            Input::Stop | Input::Wait | Input::Local(_) | Input::Tick => {}
+            Input::Stop | Input::Wait | Input::Tick => {}
         }
+        self.report.cannot_reach_leader |= self.join_by.take_if(|time| now >= *time).is_some();
         self.check_lease(now, policy);
         self.wind_down(now);
         self.move_on(now, policy);
@@ -216,14 +257,32 @@ impl Member {
         std::mem::take(&mut self.actions)
     }
 
-    fn join(&mut self, leader: MemberId, now: Time) {
+    fn pass_on(&mut self, news: Up) {
+        match (&news, self.phase) {
+            (Up::Inspected(..) | Up::Trained(_), _) => {}
+            (Up::Stopping(_), Phase::Idle | Phase::Working) => return,
+            (Up::Stopping(activity), _) => self.activity = *activity,
+            (Up::Failed(_), Phase::Working) => self.exits = Exits::OneFailed,
+            (Up::Finished { .. }, Phase::Working) if self.exits == Exits::Pending => {
+                self.exits = Exits::AllZero
+            }
+            (_, Phase::Working) => {}
+            // Other news is dropped during a stop, since the stop itself causes exits.
+            _ => return,
+        }
+        self.tell(news);
+    }
+
+    fn join(&mut self, leader: MemberId, now: Time, policy: PolicyFn) {
         if self.prepared.is_some() {
             self.await_gang(failure_of(self.leader, Cause::Lost, now), now);
         }
         if self.phase != Phase::Idle {
-            self.stop(Phase::Halting, now + GRACE_AFTER_LOSS);
+            self.stop_for(Some(Cause::Lost), Phase::Halting, now, policy);
         }
         self.leader = leader;
+        self.join_by = None;
+        self.report.cannot_reach_leader = false;
         self.connected = true;
         self.is_new = true;
         self.has_lapsed = false;
@@ -248,6 +307,8 @@ impl Member {
             }
             Down::Prepare { restarts } => {
                 self.phase = Phase::Working;
+                self.exits = Exits::Pending;
+                self.report.restart_wait = None;
                 self.prepared = Some(restarts);
                 self.is_survivor = true;
                 self.has_moved = false;
@@ -262,7 +323,8 @@ impl Member {
             Down::Inspect(round) => self.actions.push(Action::Inspect(round)),
             Down::Start(_) | Down::Tally | Down::Sample(_) => {}
             Down::Halt if self.phase == Phase::Working => {
-                self.stop(Phase::Halting, now + grace(Some(Cause::Exit), &policy()));
+                self.stop_for(Some(Cause::Exit), Phase::Halting, now, policy);
+                self.report.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));
             }
             Down::Halt => {
                 self.release_launchers();
@@ -270,16 +332,16 @@ impl Member {
             }
             Down::Pause(_) if self.will_exit() => {}
             Down::Pause(failure) => {
-                self.stop(Phase::Saving, now + grace(Some(failure.cause), &policy()));
+                self.stop_for(Some(failure.cause), Phase::Saving, now, policy);
                 self.report.pause = Some(failure);
             }
             Down::Dismiss(_) if self.will_exit() => {}
             Down::Dismiss(failure) => self.leave(self.failed(failure, true), now, policy),
-            Down::Hung if matches!(self.phase, Phase::Idle | Phase::Working) => {}
-            Down::Hung => {
-                self.kill_hung_at = Some(now + GRACE_AFTER_HANG);
-                self.actions.push(Action::WatchWrites);
+            Down::KillBlocked => {
+                self.report.ending.iter_mut().for_each(note_early_kill);
+                self.kill_if_blocked(now);
             }
+            Down::Waiting(wait) => self.report.restart_wait = wait,
             Down::Silent(members) => self.report.silent = members,
             Down::End(report) => self.leave(*report, now, policy),
             Down::Bye { all_halted } => {
@@ -296,9 +358,10 @@ impl Member {
 
     /// Kills the ranks if their lease has expired.
     fn check_lease(&mut self, now: Time, policy: PolicyFn) {
-        if self.lease.expiry.take_if(|expiry| now >= *expiry).is_none() {
+        if self.lapse_time().is_none_or(|time| now < time) {
             return;
         }
+        self.lease.expiry = None;
         if self.phase == Phase::Working {
             self.tell(Up::Failed(failure_of(self.own, Cause::Lost, now)));
         }
@@ -307,11 +370,12 @@ impl Member {
         if self.will_exit() || self.is_reassigned || (self.replaceable && policy().in_place) {
             self.await_gang(lost, now);
         } else {
-            self.leave(self.failed(lost, false), now, policy);
+            self.report = self.failed(lost, false);
+            self.stop(Phase::Saving, now, false);
         }
         self.has_lapsed = true;
         if self.phase != Phase::Idle && !self.killed {
-            self.stop(Phase::Halting, now);
+            self.stop(Phase::Halting, now, false);
             // At once, since the input that is being taken in may offer the ranks a grace period.
             self.kill_at = now;
             self.killed = true;
@@ -340,10 +404,12 @@ impl Member {
         let cause = report.ending.as_ref().map(|ending| ending.cause);
         // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
         let is_resizing = self.report.pause.as_ref().is_some_and(|pause| pause.cause == Cause::Reseat);
-        let kill_at =
-            if self.will_exit() || is_resizing { self.kill_at } else { now + grace(cause, &policy()) };
+        if self.will_exit() || is_resizing {
+            self.stop(Phase::Saving, self.kill_at, false);
+        } else {
+            self.stop_for(cause, Phase::Saving, now, policy);
+        }
         self.report = report;
-        self.stop(Phase::Saving, kill_at);
     }
 
     /// Has the ranks stop together with the others', and takes the new place once the leader has let go.
@@ -357,7 +423,7 @@ impl Member {
             _ if self.connected && is_due => self.tell(Up::Disband),
             // A leader that has not answered for a whole lease will not disband its gang.
             _ if self.connected && !self.has_lapsed => {}
-            (_, Phase::Working) => self.stop(Phase::Halting, now + GRACE_AFTER_LOSS),
+            (_, Phase::Working) => self.stop_for(Some(Cause::Lost), Phase::Halting, now, policy),
             (_, Phase::Idle) => {
                 // No start of an attempt can do without any one of its first pods.
                 let is_first = (self.report.seating, self.own.incarnation) == (0, 0);

@@ -3,19 +3,22 @@
 use std::time::Duration;
 
 use super::{Action, Member, Phase, Remains};
-use crate::agent::coordination::{GRACE_AFTER_FAILURE, KILL_PATIENCE, Time, Up};
-use crate::protocol::{Cause, Policy};
+use crate::agent::coordination::{Activity, KILL_PATIENCE, PolicyFn, Time, Up};
+use crate::protocol::Cause;
 
 /// How long what successful ranks left running has between SIGTERM and SIGKILL.
 const GRACE_AFTER_SUCCESS: Duration = Duration::from_secs(1);
-/// How long ranks have whose peer is lost, and who therefore cannot save together.
-pub(super) const GRACE_AFTER_LOSS: Duration = Duration::from_secs(5);
-/// How long the ranks of a hung gang have, from the last sign that any of them is saving.
-pub(super) const GRACE_AFTER_HANG: Duration = Duration::from_secs(5);
 
 impl Member {
+    /// Stops the processes after a failure of this cause, or after the ranks' success.
+    pub(super) fn stop_for(&mut self, cause: Option<Cause>, phase: Phase, now: Time, policy: PolicyFn) {
+        let is_failure = !matches!(cause, None | Some(Cause::Stopped | Cause::Reseat));
+        let has_ranks = cause.is_some() || self.ends_with_rank_zero;
+        self.stop(phase, now + if has_ranks { policy().grace() } else { GRACE_AFTER_SUCCESS }, is_failure);
+    }
+
     /// Stops the processes. Time that the ranks have been given before is not taken away.
-    pub(super) fn stop(&mut self, phase: Phase, kill_at: Time) {
+    pub(super) fn stop(&mut self, phase: Phase, kill_at: Time, watches_activity: bool) {
         match self.phase {
             Phase::Idle => {
                 self.kill_at = kill_at;
@@ -26,7 +29,8 @@ impl Member {
                 self.remains = Remains::Ranks;
                 self.kill_at = kill_at;
                 self.stopped_launchers = false;
-                self.actions.push(Action::Terminate);
+                self.activity = Activity::CanAct;
+                self.actions.push(Action::Terminate { watches_activity });
             }
             Phase::Stuck => self.tell(Up::Stuck),
             Phase::Saving | Phase::Saved | Phase::Halting if self.killed => {}
@@ -34,6 +38,16 @@ impl Member {
                 self.phase = phase;
                 self.kill_at = self.kill_at.max(kill_at);
             }
+        }
+    }
+
+    /// The leader may have decided without this member's word, having taken it for dead.
+    pub(super) fn kill_if_blocked(&mut self, now: Time) {
+        let has_ranks =
+            matches!(self.phase, Phase::Saving | Phase::Halting) && self.remains == Remains::Ranks;
+        if has_ranks && !self.killed && self.activity != Activity::CanAct {
+            (self.kill_at, self.killed) = (now, true);
+            self.actions.push(Action::KillBlocked);
         }
     }
 
@@ -54,11 +68,7 @@ impl Member {
         if self.remains == Remains::Nothing {
             self.phase = Phase::Idle;
             self.killed = false;
-            self.kill_hung_at = None;
             return self.tell(Up::Halted);
-        }
-        if self.kill_hung_at.take_if(|time| now >= *time).is_some() {
-            self.kill_at = self.kill_at.min(now);
         }
         if !self.killed && now >= self.kill_at {
             self.killed = true;
@@ -80,16 +90,5 @@ impl Member {
             }
             _ => {}
         }
-    }
-}
-
-/// How long ranks have between SIGTERM and SIGKILL after a failure of this cause, or after their success.
-pub(super) fn grace(cause: Option<Cause>, policy: &Policy) -> Duration {
-    let whole = Duration::from_secs(policy.grace_seconds.into());
-    match cause {
-        None => GRACE_AFTER_SUCCESS,
-        Some(Cause::Stopped | Cause::Reseat) => whole,
-        Some(Cause::Lost) => whole.min(GRACE_AFTER_LOSS),
-        Some(_) => whole.min(GRACE_AFTER_FAILURE),
     }
 }

@@ -1,6 +1,8 @@
 //! The protocol's rules that depend on the clock or on the order of events.
 
 mod diagnosis;
+mod ending;
+mod grace;
 
 use std::time::Duration;
 
@@ -50,8 +52,8 @@ struct Running {
     silent: Option<MemberId>,
     /// What each replica answers when it is asked where its ranks are, if it does.
     stacks: [Option<Stacks>; 2],
-    /// How often the leader has said `Hung`.
-    hangs: u32,
+    /// How often the leader has said `KillBlocked`.
+    early_kills: u32,
 }
 
 impl Running {
@@ -66,7 +68,7 @@ impl Running {
     fn gathering(orders: Orders) -> Self {
         let members = [0, 1].map(|replica| orders.replacements.member(replica));
         let (leader, stacks) = (Leader::new(&orders), [0, 1].map(|_| Some(Stacks::default())));
-        Self { leader, policy: orders.policy, now: Time::ZERO, members, silent: None, stacks, hangs: 0 }
+        Self { leader, policy: orders.policy, now: Time::ZERO, members, silent: None, stacks, early_kills: 0 }
     }
 
     /// The last thing that the leader says in reply, the lease aside.
@@ -87,7 +89,7 @@ impl Running {
                         last = answer.and_then(|answer| self.step(answer)).or(last);
                     }
                 }
-                Down::Hung => self.hangs += 1,
+                Down::KillBlocked => self.early_kills += 1,
                 Down::Grant { .. } | Down::Silent(_) => {}
                 message => last = Some(message),
             }
@@ -266,8 +268,8 @@ fn a_driver_does_not_succeed_until_every_replica_has_had_its_say() {
 #[test]
 fn a_process_that_will_not_die_ends_the_attempt() {
     let mut member = working(&orders(2), 600);
-    assert_eq!(member(0, Input::Told(Down::Halt)).0, [Action::Terminate]);
-    let (actions, deadline, _) = member(30, Input::Tick);
+    assert_eq!(member(0, Input::Told(Down::Halt)).0, [Action::Terminate { watches_activity: true }]);
+    let (actions, deadline, _) = member(120, Input::Tick);
     assert_eq!(actions, [Action::Kill]);
     assert_eq!(member(deadline.unwrap().as_secs(), Input::Tick).0, [Action::Tell(Up::Stuck)]);
 
@@ -308,7 +310,7 @@ fn a_lease_runs_from_the_answer_however_late_its_grant_comes_and_ends_in_sigkill
     member(1, Input::Told(Down::Heartbeat { round, length }));
     assert_eq!(member(20, Input::Told(Down::Grant { round, length })).1, Some(Time::from_secs(32)));
     let (actions, _, report) = member(32, Input::Tick);
-    assert!(actions.ends_with(&[Action::Terminate, Action::Kill]), "{actions:?}");
+    assert!(actions.ends_with(&[Action::Terminate { watches_activity: false }, Action::Kill]), "{actions:?}");
     assert_eq!((report.outcome, report.silent), (Outcome::Open, vec![]), "its leader is still there");
     assert_eq!(member(32, Input::Connected(false)).2.silent, [first(0)]);
 }

@@ -1,0 +1,83 @@
+//! Kills the ranks when their lease or their grace period is over, if the rest of the agent has not.
+//!
+//! Ordinarily the coordinating thread decides on SIGKILL and the executor's sends it. Either can be stuck, so a
+//! third thread watches the time. It takes no lock, and as a pod's first process it reads no file.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::process::{Signal, getpid, kill_process};
+
+use super::clock::now;
+use super::coordination::Time;
+use super::system_calls::kill_all_others;
+use super::threads;
+use crate::process::children_of;
+
+/// These two together must stay well within the lease's margin.
+const PATIENCE: Duration = Duration::from_millis(500);
+const PERIOD: Duration = Duration::from_millis(250);
+
+/// Its times are in milliseconds.
+pub struct Fence {
+    deadline: AtomicU64,
+    /// When the executor last sent SIGKILL to every process.
+    last_kill: AtomicU64,
+}
+
+impl Fence {
+    pub fn start() -> io::Result<Arc<Self>> {
+        let fence = Arc::new(Self { deadline: u64::MAX.into(), last_kill: 0.into() });
+        let watched = fence.clone();
+        threads::spawn("fence", move || {
+            loop {
+                std::thread::sleep(PERIOD);
+                if watched.is_overdue() {
+                    kill_descendants();
+                }
+            }
+        })?;
+        Ok(fence)
+    }
+
+    /// Sets the time from which no process may be alive.
+    pub fn set(&self, deadline: Option<Time>) {
+        self.deadline.store(deadline.map_or(u64::MAX, milliseconds), Relaxed);
+    }
+
+    /// Keeps the fence from acting while the executor does, since only the executor spares `kubectl exec`.
+    pub fn note_kill(&self) {
+        self.last_kill.store(milliseconds(now()), Relaxed);
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        let since = milliseconds(now().saturating_sub(PATIENCE));
+        self.deadline.load(Relaxed) <= since && self.last_kill.load(Relaxed) <= since
+    }
+}
+
+fn milliseconds(time: Time) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+fn kill_descendants() {
+    if getpid().is_init() {
+        return kill_all_others();
+    }
+    let mut generation = children_of(getpid());
+    while !generation.is_empty() {
+        let send = |signal| {
+            for process in &generation {
+                kill_process(*process, signal).ok();
+            }
+        };
+        // A stopped process trains no more, and unlike a dead one it still lists its children.
+        send(Signal::STOP);
+        let next = generation.iter().flat_map(|parent| children_of(*parent)).collect();
+        send(Signal::KILL);
+        generation = next;
+    }
+}

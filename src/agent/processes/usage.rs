@@ -1,0 +1,67 @@
+//! What the agent's descendants have used so far. Two readings show whether they did anything in between.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+
+use super::traffic::tcp_bytes;
+use super::tree::open_files;
+use crate::process::{self, Stat};
+
+/// Less than this between two readings is a thread that logs, or that sends heartbeats.
+const IDLE_BYTES: u64 = 4 << 10;
+const IDLE_PAGE_FAULTS: u64 = 64;
+const IDLE_CPU_TICKS: u64 = 10;
+
+pub struct Usage {
+    processes: BTreeMap<i32, Counters>,
+    /// `/proc` does not count what `send` and `recv` move.
+    tcp_bytes: u64,
+}
+
+struct Counters {
+    stat: Stat,
+    /// What it has read and written, pipes included.
+    bytes: u64,
+    /// A write counts only once it has returned.
+    waits_for_storage: bool,
+    has_device: bool,
+}
+
+impl Usage {
+    /// `devices` are the starts of their files' paths. There is no reading if a counter is hidden.
+    pub fn read(devices: &[String]) -> Option<Self> {
+        let (mut processes, mut sockets) = (BTreeMap::new(), BTreeSet::new());
+        for stat in process::descendants().into_iter().filter(|stat| !stat.ended) {
+            let io = fs::read_to_string(format!("/proc/{}/io", stat.pid)).ok()?;
+            let counter = |name| io.lines().find_map(|line| line.strip_prefix(name)?.parse::<u64>().ok());
+            let files = Vec::from_iter(open_files(stat.pid).map(|file| file.to_string_lossy().into_owned()));
+            let inode = |file: &String| file.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u32>().ok();
+            sockets.extend(files.iter().filter_map(inode));
+            let counters = Counters {
+                stat,
+                bytes: counter("rchar: ")?.wrapping_add(counter("wchar: ")?),
+                waits_for_storage: stat.any_thread_waits_for_storage(),
+                has_device: files.iter().any(|file| devices.iter().any(|device| file.starts_with(device))),
+            };
+            processes.insert(stat.pid.as_raw_pid(), counters);
+        }
+        Some(Self { processes, tcp_bytes: if sockets.is_empty() { 0 } else { tcp_bytes(&sockets).ok()? } })
+    }
+
+    pub fn has_device(&self) -> bool {
+        self.processes.values().any(|process| process.has_device)
+    }
+
+    pub fn is_idle_since(&self, earlier: &Self) -> bool {
+        let is_idle = |(now, before): (&Counters, &Counters)| {
+            // Waiting for a device keeps a CPU busy.
+            (now.has_device || now.stat.cpu_ticks.abs_diff(before.stat.cpu_ticks) < IDLE_CPU_TICKS)
+                && now.stat.page_faults.abs_diff(before.stat.page_faults) < IDLE_PAGE_FAULTS
+                && now.bytes.abs_diff(before.bytes) < IDLE_BYTES
+                && !(now.waits_for_storage || before.waits_for_storage)
+        };
+        self.processes.keys().eq(earlier.processes.keys())
+            && self.processes.values().zip(earlier.processes.values()).all(is_idle)
+            && self.tcp_bytes.abs_diff(earlier.tcp_bytes) < IDLE_BYTES * self.processes.len() as u64
+    }
+}

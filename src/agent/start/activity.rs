@@ -1,0 +1,116 @@
+//! Whether the ranks can act on the SIGTERM that follows a failure.
+//!
+//! A rank that catches the signal runs its handler only once it is back in Python. One that waits for a dead peer
+//! never is, and its grace period would be lost time. In any doubt, the answer is that it can act.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{sleep, timeout};
+
+use super::Start;
+use crate::agent::coordination::{Activity, Input, Up};
+use crate::agent::processes::Usage;
+use crate::agent::threads;
+use crate::process;
+use crate::protocol::{Group, Stacks};
+
+/// How long the signal waits for the stacks from before it.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Time for the processes that do not catch the signal to end.
+const SETTLING: Duration = Duration::from_secs(1);
+/// For how long the processes must have been idle.
+const WINDOW: Duration = Duration::from_secs(3);
+
+impl Start {
+    /// Notes where the ranks are. The task that it returns keeps the member told of what they do from now on.
+    pub async fn watch_activity(self: Rc<Self>) -> Option<JoinHandle<()>> {
+        // The stacks of a daemon's workers are not read, so nothing would be known of those.
+        if self.daemon.get().is_some() || !process::descendants().iter().any(|it| it.catches_sigterm) {
+            return None;
+        }
+        let before =
+            timeout(PATIENCE, self.read_stacks()).await.unwrap_or_else(|_| self.last_inspection())?;
+        Some(spawn_local(async move {
+            sleep(SETTLING).await;
+            let mut earlier = self.usage().await;
+            loop {
+                sleep(WINDOW).await;
+                let usage = self.usage().await;
+                let is_idle =
+                    usage.as_ref().zip(earlier).is_some_and(|(now, earlier)| now.is_idle_since(&earlier));
+                let has_device = usage.as_ref().is_some_and(Usage::has_device);
+                let stacks = if is_idle { self.read_stacks().await } else { None };
+                let activity = stacks.map_or(Activity::CanAct, |now| judge(&before, &now, has_device));
+                self.context.input(Input::Local(Up::Stopping(activity)));
+                earlier = usage;
+            }
+        }))
+    }
+
+    async fn usage(&self) -> Option<Usage> {
+        let devices = self.context.settings.orders.work.devices.clone();
+        threads::run("usage", move || Usage::read(&devices)).await?
+    }
+}
+
+/// Compares the stacks of idle ranks with those from before the signal.
+fn judge(before: &Stacks, now: &Stacks, has_device: bool) -> Activity {
+    let alive = Vec::from_iter(now.groups.iter().filter(|group| !group.stack.has_ended()));
+    let has_not_moved = |group: &&Group| {
+        let earlier = before.groups.iter().filter(|earlier| earlier.stack.frames == group.stack.frames);
+        let were_here = Vec::from_iter(earlier.flat_map(|earlier| &earlier.ranks).map(|it| it.rank));
+        !group.stack.frames.is_empty() && group.ranks.iter().all(|it| were_here.contains(&it.rank))
+    };
+    if alive.is_empty() || !alive.iter().all(has_not_moved) {
+        Activity::CanAct
+    } else if alive.iter().all(|group| group.stack.is_waiting() || (has_device && group.spins())) {
+        Activity::Blocked
+    } else {
+        Activity::Still
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// A letter for each rank: `w` waits in a collective, `x` has exited, `?` is not Python, and any other is in a
+    /// function of that name. A capital spins there instead of sleeping.
+    fn replica(letters: &str) -> Stacks {
+        let mut stacks = Stacks::default();
+        for (rank, letter) in letters.chars().enumerate() {
+            let mut group = match letter.to_ascii_lowercase() {
+                'w' => json!({"frames": [{"file": "torch/distributed/distributed_c10d.py"}]}),
+                'x' => json!({"exitCode": 1}),
+                '?' => json!({"note": "sh: sleeping (not Python)"}),
+                function => json!({"frames": [{"function": function, "file": "train.py"}]}),
+            };
+            let state = if letter.is_uppercase() { "Running" } else { "Sleeping" };
+            group["ranks"] = json!([{"rank": rank, "state": state}]);
+            stacks.add(serde_json::from_value(group).unwrap());
+        }
+        stacks
+    }
+
+    #[test]
+    fn only_ranks_that_have_waited_at_one_place_since_before_the_signal_are_blocked() {
+        use Activity::*;
+        for (before, now, has_device, expected) in [
+            ("wx", "wx", false, Blocked),
+            ("wa", "wx", false, Blocked),
+            ("AAwA", "AAwa", true, Blocked),
+            ("AA", "AA", false, Still),
+            ("wa", "wa", true, Still),
+            ("aw", "ww", false, CanAct),
+            ("wA", "wB", true, CanAct),
+            ("w?", "w?", false, CanAct),
+            ("ww", "xx", false, CanAct),
+        ] {
+            assert_eq!(judge(&replica(before), &replica(now), has_device), expected, "{before} {now}");
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! All that reads one start's progress. It runs on a thread of its own, since it parses text and opens a file.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use regex::Regex;
+
+use super::backlog::{Origin, Piece};
+use super::budget::{Budget, Pass};
+use super::file::MetricsFile;
+use super::named::{Named, Posts};
+use super::reader::Reader;
+use super::scanner::{Scanner, is_break, last_line_with};
+use super::tracker::Tracker;
+use super::{Count, Source};
+use crate::agent::clock::now;
+use crate::agent::coordination::Time;
+use crate::agent::log::Log;
+use crate::agent::system_calls::thread_cpu_time;
+use crate::protocol::{Metrics, Sample};
+
+/// What the readers knew after a pass.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub source: Option<Source>,
+    pub sample: Sample,
+    /// For how long there had been no new step, if there had been one.
+    pub stillness: Option<Duration>,
+    /// The last step that each rank printed, in its surest format.
+    pub steps: BTreeMap<u32, (Source, u64)>,
+    pub first_epoch: Option<u64>,
+}
+
+pub struct Readers {
+    pub budget: Budget,
+    is_auto: bool,
+    tracked: Option<String>,
+    patterns: Arc<Vec<(String, Regex)>>,
+    is_restart: bool,
+    /// A restarted program does not show again whether it counts epochs from 0 or from 1.
+    first_epoch: Option<u64>,
+    /// One for each process.
+    scanners: BTreeMap<u32, Scanner>,
+    posts: Posts,
+    file: (MetricsFile, Named),
+    /// Taken to say, once, that a line of the file makes no sense.
+    log: Option<Log>,
+    tracker: Tracker,
+    steps: BTreeMap<u32, (Source, u64)>,
+}
+
+impl Readers {
+    pub fn new(
+        metrics: &Metrics,
+        patterns: Arc<Vec<(String, Regex)>>,
+        file: MetricsFile,
+        log: Log,
+        is_restart: bool,
+        first_epoch: Option<u64>,
+    ) -> Self {
+        Self {
+            budget: Budget::default(),
+            is_auto: metrics.auto,
+            tracked: metrics.track.name.clone(),
+            patterns,
+            is_restart,
+            first_epoch,
+            scanners: BTreeMap::new(),
+            posts: Posts::default(),
+            file: (file, Named::new(Source::File)),
+            log: Some(log),
+            tracker: Tracker::new(metrics.clone()),
+            steps: BTreeMap::new(),
+        }
+    }
+
+    /// Reads what has come until `time`, or as much of it as the allowance pays for.
+    pub fn read(&mut self, pieces: &[Piece], time: Time, allowance: Duration) -> Snapshot {
+        let began = thread_cpu_time();
+        let appended = self.file.0.new_lines().unwrap_or_default();
+        let mut unread = BTreeMap::<Origin, usize>::new();
+        for piece in pieces {
+            *unread.entry(piece.origin).or_default() +=
+                lines(piece).filter(|line| ends_line(piece, line)).count();
+        }
+        let mut pass = Pass::new(allowance, unread.len() + usize::from(!appended.is_empty()));
+        // The tracked metric's last value is a trial's result, so a flood after it must not hide it.
+        let last_mentions = BTreeMap::from_iter(pieces.iter().filter_map(|piece| {
+            Some((piece.origin, last_line_with(self.tracked.as_ref()?, &piece.bytes)?.as_ptr()))
+        }));
+        for piece in pieces {
+            let later = unread.entry(piece.origin).or_default();
+            if piece.follows_gap {
+                self.skip(piece.origin, &[]);
+            }
+            for line in lines(piece) {
+                *later -= usize::from(ends_line(piece, line));
+                if pass.admits(*later) || last_mentions.get(&piece.origin) == Some(&line.as_ptr()) {
+                    self.read_line(piece.origin, line, piece.time);
+                    pass.count_line(thread_cpu_time() - began);
+                } else {
+                    self.skip(piece.origin, line);
+                }
+            }
+        }
+        let file_lines = appended.split_inclusive(['\n', '\r']).filter(|line| !line.trim().is_empty());
+        for (later, line) in (0..file_lines.clone().count()).rev().zip(file_lines) {
+            if pass.admits(later) {
+                self.read_file_line(line);
+                pass.count_line(thread_cpu_time() - began);
+            }
+        }
+        self.budget.spend(thread_cpu_time() - began);
+        Snapshot {
+            source: self.tracker.source(),
+            sample: self.tracker.sample(now()),
+            // What the ranks have printed since `time` is not known, however long this pass took.
+            stillness: self.tracker.stillness(time),
+            steps: self.steps.clone(),
+            first_epoch: self.first_epoch,
+        }
+    }
+
+    fn scanner(&mut self, process: u32) -> &mut Scanner {
+        self.scanners.entry(process).or_insert_with(|| {
+            let reader = || Reader::new(self.first_epoch, self.is_restart).tracking(self.tracked.clone());
+            Scanner::new(self.is_auto.then(reader), self.patterns.clone())
+        })
+    }
+
+    fn skip(&mut self, origin: Origin, bytes: &[u8]) {
+        if let Origin::Output { process, stream, .. } = origin {
+            self.scanner(process).skip(stream, bytes);
+        }
+    }
+
+    fn read_line(&mut self, origin: Origin, line: &[u8], time: Time) {
+        let Origin::Output { process, rank, stream } = origin else {
+            return self.posts.read(line).into_iter().for_each(|reading| self.tracker.take(reading, 0, time));
+        };
+        let scanner = self.scanner(process);
+        let readings = scanner.scan(stream, line);
+        self.first_epoch = scanner.reader.as_ref().and_then(|reader| reader.first_epoch).or(self.first_epoch);
+        for reading in readings {
+            if let Some(Count { source, step: Some(step), .. }) = reading.count
+                && self.steps.get(&rank).is_none_or(|(known, _)| source >= *known)
+            {
+                self.steps.insert(rank, (source, step));
+            }
+            self.tracker.take(reading, rank, time);
+        }
+    }
+
+    fn read_file_line(&mut self, line: &str) {
+        if let Some(reading) = self.file.1.read_json(line) {
+            self.tracker.take(reading, 0, now());
+        } else if let Some(log) = self.log.take_if(|_| line.ends_with(['\n', '\r'])) {
+            let start = format!("{:.60}", line.trim());
+            log.say(format_args!("skipping {start:?} in $MUSTER_METRICS: write one JSON object to a line"));
+        }
+    }
+}
+
+/// A piece's lines with their breaks. The first may have begun in an earlier piece, and the last may be unfinished.
+fn lines(piece: &Piece) -> impl Iterator<Item = &[u8]> {
+    let lines = piece.bytes.split_inclusive(|byte| piece.origin != Origin::Post && is_break(byte));
+    lines.chain(piece.bytes.is_empty().then_some(&[][..]))
+}
+
+/// Blank lines cost nothing, so they take none of the places of a source's last lines.
+fn ends_line(piece: &Piece, line: &[u8]) -> bool {
+    piece.origin == Origin::Post || (line.len() > 1 && line.last().is_some_and(is_break))
+}
