@@ -8,7 +8,7 @@ use crate::protocol::{is_name, normal_name};
 const STEPS: [&str; 9] = ["step", "steps", "iter", "iters", "iteration", "it", "update", "updates", "batch"];
 const TOTALS: [&str; 4] = ["total_steps", "max_steps", "total_iters", "max_iters"];
 /// These may stand before `step` or `epoch` and leave its meaning as it is.
-const QUALIFIERS: [&str; 6] = ["global", "train", "training", "trainer", "current", "num"];
+const QUALIFIERS: [&str; 7] = ["global", "train", "training", "trainer", "current", "num", "starting"];
 /// Before `step` or `epoch`, these make it another number.
 const DISQUALIFIERS: [&str; 12] = [
     "per",
@@ -99,11 +99,11 @@ pub struct Counter<T> {
 
 impl Line {
     pub fn read(text: &str, wanted: Option<&Wanted>) -> Self {
-        let mut line = Self::default();
+        let (mut line, pieces) = (Self::default(), pieces(text));
         // The word that has made what follows the results of an evaluation, such as `Test` in `Test set: loss 0.3`.
-        let mut evaluation: Option<&str> = None;
+        let mut evaluation = evaluation_tag(text, &pieces);
         let (mut has_pair, mut begins_with_odd_step) = (false, false);
-        for piece in pieces(text) {
+        for piece in pieces {
             let (words, is_counter) = match &piece {
                 Piece::Words(words) => (&words[..], false),
                 Piece::Pair(Pair { name, .. }) => (&name[..], Name::new(name).is_counter()),
@@ -249,6 +249,23 @@ impl Name {
     fn is_plain_step(&self) -> bool {
         STEPS.contains(&self.last()) && self.last() != "batch" && self.keeps_meaning()
     }
+}
+
+/// A word that marks a whole line as an evaluation's even from its end: `split=val`, or a final `(validation)`.
+fn evaluation_tag<'a>(text: &str, pieces: &[Piece<'a>]) -> Option<&'a str> {
+    let lone_word = |piece: &Piece<'a>| match piece {
+        Piece::Words(words) if words.len() == 1 => Some(words[0]),
+        _ => None,
+    };
+    let is_key =
+        |piece| lone_word(piece).is_some_and(|key| is_among(key, &["split", "phase", "mode", "stage"]));
+    let keyed = pieces.windows(2).filter(|pair| is_key(&pair[0])).map(|pair| &pair[1]);
+    let bracketed = pieces.last().filter(|_| text.trim_end().ends_with([')', ']']));
+    // `(evaluating)` says what comes next.
+    keyed
+        .chain(bracketed)
+        .filter_map(lone_word)
+        .find(|word| is_among(word, &EVALUATION) && !word.ends_with("ing"))
 }
 
 /// The name under which a value is kept, if these words can be a metric's.

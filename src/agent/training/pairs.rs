@@ -1,6 +1,7 @@
 //! Splits a line into the numbers that have a name before them, and the words that have no number after them.
 
 use super::numbers::{self, continues, is_abbreviated, split_number};
+use super::stages::is_loss;
 
 /// As in `loss: tensor(0.57)`.
 const CONSTRUCTORS: [&str; 5] = ["tensor", "array", "Array", "np.float32", "np.float64"];
@@ -85,7 +86,7 @@ pub fn pieces(line: &str) -> Vec<Piece<'_>> {
                     pieces
                         .push(Piece::Unreadable { name: std::mem::take(&mut words), is_abbreviated: false });
                     rest = after;
-                } else if is_assigned_text(rest) {
+                } else if is_assigned_text(rest) || (is_one_word(rest) && is_loss(word)) {
                     pieces.push(Piece::Unreadable { name: words.clone(), is_abbreviated: false });
                 }
             }
@@ -111,11 +112,16 @@ fn add_number<'a>(
     after: &'a str,
 ) -> &'a str {
     let (out_of, mut after) = split_total(after);
-    // `0,5` may have a decimal comma, but `[1,2000]` is a list.
-    let has_comma =
-        after.strip_prefix(',').is_some_and(|rest| rest.starts_with(|it: char| it.is_ascii_digit()))
-            && !value.contains('.')
-            && !before.ends_with('[');
+    let has_comma = match after.strip_prefix(',') {
+        // A list of values, unless it is `Epoch [1, 2000]`.
+        Some(rest) if before.ends_with('[') => {
+            split_number(rest.trim_start()).is_some()
+                && name.last().is_none_or(|it| !it.eq_ignore_ascii_case("epoch"))
+        }
+        // `0,5` may have a decimal comma.
+        Some(rest) => rest.starts_with(|it: char| it.is_ascii_digit()) && !value.contains('.'),
+        None => false,
+    };
     let Some(value) = numbers::read(value).filter(|_| !continues(after) && !has_comma) else {
         if !name.is_empty() {
             pieces.push(Piece::Unreadable { name, is_abbreviated: is_abbreviated(after) });
@@ -181,6 +187,15 @@ fn is_assigned_text(after_name: &str) -> bool {
     let next = rest.trim_start();
     let is_alone = !next.starts_with(char::is_alphanumeric) || split_value(next).1.starts_with([':', '=']);
     split_number(value).is_none() && !CONSTRUCTORS.contains(&value) && is_alone
+}
+
+/// Whether a name is followed by one word that is no number, as in `loss broken`. `loss improved` is a sentence.
+fn is_one_word(after_name: &str) -> bool {
+    let (word, rest) = split_value(after_name);
+    let is_sentence = ["ed", "ing", "s", ".", "!"].iter().any(|ending| word.ends_with(ending));
+    let is_last = rest.trim_start().chars().next().is_none_or(|next| "|,;".contains(next));
+    let is_next = after_name.trim_start_matches([' ', '\t']).starts_with(word);
+    !word.is_empty() && word.is_ascii() && split_number(word).is_none() && is_next && is_last && !is_sentence
 }
 
 fn split_mean(after: &str) -> Option<(String, &str)> {

@@ -36,8 +36,8 @@ pub struct Reader {
     /// The last line that named only an epoch, until a bar begins under it.
     heading: Option<Counter<f64>>,
     training: Option<Pass>,
-    /// What the training's bar last showed beside its count.
-    bar_values: String,
+    /// The count and the values that the training's bar last showed, once it had begun.
+    last_state: (u64, String),
     /// The last bar with no label, which counts training if a loss is printed before it ends.
     candidate: Option<Pass>,
     /// The most steps that a bar has had in one epoch.
@@ -178,7 +178,18 @@ impl Reader {
 
     /// The epoch of a step that is on a line of its own: that of the last heading, or the one after the last summary.
     fn epoch_of(&mut self, step: Counter<u64>) -> Option<Counter<f64>> {
-        let Some((last, last_epoch)) = self.named else { return self.current_epoch };
+        let Some((last, last_epoch)) = self.named else {
+            // A count of the whole run would be past the first epoch's share of it, at `Epoch 2/3`.
+            if let (Some(Counter { value, total: Some(epochs) }), Some(steps)) =
+                (self.current_epoch, step.total)
+                && (step.value as f64 / steps as f64) < (value - 1.0) / epochs as f64
+                && !self.may_resume
+            {
+                self.first_epoch.get_or_insert(1);
+                self.named_scope = Some(Scope::Epoch);
+            }
+            return self.current_epoch;
+        };
         if let Some(ended) = self.summarised
             && step.total.is_some()
             && step.value < last.div_ceil(2)
@@ -220,11 +231,16 @@ impl Reader {
 
         let pass = match self.training {
             // A bar that has been replaced by the next epoch's draws itself once more.
-            Some(pass) if pass.done == 0 && done > 1 && epoch.is_none() && self.repeats_values(bar) => {
+            Some(pass) if pass.done == 0 && done > 1 && epoch.is_none() && self.is_last_state(bar) => {
                 return None;
             }
             Some(pass) if pass.goes_on_to(done, bar.total) && !self.has_begun_again(pass, bar) => {
-                carry_on(pass, done, epoch)?
+                // A heading is on another pipe than its bar, and may arrive after the bar's first state.
+                let is_unnamed = pass.done == 0 && pass.scope == Scope::Unknown && epoch.is_none();
+                match self.heading.take_if(|_| is_unnamed) {
+                    Some(heading) => Pass { done, epoch: Some(heading), scope: Scope::Epoch, ..pass },
+                    None => carry_on(pass, done, epoch)?,
+                }
             }
             // Lightning empties its bar before it gives it the next epoch's number.
             Some(pass) if epoch.is_some() && epoch == pass.epoch && done == 0 => return None,
@@ -252,15 +268,16 @@ impl Reader {
             }
         };
         if done > 0 {
-            bar.values.clone_into(&mut self.bar_values);
+            self.last_state = (done, bar.values.into());
         }
         let has_moved = self.training.replace(pass).is_none_or(|before| before.done != pass.done);
-        let count = (has_moved || pass.scope != Scope::Unknown).then(|| self.count(pass));
+        let count = ((has_moved && done > 0) || pass.scope != Scope::Unknown).then(|| self.count(pass));
         Some(Reading { count, epoch: pass.epoch.map(|epoch| epoch.value), metrics, ..Reading::default() })
     }
 
-    fn repeats_values(&self, bar: &Bar) -> bool {
-        !bar.values.is_empty() && bar.values == self.bar_values
+    fn is_last_state(&self, bar: &Bar) -> bool {
+        let (done, values) = &self.last_state;
+        bar.done >= Some(*done) && bar.values == values && !values.is_empty()
     }
 
     /// What counts of a bar that is not the training's. The `loss` in it is not the training loss.
@@ -273,8 +290,9 @@ impl Reader {
     /// Keras shows no empty bar, so only a heading or a lower count parts one bar from the next.
     fn has_begun_again(&self, pass: Pass, bar: &Bar) -> bool {
         let has_fallen = bar.done < Some(pass.done);
-        let is_next_epoch =
-            self.heading.is_some() && pass.scope != Scope::Run && (pass.is_over() || has_fallen);
+        // tqdm draws its last state again as it closes, which may be after the next heading.
+        let may_be_new = has_fallen || (pass.is_over() && bar.style != Style::Tqdm);
+        let is_next_epoch = self.heading.is_some() && pass.scope != Scope::Run && may_be_new;
         let is_far_back = pass.is_over() && bar.done.is_some_and(|done| done < pass.before / 2);
         is_next_epoch || is_far_back || (bar.style == Style::Keras && has_fallen)
     }

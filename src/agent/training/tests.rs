@@ -89,6 +89,9 @@ fn a_value_that_cannot_be_read_withdraws_the_one_before_and_a_sentence_does_not(
         ("val_loss: broken", ""),
         ("val_loss=broken acc=0.5", ""),
         ("val_loss:", ""),
+        ("step 2 | val_loss <missing> | lr 0.1", ""),
+        ("val_loss: [0.1, 0.2]", ""),
+        ("val_loss improved", "0.5"),
         ("val_loss 3/4", ""),
         ("val_loss 1,234.5", "1234.5"),
         ("val_loss 3100000000000000000000000000000000.0000", "3.1e33"),
@@ -190,6 +193,24 @@ fn the_last_state_of_a_bar_that_has_been_replaced_stops_nothing() {
 }
 
 #[test]
+fn a_heading_may_overtake_the_end_of_the_last_bar_or_fall_behind_the_start_of_its_own() {
+    for place in 3..=6 {
+        let mut replica = Replica::new();
+        replica.print("Epoch 1/3");
+        let states = [(0, ""), (10, "3"), (20, "3"), (20, "2"), (0, ""), (20, "2"), (1, "1")];
+        for (index, (done, loss)) in states.into_iter().enumerate() {
+            if index == place {
+                replica.print("Epoch 2/3");
+            }
+            let values = if loss.is_empty() { String::new() } else { format!(", loss={loss}") };
+            replica.draw("train: ", done, 20, &values);
+        }
+        let first = replica.sample().series.unwrap().curve[0].0;
+        assert_eq!((&*replica.shown(), first), ("21/60 loss=1", 10), "{place}");
+    }
+}
+
+#[test]
 fn a_training_bar_of_another_length_or_with_no_empty_state_is_progress() {
     for (first, total) in [(0, 25), (1, 20)] {
         let mut replica = Replica::new();
@@ -279,6 +300,8 @@ fn an_evaluations_loss_is_not_the_trainings_whichever_step_it_names() {
         ("validate step: 30  loss: 9.9", "?/? validate_loss=9.9"),
         ("Completed eval after train step 30, loss=9.9", "?/? eval_loss=9.9"),
         ("Evaluation after training: loss 9.9", "?/? Evaluation_loss=9.9"),
+        ("step 30 loss 9.9 (validation)", "?/? validation_loss=9.9"),
+        (r#"{"step": 30, "loss": 9.9, "split": "val"}"#, "?/? val_loss=9.9"),
         ("val_step=30 loss=9.9", "?/? val_loss=9.9"),
         ("Epoch(val) [3][10/20]  loss: 9.9", "?/? val_loss=9.9"),
         ("val loss 9.9 | train step 30 loss 2", "30/? loss=2 val_loss=9.9"),
@@ -295,6 +318,9 @@ fn a_step_on_a_line_of_its_own_belongs_to_the_epoch_around_it() {
         ("Step 5/20;Step 20/20;Epoch 1/3 loss 1;Step 5/20", "25/60 loss=1"),
         ("Epoch 1/3;Step 5/60;Step 20/60;Epoch 2/3;Step 20/60;Step 25/60", "25/60"),
         ("Step 5/60;Step 20/60;Epoch 1/3 loss 1;Step 25/60", "25/60 loss=1"),
+        ("Epoch 2/3;Step 5/20 loss 1", "25/60 loss=1"),
+        ("Epoch 2/3;Step 21/60 loss 1", "21/? loss=1"),
+        ("Starting epoch 1/3;Step 5/20;Step 20/20;Starting epoch 2/3;Step 5/20", "25/60"),
         ("Epoch 0;Step 5/60;Step 25/60", "25/60"),
     ] {
         assert_eq!(Replica::new().print(&lines.replace(';', "\n")), expected, "{lines}");
