@@ -165,8 +165,9 @@ impl Report {
         let front = [line(&head), line(message.as_ref().unwrap_or(&self.last_lines))];
         let front = String::from_iter(front.into_iter().map_while(fit));
         let suspect = suspect.and_then(|suspect| fit(Self::SUSPECT_MARK.to_owned() + &line(&suspect)));
-        // After a success, an empty sample shows that none has been cut off.
-        let has_sample = !sample.is_empty() || self.outcome == Outcome::Succeeded;
+        // An empty sample shows that none has been cut off, so that the values of earlier attempts are the final ones.
+        let has_sample =
+            !sample.is_empty() || (self.outcome == Outcome::Succeeded && self.counters.starts > 1);
         let sample = has_sample.then(|| sample.encode(room.get())).and_then(fit);
         let recovered = recovered.iter().rev().map(line).map_while(fit);
         [front].into_iter().chain(suspect).chain(sample).chain(recovered).collect()

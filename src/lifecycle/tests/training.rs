@@ -70,7 +70,8 @@ fn a_job_that_has_succeeded_shows_final_values_or_none_with_any_number_of_contai
 #[test]
 fn a_message_from_mid_training_gives_no_final_value_and_a_silent_last_attempt_keeps_the_earlier_ones() {
     assert_eq!(training_after(&Report::default().encode(&crowded(6, 60, "0.5"))).metrics.len(), 0);
-    let success = Report { outcome: Outcome::Succeeded, ..Report::default() };
+    let counters = Counters { starts: 2, ..Counters::default() };
+    let success = Report { counters, outcome: Outcome::Succeeded, ..Report::default() };
     assert_eq!(training_after(&success.encode(&Sample::default())).metrics["val_loss"], "0.75");
 }
 
