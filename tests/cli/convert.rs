@@ -196,6 +196,15 @@ fn an_elastic_policy_gives_the_size_that_kubeflow_would_run() {
 }
 
 #[test]
+fn a_job_ends_with_its_master_though_its_workers_never_exit() {
+    let master = r#"{template: {spec: {containers: [{name: pytorch, image: i, command: [echo, "it's $(RANK)"], args: ['*']}]}}}"#;
+    let source = workers("", "[sleep, infinity]").replace("Worker:", &format!("Master: {master}, Worker:"));
+    let folder = Folder::with(Folder::new().pipe(&source, "convert -f -").exits(0).says("of its own").out);
+    let ran = folder.muster("run -f job.yaml --set activeDeadlineSeconds=120").exits(0);
+    assert_eq!(ran.out, "[rank 0] it's 0 *\n");
+}
+
+#[test]
 fn a_train_job_has_as_many_processes_as_under_kubeflow() {
     let gpus = "resourcesPerNode: {limits: {nvidia.com/gpu: 8}}";
     for (policy, trainer, launcher) in [
