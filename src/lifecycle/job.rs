@@ -14,6 +14,8 @@ pub struct Job {
     pub spec_hash: String,
     /// The restart annotation.
     pub restart_request: Option<String>,
+    /// Whether its sweep has suspended it, as a trial that is not worth finishing.
+    pub is_stopped_by_sweep: bool,
     pub restore: Option<Restore>,
     pub controls: Controls,
     pub status: TrainingJobStatus,

@@ -18,7 +18,12 @@ pub fn launch(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
         return Todo::default();
     }
     if inputs.job.controls.suspend {
-        show(status, Phase::Suspended, "Suspended: set spec.suspend to false to resume");
+        let message = if inputs.job.is_stopped_by_sweep {
+            "Stopped early by its sweep: set spec.suspend to false to train on"
+        } else {
+            "Suspended: set spec.suspend to false to resume"
+        };
+        show(status, Phase::Suspended, message);
         return Todo::default();
     }
     let roster = Roster::new(inputs, status);

@@ -9,7 +9,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{backup, lean_metadata};
-use crate::api::{HOLD_ANNOTATION, RESTART_ANNOTATION, TrainingJob, TrainingJobStatus};
+use crate::api::{HOLD_ANNOTATION, RESTART_ANNOTATION, STOPPED_ANNOTATION, TrainingJob, TrainingJobStatus};
 use crate::digest::digest;
 use crate::lifecycle::{Job, Restore, seconds};
 use crate::plan::{self, Controls, Plan, Problem, Site};
@@ -105,7 +105,7 @@ impl StoredJob {
             self.metadata.owner_references = None;
             self.metadata.labels = None;
             if let Some(annotations) = &mut self.metadata.annotations {
-                annotations.retain(|key, _| key == RESTART_ANNOTATION);
+                annotations.retain(|key, _| [RESTART_ANNOTATION, STOPPED_ANNOTATION].contains(&&**key));
             }
         }
         self
@@ -151,13 +151,14 @@ impl StoredJob {
     pub fn summary_with(&self, spec: SpecSummary) -> serde_json::Result<Job> {
         let status: TrainingJobStatus =
             serde_json::from_str::<Option<_>>(self.status.get())?.unwrap_or_default();
-        let restart_request = self.metadata.annotations.as_ref().and_then(|all| all.get(RESTART_ANNOTATION));
+        let annotation = |key| self.metadata.annotations.as_ref()?.get(key);
         Ok(Job {
             uid: self.metadata.uid.clone().unwrap_or_default(),
             generation: self.metadata.generation.unwrap_or_default(),
             creation_time: seconds(&self.metadata.creation_timestamp).unwrap_or_default(),
             spec_hash: spec.hash,
-            restart_request: restart_request.map(|value| value.chars().take(256).collect()),
+            restart_request: annotation(RESTART_ANNOTATION).map(|value| value.chars().take(256).collect()),
+            is_stopped_by_sweep: annotation(STOPPED_ANNOTATION).is_some(),
             restore: if status.phase.is_none() { spec.restore } else { None },
             controls: spec.controls,
             status,
@@ -216,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn a_large_job_keeps_only_the_annotation_that_decisions_read() {
+    fn a_large_job_keeps_only_the_annotations_that_decisions_read() {
         let mut annotations = serde_json::json!({RESTART_ANNOTATION: "1"});
         for index in 0..50 {
             annotations[format!("muster.dev/{index}")] = "x".repeat(4000).into();

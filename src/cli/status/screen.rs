@@ -146,6 +146,7 @@ mod tests {
 
     fn view(spec: &str, status: serde_json::Value, pods: impl IntoIterator<Item = Pod>) -> View {
         let job = Job {
+            is_stopped_by_sweep: false,
             creation_time: 0,
             uid: String::new(),
             generation: 0,

@@ -70,3 +70,12 @@ async fn what_happened_while_the_watches_had_expired_is_caught_up_on() {
     cluster.runs("new", 1).await;
     cluster.until("a second attempt", || cluster.status("lost")["attempt"] == 2).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_trial_that_its_sweep_has_stopped_says_so() {
+    let cluster = Cluster::start();
+    let annotations = json!({crate::api::STOPPED_ANNOTATION: "true"});
+    cluster.submit("a", json!({"metadata": {"annotations": annotations}, "spec": {"suspend": true}}));
+    cluster.reaches("a", "Suspended").await;
+    assert!(cluster.status("a")["message"].as_str().unwrap().starts_with("Stopped early by its sweep"));
+}
