@@ -64,6 +64,7 @@ struct Container {
     #[serde(rename = "imageID")]
     image_id: String,
     started: Option<bool>,
+    restart_count: u32,
     state: ContainerState,
     last_state: ContainerState,
 }
@@ -231,10 +232,10 @@ impl StoredPod {
         let inits = &self.status.init_container_statuses;
         let mut unstarted =
             inits.iter().filter(|init| self.status.phase == "Pending" && init.started != Some(true));
-        // No other kind of init container runs twice in these pods.
         unstarted.find_map(|init| {
-            let before = init.last_state.terminated.as_ref()?;
-            init.sidecar_exit(init.state.terminated.as_ref().unwrap_or(before))
+            // No other kind of init container runs twice in these pods.
+            let latest = init.state.terminated.as_ref().filter(|_| init.restart_count > 0);
+            init.sidecar_exit(latest.or(init.last_state.terminated.as_ref())?)
         })
     }
 
@@ -376,9 +377,11 @@ mod tests {
     fn a_sidecar_that_exits_at_every_start_is_named_in_each_of_its_states() {
         let ended = json!({"terminated": {"exitCode": 1, "message": "mounting\nno bucket\n", "finishedAt": "1970-01-01T00:00:10Z"}});
         let pod = |state: &Value, started| {
+            // The kubelet forgets the earlier exit once it has removed that container.
+            let last = if *state == ended { json!({}) } else { ended.clone() };
             summary(json!({
                 "phase": "Pending",
-                "initContainerStatuses": [{"name": "cache", "started": started, "state": state, "lastState": ended}],
+                "initContainerStatuses": [{"name": "cache", "started": started, "restartCount": 1, "state": state, "lastState": last}],
                 "containerStatuses": [{"name": "trainer", "state": {"waiting": {"reason": "PodInitializing"}}}],
             }))
         };
