@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::gated::{gated, running, signal};
 use crate::support::cluster::ROOT;
 use crate::support::page::split;
 use crate::support::{BASE_IMAGE, Job, Manifest, Test, cluster, items, name, text, trainer, wait_for};
@@ -45,12 +46,12 @@ fn the_manuals_nvlink_affinity_lets_a_new_attempt_leave_a_rack_where_a_pod_is_st
     let (_, block) = blocks.iter().find(|(_, block)| block.contains("gpu.clique")).unwrap();
     let affinity = serde_saphyr::from_str::<Value>(block).unwrap()["podTemplate"]["spec"]["affinity"].take();
     // The sidecar ignores SIGTERM, so its pod stays as one on a dead node does.
-    let sidecar = json!({"name": "stays", "image": BASE_IMAGE, "command": ["sleep", "999"]});
+    let sidecar = json!({"name": "stays", "image": BASE_IMAGE, "command": ["sleep", "400"]});
     let pod = json!({
         "affinity": affinity,
         "nodeSelector": {"rack-works": "true"},
         "containers": [sidecar],
-        "terminationGracePeriodSeconds": 999,
+        "terminationGracePeriodSeconds": 400,
     });
     let label = |node: &str, works: bool| {
         cluster::run(&[
@@ -63,15 +64,13 @@ fn the_manuals_nvlink_affinity_lets_a_new_attempt_leave_a_rack_where_a_pod_is_st
     let [broken, other] = [0, 1].map(|index| nodes().swap_remove(index));
     label(&broken, true);
     label(&other, false);
-    let job = test.submit(Manifest::new(
-        "llama",
-        &format!("{{command: [sleep, '999'], podTemplate: {{spec: {pod}}}}}"),
-    ));
-    job.reaches("Running");
+    let spec = format!("{{failurePolicy: {{restartStrategy: Recreate}}, podTemplate: {{spec: {pod}}}}}");
+    let job = test.submit(gated(&test, "llama", &spec));
+    running(&test, &job, 1);
 
     label(&broken, false);
     label(&other, true);
-    test.kubectl(&["delete", "pod", "--wait=false", name(&job.pods()[0])]);
+    signal(&test, &job, "exit.0", "1");
 
     assert_eq!(Vec::from_iter(placed(&job, 2).iter().map(node)), [&broken, &other]);
     test.kubectl(&["delete", "trainingjob", "llama"]);
