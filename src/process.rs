@@ -116,10 +116,6 @@ fn listed_in(folder: impl AsRef<Path>) -> impl Iterator<Item = Stat> {
 
 /// This process's descendants, at a cost that does not grow with the machine's other processes.
 pub fn descendants() -> Vec<Stat> {
-    // A kernel can be built without these lists.
-    if !Path::new("/proc/thread-self/children").exists() {
-        return all();
-    }
     let (mut found, mut unread) = (Vec::new(), children_of(getpid()));
     let mut seen = HashSet::new();
     while let Some(pid) = unread.pop() {
@@ -134,6 +130,10 @@ pub fn descendants() -> Vec<Stat> {
 }
 
 pub fn children_of(parent: Pid) -> Vec<Pid> {
+    // A kernel can be built without these lists.
+    if !Path::new("/proc/thread-self/children").exists() {
+        return listed_in("/proc").filter(|it| it.parent == Some(parent)).map(|child| child.pid).collect();
+    }
     let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
     let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
     lists.collect::<String>().split_whitespace().filter_map(parse_pid).collect()

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::archive::Archive;
 use super::clock::{now, until};
 use super::context::{Context, Inputs};
-use super::coordination::{Action, Input, Peer, Remains, Up, failure};
+use super::coordination::{Action, Input, Peer, Remains, Up};
 use super::fence::Fence;
 use super::log::Log;
 use super::net::{self, Connection, LookUp, ShellRequest, Tls};
@@ -25,7 +25,7 @@ use super::settings::Settings;
 use super::start::Start;
 use super::training::Monitor;
 use super::{driver, machine, setup, threads};
-use crate::protocol::{Cause, Failure, Stacks};
+use crate::protocol::{Failure, Stacks};
 
 /// How long an executor that is stuck may keep the agent from exiting.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
@@ -175,12 +175,8 @@ impl Executor {
                 }
             }
             Action::Prepare { restarts } => self.prepare(restarts),
-            // The lease has ended while this thread was stuck.
-            Action::Start if self.fence.is_overdue() => {
-                start?.fail(failure(Cause::Lost, settings.replica, ""))
-            }
             Action::Start => {
-                if start?.launch() {
+                if start?.launch(&self.fence) {
                     self.has_started.send_replace(true);
                 }
             }

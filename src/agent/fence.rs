@@ -33,10 +33,13 @@ impl Fence {
         let fence = Arc::new(Self { deadline: u64::MAX.into(), last_kill: 0.into() });
         let watched = fence.clone();
         threads::spawn("fence", move || {
+            let mut enforced = u64::MAX;
             loop {
                 std::thread::sleep(PERIOD);
-                if watched.is_overdue() {
-                    kill_descendants();
+                let deadline = watched.deadline.load(Relaxed);
+                // Once is enough for each deadline, and what `kubectl exec` starts afterwards is no rank.
+                if deadline != enforced && watched.is_overdue() && kill_descendants() {
+                    enforced = deadline;
                 }
             }
         })?;
@@ -53,6 +56,7 @@ impl Fence {
         self.last_kill.store(milliseconds(now()), Relaxed);
     }
 
+    /// No process may be started while it is.
     pub fn is_overdue(&self) -> bool {
         let since = milliseconds(now().saturating_sub(PATIENCE));
         self.deadline.load(Relaxed) <= since && self.last_kill.load(Relaxed) <= since
@@ -63,11 +67,14 @@ fn milliseconds(time: Time) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-fn kill_descendants() {
+/// Returns whether it is sure to have missed none.
+fn kill_descendants() -> bool {
     if getpid().is_init() {
-        return kill_all_others();
+        kill_all_others();
+        return true;
     }
     let mut generation = children_of(getpid());
+    let were_none = generation.is_empty();
     while !generation.is_empty() {
         let send = |signal| {
             for process in &generation {
@@ -80,4 +87,5 @@ fn kill_descendants() {
         send(Signal::KILL);
         generation = next;
     }
+    were_none
 }

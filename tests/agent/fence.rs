@@ -134,3 +134,20 @@ fn output_that_is_too_costly_to_read_restarts_nothing_and_its_last_values_arrive
         assert_eq!((&sample["step"], &sample["metrics"]["loss"]), (&json!(6), &json!("0.25")), "{flood}");
     }
 }
+
+#[test]
+fn a_metrics_file_that_is_blocked_as_the_ranks_finish_is_waited_for() {
+    // A lease makes every other open wait, until its holder lets go.
+    let hold = "import fcntl, os, signal, time
+signal.signal(signal.SIGIO, signal.SIG_IGN)
+file = os.open(os.environ['MUSTER_ROOT'] + '/muster/metrics.jsonl', os.O_WRONLY | os.O_APPEND)
+while True:
+    try: fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK); break
+    except BlockingIOError: pass
+os.write(file, b'{\"step\": 2}\\n'); open('held', 'w'); time.sleep(9)";
+    let script = r#"echo '{"step": 1}' > $MUSTER_ROOT/muster/metrics.jsonl; sleep 1.5; echo; python3 hold.py & await held"#;
+    let gang = Gang::new(1, 1, script).with("policy.hangTimeoutSeconds", 5);
+    gang.write("hold.py", hold);
+    let mut gang = gang.start();
+    assert_eq!((gang.wait(), &gang.report(0)["sample"]["step"]), (vec![0], &json!(2)));
+}

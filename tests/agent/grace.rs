@@ -48,7 +48,7 @@ fn with_programs(gang: Gang, programs: &[&str]) -> Gang {
         gang.write(&format!("{rank}.py"), &format!("{PRELUDE}\n{program}"));
     }
     let device = gang.path("nvidia0");
-    gang.with("work.devices", json!([device]))
+    gang.with("work.devices", json!([device])).with("metrics.auto", true)
 }
 
 fn was_killed_early(gang: &mut Gang) -> bool {
@@ -83,6 +83,11 @@ in_background(lambda: (out.send(bytes(9999)), time.sleep(0.2)))"
         "out = open('checkpoint', 'wb', 0)\nin_background(lambda: (out.write(bytes(9999)), time.sleep(0.2)))",
         "out = mmap.mmap(-1, 1 << 30)\nin_background(lambda: (out.write(b'x' * 99999), time.sleep(0.2)))",
         &upload,
+        "device = open('nvidia0', 'w'); up()
+def spin(until):
+    while time.time() < until: pass
+for step in range(1, 30): print('step', step, 'loss 1', flush=True); spin(time.time() + 0.5)
+open('saved', 'w')",
     ];
     let gangs =
         programs.map(|program| crash_beside(&["barrier('saved'); open('committed', 'w')", program]).start());
@@ -93,8 +98,15 @@ in_background(lambda: (out.send(bytes(9999)), time.sleep(0.2)))"
 
 #[test]
 fn after_a_hang_a_rank_that_stays_asleep_is_killed_early_too() {
-    let gang = Gang::new(2, 1, "exec python3 $RANK.py").with("policy.hangTimeoutSeconds", 8);
-    let mut gang = with_programs(gang, &["barrier('never')", "time.sleep(100)"]).start();
+    let gang = Gang::new(2, 1, "exec python3 $RANK.py");
+    let mut gang = with_programs(gang, &["barrier('never')", "up(); time.sleep(100)"]).start();
+    gang.await_files(&["up.0", "up.1"]);
+    for replica in [0, 1] {
+        gang.write(
+            &format!("{replica}/muster/given/policy"),
+            r#"{"hangTimeoutSeconds": 1, "graceSeconds": 600}"#,
+        );
+    }
     assert!(was_killed_early(&mut gang));
     assert_eq!(gang.ending()["cause"], "Hang");
 }

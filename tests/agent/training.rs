@@ -167,3 +167,11 @@ fn a_flood_does_not_hide_the_last_value_of_the_tracked_metric() {
         assert_eq!(gang.report(0)["sample"]["metrics"]["val_loss"], "9", "{lines}");
     }
 }
+
+#[test]
+fn steps_that_are_lost_in_a_flood_are_no_hang() {
+    let script = "echo step 1 loss 1; sleep 2; timeout 9 yes 'a=1 b=2 c=3'; true";
+    let mut gang = watched(1, 1, script).with("policy.stepTimeoutSeconds", 5);
+    gang.start_with(0, |agent| agent.stdout(std::process::Stdio::null()));
+    assert_eq!(gang.wait(), [0]);
+}

@@ -52,9 +52,8 @@ fn is_launcher(process: &Process) -> bool {
 /// A launcher's children, less those that end only after it: a `tee` of its output, and Python's resource tracker.
 pub fn ranks_of(launcher: &Process) -> impl Iterator<Item = &Process> {
     let reads_output = |child: &Process| launcher.output_pipes().any(|pipe| *pipe == child.streams[0]);
-    let can_be_stopped = |process: &Process| !process.stat.ended && !process.stat.ignores_sigterm;
-    let is_rank =
-        move |child: &&Process| !reads_output(child) && child.family().into_iter().any(can_be_stopped);
+    let is_tracker = |child: &Process| child.script().starts_with("from multiprocessing.resource_tracker ");
+    let is_rank = move |child: &&Process| !(child.stat.ended || reads_output(child) || is_tracker(child));
     launcher.children.iter().filter(is_rank)
 }
 

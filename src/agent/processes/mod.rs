@@ -4,6 +4,7 @@
 //! has none therefore leaves no descendant.
 
 mod launchers;
+mod memory;
 mod stop;
 mod targets;
 mod tracer;
@@ -13,18 +14,19 @@ mod usage;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
-use std::{fs, io};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, getpid, wait};
 use tokio::sync::oneshot;
 
+pub use memory::variables;
 pub use stop::{Starter, Stop};
 pub use targets::only_starts_others;
 use tracer::Tracer;
-pub use tree::{Process, listening_sockets, sockets_of};
+pub use tree::{Process, listening_sockets, open_files, sockets_of};
 pub use usage::Usage;
 
 use crate::process::Stat;
@@ -75,9 +77,5 @@ impl Children {
 
 /// Process 1 also inherits what `kubectl exec` leaves behind. That has the orders, which ours never get.
 fn is_from_exec(child: Pid) -> bool {
-    let has_orders = |variables: Vec<u8>| {
-        let name = format!("{ORDERS_VARIABLE}=");
-        variables.split(|byte| *byte == 0).any(|variable| variable.starts_with(name.as_bytes()))
-    };
-    getpid().is_init() && fs::read(format!("/proc/{child}/environ")).is_ok_and(has_orders)
+    getpid().is_init() && memory::has_variable(child, ORDERS_VARIABLE)
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use rustix::process::Pid;
 
+use super::memory;
 use crate::process::Stat;
 
 /// One moment's view of a process.
@@ -31,16 +32,18 @@ impl Process {
     fn read_to_depth(stat: &Stat, all: &[Stat], depth: u32) -> Self {
         let pid = stat.pid;
         let link = |name| fs::read_link(format!("/proc/{pid}/{name}")).ok();
-        let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        let words: Vec<_> = String::from_utf8_lossy(&words).split('\0').map(String::from).collect();
+        let words = memory::arguments(pid);
+        let executable = link("exe");
+        let program =
+            words.first().map(String::as_str).or(executable.as_ref().and_then(|path| path.to_str()));
         let children = all.iter().filter(|child| depth > 0 && child.parent == Some(pid));
         Self {
             pid,
             stat: *stat,
             // A login shell's name starts with a dash.
-            program: words.first().map_or("", |word| file_name(word)).trim_start_matches('-').into(),
+            program: program.map_or("", file_name).trim_start_matches('-').into(),
             words,
-            executable: link("exe"),
+            executable,
             streams: ["fd/0", "fd/1", "fd/2"].map(|name| link(name).unwrap_or_default()),
             children: children.map(|child| Self::read_to_depth(child, all, depth - 1)).collect(),
         }
@@ -58,11 +61,7 @@ impl Process {
 
     /// Whether it was started with this variable.
     pub fn has_variable(&self, name: &str) -> bool {
-        let (variables, start) = (fs::read(format!("/proc/{}/environ", self.pid)), format!("{name}="));
-        variables
-            .unwrap_or_default()
-            .split(|byte| *byte == 0)
-            .any(|entry| entry.starts_with(start.as_bytes()))
+        memory::has_variable(self.pid, name)
     }
 
     /// Those of its output and error that are pipes.

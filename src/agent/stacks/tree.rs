@@ -1,11 +1,10 @@
 //! A replica's processes, each with the rank that its variables give it.
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use rustix::process::{Pid, getpid};
 
-use crate::agent::processes::{Process, only_starts_others};
+use crate::agent::processes::{Process, only_starts_others, variables};
 use crate::process::{self, Stat};
 
 /// These launchers' ranks may inherit a `RANK` that is not their own.
@@ -92,15 +91,8 @@ impl Tree {
 
 impl Place {
     fn of(pid: Pid) -> Self {
-        let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        let variables = String::from_utf8_lossy(&variables);
-        let number = |name| {
-            variables
-                .split('\0')
-                .find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))?
-                .parse()
-                .ok()
-        };
+        let variables = variables(pid);
+        let number = |name| variables.iter().find(|(given, _)| given == name)?.1.parse().ok();
         match MPI_RANK_VARIABLES.into_iter().find_map(number) {
             Some(rank) => Self { rank: Some(rank), local_rank: None },
             None => Self { rank: number("RANK"), local_rank: number("LOCAL_RANK") },

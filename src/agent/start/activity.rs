@@ -10,7 +10,8 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::Start;
-use crate::agent::coordination::{Activity, Input, Up};
+use crate::agent::clock::now;
+use crate::agent::coordination::{Activity, Input, Time, Up};
 use crate::agent::processes::Usage;
 use crate::agent::threads;
 use crate::process;
@@ -30,23 +31,43 @@ impl Start {
         if self.daemon.get().is_some() || !process::descendants().iter().any(|it| it.catches_sigterm) {
             return None;
         }
-        let before =
-            timeout(PATIENCE, self.read_stacks()).await.unwrap_or_else(|_| self.last_inspection())?;
+        let reader = self.clone();
+        let mut reading = spawn_local(async move { reader.read_stacks().await });
+        let in_time = match timeout(PATIENCE, &mut reading).await {
+            Ok(stacks) => Some(stacks.ok()??),
+            Err(_) => self.recent_inspection(),
+        };
+        let signal_time = now();
         Some(spawn_local(async move {
+            // Most of a slow reading is spent in finding Python, so it may show the ranks just after the signal.
+            let before = match in_time {
+                Some(stacks) => stacks,
+                None => reading.await.ok().flatten().unwrap_or_default(),
+            };
             sleep(SETTLING).await;
             let mut earlier = self.usage().await;
             loop {
                 sleep(WINDOW).await;
                 let usage = self.usage().await;
-                let is_idle =
-                    usage.as_ref().zip(earlier).is_some_and(|(now, earlier)| now.is_idle_since(&earlier));
-                let has_device = usage.as_ref().is_some_and(Usage::has_device);
-                let stacks = if is_idle { self.read_stacks().await } else { None };
-                let activity = stacks.map_or(Activity::CanAct, |now| judge(&before, &now, has_device));
+                let activity = match (&usage, earlier) {
+                    (Some(usage), Some(earlier))
+                        if usage.is_idle_since(&earlier) && !self.has_stepped_since(signal_time).await =>
+                    {
+                        judge(&before, &self.read_stacks().await.unwrap_or_default(), usage.has_device())
+                    }
+                    _ => Activity::CanAct,
+                };
                 self.context.input(Input::Local(Up::Stopping(activity)));
                 earlier = usage;
             }
         }))
+    }
+
+    /// A rank whose device sets the pace is nearly always at one line, but it goes on printing steps.
+    async fn has_stepped_since(&self, time: Time) -> bool {
+        let elapsed = now().saturating_sub(time);
+        self.progress.catch_up(true).await;
+        self.progress.stillness().is_some_and(|stillness| stillness < elapsed)
     }
 
     async fn usage(&self) -> Option<Usage> {

@@ -21,6 +21,8 @@ use crate::protocol::{Group, RankState, Stack, Stacks};
 const TIMEOUT_SPACING: Duration = Duration::from_secs(60);
 /// How long the stacks wait for the ranks' latest steps.
 const STEPS_PATIENCE: Duration = Duration::from_millis(500);
+/// The leader waits 10 s at most for the other replicas' readings.
+const RECENT: Duration = Duration::from_secs(12);
 /// For how long a reading answers further requests.
 const FRESH: Duration = Duration::from_secs(2);
 
@@ -102,9 +104,10 @@ impl Start {
         Some(self.grouped(stacks::ranks(&self.trees().await?).await))
     }
 
-    /// The last reading that was taken for the leader, however old.
-    pub(super) fn last_inspection(&self) -> Option<Stacks> {
-        self.inspection.latest.try_lock().ok()?.as_ref().map(|(_, stacks)| stacks.clone())
+    /// The reading that the leader asked for before it stopped the ranks, if it did.
+    pub(super) fn recent_inspection(&self) -> Option<Stacks> {
+        let (time, stacks) = self.inspection.latest.try_lock().ok()?.clone()?;
+        (now() < time + RECENT).then_some(stacks)
     }
 
     async fn trees(&self) -> Option<Vec<stacks::Tree>> {

@@ -63,6 +63,8 @@ impl Locks {
         let mut locks = std::mem::take(&mut self.held);
         // A holder may have died before the stop: of a crash, or by its launcher's hand.
         let mounts = Mounts::read(settings);
+        // A sidecar may hold a lock in an `emptyDir`, and nothing here could tell.
+        let mounts = if settings.orders.work.awaits_sidecars { mounts.only_root() } else { mounts };
         for path in build_folders(env).flat_map(|folder| named_locks(&settings.path(&folder), &mounts)) {
             let baton = self.new_empty_file(&path).filter(|(file, _)| has_baton_mode(file.mode()));
             locks.extend(baton.map(|(_, time)| (path, time)));
@@ -73,7 +75,8 @@ impl Locks {
 
     fn new_empty_file(&self, path: &Path) -> Option<(Metadata, SystemTime)> {
         let file = path.symlink_metadata().ok()?;
-        let time = file.modified().ok()?;
+        // Not every file system knows when a file was made.
+        let time = file.modified().ok()?.min(file.created().unwrap_or_else(|_| SystemTime::now()));
         (file.is_file() && file.len() == 0 && time >= self.start_time).then_some((file, time))
     }
 }

@@ -32,6 +32,7 @@ use wrapped::WrappedRanks;
 use super::clock::now;
 use super::context::Context;
 use super::coordination::{Input, Peer, Remains, Time, Up, failure};
+use super::fence::Fence;
 use super::log::Author;
 use super::memory::OomKills;
 use super::output::{Output, Sink, Unfinished};
@@ -48,8 +49,6 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_millis(200);
 /// Nor must a slow reading of the progress.
 const LAST_PROGRESS_PATIENCE: Duration = Duration::from_secs(2);
-/// The values at the end of a start that has finished are its result, so they are worth a long wait.
-const RESULT_PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct Start {
     pub context: Context,
@@ -68,6 +67,8 @@ pub struct Start {
     last_output: Sender<Time>,
     /// Has a receiver for each process whose output has not been read to its end.
     unread: Sender<()>,
+    /// While the last values are being read, silence is no hang.
+    awaits_result: Cell<bool>,
     stopping: Cell<bool>,
 }
 
@@ -87,6 +88,7 @@ impl Start {
             running: Cell::new(0),
             last_output: Sender::default(),
             unread: Sender::default(),
+            awaits_result: Cell::new(false),
             stopping: Cell::new(false),
         })
     }
@@ -112,7 +114,7 @@ impl Start {
     }
 
     /// Starts this replica's share of the command, and says whether it could.
-    pub fn launch(self: &Rc<Self>) -> bool {
+    pub fn launch(self: &Rc<Self>, fence: &Fence) -> bool {
         let settings = &self.context.settings;
         let processes = match settings.orders.work.start {
             StartMode::EachSlot => settings.slots(),
@@ -121,8 +123,12 @@ impl Start {
         };
         spawn_local(self.clone().watch_output());
         spawn_local(self.clone().watch_steps());
-        let launched =
-            self.launch_daemon().and_then(|()| (0..processes).try_for_each(|slot| self.launch_slot(slot)));
+        // Starting a process can block, so the lease may end between any two.
+        let check_lease =
+            || if fence.is_overdue() { Err(failure(Cause::Lost, settings.replica, "")) } else { Ok(()) };
+        let launched = check_lease().and_then(|()| self.launch_daemon()).and_then(|()| {
+            (0..processes).try_for_each(|slot| check_lease().and_then(|()| self.launch_slot(slot)))
+        });
         if let Err(failure) = &launched {
             self.fail(failure.clone());
         }
@@ -274,9 +280,11 @@ impl Start {
         });
     }
 
-    /// The leader may end the job on this news, so it gets the last values first.
+    /// The leader may end the job on this news, so it first gets the last values, however long they take to read.
     async fn tell_after_result(&self, news: Up) {
-        timeout(RESULT_PATIENCE, self.progress.catch_up(true)).await.ok();
+        self.awaits_result.set(true);
+        self.progress.catch_up(true).await;
+        self.awaits_result.set(false);
         self.report_progress();
         self.tell(news);
     }

@@ -29,6 +29,11 @@ impl Mounts {
         Self(mountinfo.lines().filter_map(mount).collect())
     }
 
+    /// The same, with only the container's own files counting as its own.
+    pub fn only_root(self) -> Self {
+        Self(self.0.into_iter().map(|(point, _)| (point.clone(), point == Path::new("/"))).collect())
+    }
+
     /// Whether a path with no links in it is in the container's own files or in an `emptyDir`.
     pub fn is_own(&self, path: &Path) -> bool {
         let above = self.0.iter().filter(|(point, _)| path.starts_with(point));

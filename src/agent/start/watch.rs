@@ -25,6 +25,9 @@ impl Start {
             if self.context.settings.orders.work.awaits_sidecars {
                 self.context.sidecar_ports.observe();
             }
+            if self.awaits_result.get() {
+                self.last_output.send_replace(now());
+            }
             let silence = now().saturating_sub(*last_output.borrow_and_update());
             let allowed = self.context.settings.policy().hang_timeout_seconds;
             let allowed = allowed.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));

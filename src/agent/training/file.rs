@@ -1,11 +1,12 @@
 //! The metrics file. It is a plain file, so a rank's write to it never waits for the agent.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::scanner::is_break;
 use crate::agent::settings::create_parent;
 
 /// The most that is read at once. Of more, the older lines are passed over.
@@ -29,9 +30,8 @@ impl MetricsFile {
 
     /// The lines that have been added. The last may be unfinished, and then comes again.
     pub fn new_lines(&mut self) -> Option<String> {
-        // Opening a pipe could block for ever.
-        let file =
-            File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&self.path).ok()?;
+        // Opened only for reading, a pipe in its place would block for ever.
+        let file = File::options().read(true).write(true).open(&self.path).ok()?;
         let length = file.metadata().ok()?.len();
         if length < self.offset {
             self.offset = 0;
@@ -40,7 +40,6 @@ impl MetricsFile {
         self.offset = self.offset.max(length.saturating_sub(MAX_READ));
         let mut bytes = vec![0; (length - self.offset) as usize];
         file.read_exact_at(&mut bytes, self.offset).ok()?;
-        let is_break = |byte: &u8| matches!(byte, b'\n' | b'\r');
         self.offset += bytes.iter().rposition(is_break).map_or(0, |end| end as u64 + 1);
         if skips {
             bytes.drain(..bytes.iter().position(is_break).unwrap_or(0));

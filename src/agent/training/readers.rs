@@ -47,6 +47,8 @@ pub struct Readers {
     /// Taken to say, once, that a line of the file makes no sense.
     log: Option<Log>,
     tracker: Tracker,
+    /// When output was last passed over. It may have had a step.
+    skip_time: Time,
     steps: BTreeMap<u32, (Source, u64)>,
 }
 
@@ -71,6 +73,7 @@ impl Readers {
             file: (file, Named::new(Source::File)),
             log: Some(log),
             tracker: Tracker::new(metrics.clone()),
+            skip_time: Time::ZERO,
             steps: BTreeMap::new(),
         }
     }
@@ -116,7 +119,10 @@ impl Readers {
             source: self.tracker.source(),
             sample: self.tracker.sample(now()),
             // What the ranks have printed since `time` is not known, however long this pass took.
-            stillness: self.tracker.stillness(time),
+            stillness: self
+                .tracker
+                .stillness(time)
+                .map(|still| still.min(time.saturating_sub(self.skip_time))),
             steps: self.steps.clone(),
             first_epoch: self.first_epoch,
         }
@@ -130,6 +136,7 @@ impl Readers {
     }
 
     fn skip(&mut self, origin: Origin, bytes: &[u8]) {
+        self.skip_time = now();
         if let Origin::Output { process, stream, .. } = origin {
             self.scanner(process).skip(stream, bytes);
         }
