@@ -133,6 +133,8 @@ fn upgrade_from(commit: &str) {
     signal(&test, &newer, "exit.1", "1");
     midway.iter().for_each(|midway| midway.after_rollback(&present_image));
     running(&test, &newer, 4);
+    // The first release lists a later agent's restart only if it has asked the agent while it ran.
+    newer.wait("its restart", |status| status["restarts"] == 1);
     finish(&test, &newer);
     assert_eq!(newer.reaches("Succeeded")["attempt"], 1);
     assert_eq!(newer.account(), (vec!["Error 1 charged".into()], 1, 0));
