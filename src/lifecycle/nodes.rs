@@ -2,6 +2,7 @@
 
 use super::blame::Blame;
 use super::roster::Roster;
+use super::silence::is_leader_cut_off;
 use super::{Inputs, Pod, Reason};
 use crate::api::{FailureRecord, TrainingJobStatus};
 
@@ -43,7 +44,9 @@ pub fn is_pinned_to_bad_node(
     is_charged: bool,
 ) -> bool {
     let is_bad = match blame.culprit().and_then(|replica| roster.pod(replica)) {
-        Some(pod) if blame.reason == Reason::NodeLost => is_on_avoided_node(status, pod),
+        Some(pod) if blame.reason == Reason::NodeLost => {
+            is_on_avoided_node(status, pod) || is_leader_cut_off(roster)
+        }
         Some(pod) => {
             counts_against_node(blame.reason, is_charged)
                 && pod.node.as_deref().is_some_and(|node| has_failed_before(status, node))

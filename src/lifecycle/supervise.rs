@@ -154,7 +154,8 @@ fn recover(
     let charged = earned(inputs, status).is_charged(blame.charge);
     let is_pinned = nodes::is_pinned_to_bad_node(inputs, roster, status, blame, charged);
     if blame.reason == Reason::NodeLost {
-        if silence::is_leader_cut_off(roster) {
+        // A pinned replacement was on the same node as before, so either node may be the one that is cut off.
+        if silence::is_leader_cut_off(roster) && !is_pinned {
             nodes::forgive_lost(status);
         }
         let pods = lost.iter().filter_map(|replica| roster.pod(*replica));

@@ -268,3 +268,17 @@ fn a_leader_that_no_replacement_can_reach_is_replaced_and_the_good_node_is_forgi
         assert_eq!(story.status().avoided_nodes, avoided);
     }
 }
+
+#[test]
+fn where_kueue_chooses_the_nodes_a_cut_that_outlasts_a_replacement_excludes_both_sides() {
+    let mut story = gang("");
+    story.observed.admission = Some(Admission::Admitted);
+    story.observed.quota =
+        Some(Quota { least: 3, most: 3, admitted: Some(3), pins_pods: true, ..Quota::default() });
+    story.pod(2).node = Some("node0".into());
+    story.misses(0, &[1]);
+    assert_eq!(story.replace(1), [1]);
+    (story.pod(3).node, story.pod(3).trainer) = (Some("node1".into()), Trainer::Meeting);
+    story.pod(3).report = Some(Box::new(Report { cannot_reach_leader: true, ..Report::default() }));
+    assert_eq!(story.after(31).status().message, "Queued: again, for other nodes than node1 and node0");
+}

@@ -121,16 +121,17 @@ async fn poll_gang(
     (leader.uid.clone(), Polled { is_doubted: silent != Some(0) || is_waiting, sampled, most_reached })
 }
 
-/// A few of a leader's members, from other nodes than its own if there are any.
+/// A few of a leader's members, and of the replacements that are joining it, from other nodes than its own if there are any.
 fn witnesses(cache: &Cache, job: &Key, leader: &Pod) -> Vec<Arc<Pod>> {
     let mut pods = cache.pods().pods(job);
     pods.retain(|pod| pod.role == Role::Replica && pod.replica != 0 && is_listening(pod));
     pods.retain(|pod| (&pod.attempt_id, pod.seating) == (&leader.attempt_id, leader.seating));
     pods.retain(|pod| (pod.trainer == Trainer::Running || pod.incarnation > 0) && !pod.is_deleted());
     fastrand::shuffle(&mut pods);
-    pods.sort_by_key(|pod| (pod.node == leader.node, pod.trainer == Trainer::Running));
-    pods.truncate(WITNESSES);
-    pods
+    pods.sort_by_key(|pod| pod.node == leader.node);
+    let (running, joining): (Vec<_>, Vec<_>) =
+        pods.into_iter().partition(|pod| pod.trainer == Trainer::Running);
+    running.into_iter().take(WITNESSES).chain(joining.into_iter().take(WITNESSES)).collect()
 }
 
 async fn poll(pod: Arc<Pod>) -> Option<(Arc<Pod>, Answer)> {

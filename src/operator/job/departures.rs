@@ -7,15 +7,20 @@ use crate::lifecycle::{Pod, Seconds};
 use crate::operator::watch::Listing;
 use crate::stored::StoredNode;
 
-/// By the node's name.
 #[derive(Default)]
-pub struct Departures(HashMap<String, Departure>);
+pub struct Departures {
+    /// By the node's name.
+    nodes: HashMap<String, Departure>,
+    has_listed: bool,
+}
 
 struct Departure {
     node_uid: String,
     taint: Box<str>,
     /// When this operator first saw the taint. Kubernetes keeps no time for one that only stops scheduling.
     since: Seconds,
+    /// Whether the taint was there before this operator.
+    is_old: bool,
 }
 
 impl Departures {
@@ -25,28 +30,35 @@ impl Departures {
             self.remove(node);
             return false;
         };
-        let is_new = !self.0.contains_key(node.name());
+        let is_new = !self.nodes.contains_key(node.name());
         if is_new {
             let node_uid = node.metadata.uid.clone().unwrap_or_default();
-            self.0.insert(node.name().into(), Departure { node_uid, taint: taint.into(), since: now });
+            self.nodes.insert(
+                node.name().into(),
+                Departure { node_uid, taint: taint.into(), since: now, is_old: !self.has_listed },
+            );
         }
         is_new
     }
 
     pub fn remove(&mut self, node: &StoredNode) {
-        self.0.remove(node.name());
+        self.nodes.remove(node.name());
     }
 
     pub fn remove_unlisted(&mut self, listing: &Listing) {
-        self.0.retain(|_, departure| listing.uids.contains(&departure.node_uid));
+        self.has_listed = true;
+        self.nodes.retain(|_, departure| listing.uids.contains(&departure.node_uid));
     }
 
     /// Sets [`Pod::departure`]. A pod that was made after the taint came is on that node because it tolerates the
     /// taint. It stays, or each of its replacements could go there and be replaced in turn.
-    pub fn mark(&self, pods: &mut [Arc<Pod>]) {
+    ///
+    /// An earlier version's pod can have held up a node's removal for days. An upgrade restarts no job, so it stays too.
+    pub fn mark(&self, pods: &mut [Arc<Pod>], agent_image: Option<&str>) {
         for pod in pods.iter_mut().filter(|pod| !pod.has_ended()) {
-            if let Some(departure) = pod.node.as_deref().and_then(|node| self.0.get(node))
+            if let Some(departure) = pod.node.as_deref().and_then(|node| self.nodes.get(node))
                 && pod.creation_time <= departure.since
+                && (!departure.is_old || (agent_image.is_some() && pod.agent_image.as_deref() == agent_image))
             {
                 Arc::make_mut(pod).departure = Some(departure.taint.clone());
             }

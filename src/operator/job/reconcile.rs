@@ -155,7 +155,7 @@ impl Reconcile<'_> {
                 self.state.searched = true;
             }
             observed.pods = labels::verified_pods(context).await?;
-            cache.departures().mark(&mut observed.pods);
+            cache.departures().mark(&mut observed.pods, plan.and_then(|plan| plan.agent_image()));
             observed.missing_code = code::find_missing(context, plan, &observed.pods).await;
             self.state.sizes.catch_up(self.job.footprint().revision, job.run());
             // Otherwise spares would be made to grow to a size that cannot run.

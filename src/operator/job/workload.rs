@@ -54,7 +54,9 @@ pub async fn join_default_queue(Context { api, job, .. }: Context<'_>) -> Result
 
 pub async fn create(context: Context<'_>, plan: &Arc<Plan>) -> Result<(), Refusal> {
     let priority = find_priority(context.api, plan).await?;
-    let avoided_nodes = context.status.avoided_nodes.clone();
+    // A job that is only being resumed does not wait for other nodes.
+    let is_recovering = context.status.progress.down_time.is_some();
+    let avoided_nodes = if is_recovering { context.status.avoided_nodes.clone() } else { Vec::new() };
     let rendered = render_with(context.turn, plan, move |plan| {
         let claims = objects::held(plan, 1).into_iter().filter(|(kind, _)| *kind == HeldKind::ClaimTemplate);
         let mut workload = kueue::workload(plan, &sample_pod(plan)?, Some(&priority));

@@ -18,6 +18,7 @@ const DOMAINS: [(&str, AcceleratorType, Vendor); 5] = [
 /// Words in the names of network cards and other resources that nothing trains on.
 const NOT_ACCELERATORS: &str = "cx efa eni fuse hca hostdev ib infiniband kvm mellanox mlnx mlnxnics monitoring \
     networking nic priority rdma roce sriov tun vnic";
+const ACCELERATORS: &str = "accelerator accelerators gpu gpus npu npus tpu tpus";
 /// Words in the names of resources that a vendor has beside its whole devices, such as a share of a GPU's memory.
 const NOT_WHOLE_DEVICES: &str = "gpucores gpumem memory millicores tiles xrt";
 
@@ -93,8 +94,10 @@ fn requests(spec: &TrainingJobSpec) -> Vec<Request<'_>> {
         name: &claim.name,
         implied: None,
     });
-    let all = extended.into_values().chain(claims);
-    all.filter(|request| !has_word(request.name, NOT_ACCELERATORS)).collect()
+    let is_other = |request: &Request| has_word(request.name, NOT_ACCELERATORS);
+    // One claim can hold accelerators together with their network cards.
+    let claims = claims.filter(|claim| !is_other(claim) || has_word(claim.name, ACCELERATORS));
+    extended.into_values().filter(|request| !is_other(request)).chain(claims).collect()
 }
 
 fn implied(resource: &str, count: f64) -> Option<Accelerator> {
@@ -170,6 +173,7 @@ mod tests {
             ("limits: {nvidia.com/gpumem: 512}", "limits.nvidia.com/gpumem", "nvidia.com/gpumem"),
             ("limits: {nvidia.com/a40: 1, nvidia.com/t4: 1}", "limits.nvidia.com/t4", "nvidia.com/t4"),
             ("claims: [{name: rdma}, {name: cards}]", "claims[1]", "cards"),
+            ("claims: [{name: gpu-nic}]", "claims[0]", "gpu-nic"),
         ] {
             assert_warned(&holding(resources), &format!("spec.resources.{field}"), name);
             assert_env(&started(&planned(&holding(resources)), 1, 0), "WORLD_SIZE=2 !ACCELERATE_USE_CPU");

@@ -82,3 +82,16 @@ async fn without_the_permission_jobs_run_and_a_notice_is_acted_on_once_it_is_gra
     cluster.server.inject(|_| None);
     cluster.until("the pod to be stopped", || cluster.is_deleted(&pods[1])).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_taint_from_before_an_upgrade_restarts_no_job() {
+    let mut cluster = Cluster::start();
+    let pods = cluster.runs_on_spot().await;
+    cluster.stop_operator();
+    cluster.taint(KARPENTER);
+    let earlier = json!({"metadata": {"annotations": {"muster.dev/agent-image": "muster:0.2.0"}}});
+    pods.iter().for_each(|pod| cluster.patch("pods", pod, earlier.clone()));
+    cluster.restart_operator();
+    pass(600).await;
+    assert!(cluster.status("a")["phase"] == "Running" && !cluster.is_deleted(&pods[1]));
+}
