@@ -311,6 +311,11 @@ pub fn number(value: &str) -> Option<f64> {
     if value.len() <= Sample::MAX_VALUE { value.parse().ok() } else { None }
 }
 
+/// Whether a value is NaN or infinite.
+pub fn has_diverged(value: &str) -> bool {
+    number(value).is_some_and(|value| !value.is_finite())
+}
+
 /// A value to four significant digits.
 pub fn shortened(value: f64) -> String {
     let rounded: f64 = format!("{value:.3e}").parse().unwrap_or(value);

@@ -24,7 +24,7 @@ use self::search::Tried;
 pub use self::space::Values;
 pub use self::summary::refuse;
 pub use self::trial::{Switch, TrialJob, manifest};
-use crate::api::{Method, Phase, TrainingSweepStatus, Trial, TrialState};
+use crate::api::{Method, Phase, Take, TrainingSweepStatus, Trial, TrialState};
 use crate::lifecycle::Seconds;
 
 /// Choosing takes time, so any more are left to the next decision.
@@ -115,6 +115,12 @@ fn follow(plan: &SweepPlan, trial: &mut Trial, job: Option<&TrialJob>) {
             record(plan, trial, TrialState::Succeeded, job);
             if trial.value.is_none() {
                 trial.message = Some(format!("It has no result: its last {} could not be read", plan.metric));
+            } else if job.has_diverged && plan.take == Take::Last {
+                // A program that gives up on a NaN leaves the metric as it was before that.
+                if trial.value.take_if(|value| plan.loss(value).is_some()).is_some() {
+                    trial.message =
+                        Some("It has no result: its training loss ended as NaN or infinite".into());
+                }
             }
         }
         (Some(Phase::Succeeded), _) => {

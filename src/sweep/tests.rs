@@ -171,6 +171,16 @@ fn a_trial_whose_last_value_was_withdrawn_has_no_result_and_is_no_failure() {
 }
 
 #[test]
+fn a_trial_that_gave_up_on_a_nan_does_not_win_with_its_earlier_value() {
+    let plan = planned(&format!("{RANGE}, maxTrials: 2"));
+    let status = finish(&plan, Default::default(), |index, _| TrialJob {
+        has_diverged: index == 0,
+        ..job(Phase::Succeeded, Some(["0.5", "0.55"][index]), &[])
+    });
+    assert_eq!((&*status.best.unwrap().trial, &status.trials[0].value), ("s-2", &None));
+}
+
+#[test]
 fn a_misnamed_objective_ends_the_sweep_at_its_first_trial_until_it_is_edited() {
     let plan = planned(&format!("{RANGE}, maxTrials: 9"));
     let failed = finish(&plan, Default::default(), |_, _| job(Phase::Succeeded, None, &[]));

@@ -9,7 +9,7 @@ use crate::api::{
     HOLD_ANNOTATION, Phase, STOPPED_ANNOTATION, SWEEP_LABEL, Take, TrainingJob, TrainingJobStatus,
 };
 use crate::json::{items, put, without_nulls};
-use crate::protocol::number;
+use crate::protocol::{has_diverged, number};
 
 const CURVE_POINTS: usize = 12;
 const MAX_MESSAGE: usize = 300;
@@ -73,7 +73,7 @@ pub struct TrialJob {
     pub curve: Vec<String>,
     /// Why it failed, or else the metrics that it reported in place of the objective.
     pub complaint: String,
-    /// Whether its training loss is NaN or infinite, so that it may have given up before any evaluation.
+    /// Whether its training loss is NaN or infinite, so that it may have given up before its last evaluation.
     pub has_diverged: bool,
 }
 
@@ -147,7 +147,7 @@ impl TrialJob {
             best: training.best.map(|best| best.value),
             curve,
             complaint,
-            has_diverged: training.loss.as_deref().and_then(number).is_some_and(|loss| !loss.is_finite()),
+            has_diverged: training.loss.as_deref().is_some_and(has_diverged),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::numbers;
 use super::pairs::{Pair, Piece, pieces};
 use super::wanted::Wanted;
-use crate::protocol::{is_name, normal_name};
+use crate::protocol::{is_name, loss_rank, normal_name};
 
 const STEPS: [&str; 9] = ["step", "steps", "iter", "iters", "iteration", "it", "update", "updates", "batch"];
 const TOTALS: [&str; 4] = ["total_steps", "max_steps", "total_iters", "max_iters"];
@@ -79,6 +79,8 @@ pub struct Line {
     pub total_steps: Option<u64>,
     /// A value that cannot be read is absent.
     pub metrics: Vec<(String, Option<String>)>,
+    /// The name in `metrics` of the metric that the user has named, if the training prints it and this is an evaluation's.
+    pub evaluated: Option<String>,
     /// Whether a metric is one by which training is judged, which a list of settings does not have.
     pub has_result: bool,
     /// Whether it speaks of an evaluation before it speaks of anything else.
@@ -102,7 +104,7 @@ impl Line {
         let (mut line, pieces) = (Self::default(), pieces(text));
         // The word that has made what follows the results of an evaluation, such as `Test` in `Test set: loss 0.3`.
         let mut evaluation = evaluation_tag(text, &pieces);
-        let (mut has_pair, mut begins_with_odd_step) = (false, false);
+        let (mut has_pair, mut has_settings, mut begins_with_odd_step) = (false, false, false);
         for piece in pieces {
             let (words, is_counter) = match &piece {
                 Piece::Words(words) => (&words[..], false),
@@ -124,7 +126,7 @@ impl Line {
             }
             match piece {
                 Piece::Words(words) if words.iter().any(|word| is_among(word, &SETTINGS)) && !has_pair => {
-                    return Self::default();
+                    has_settings = true;
                 }
                 Piece::Words(words) => {
                     line.is_prose |= line.step.is_some() || line.epoch.is_some();
@@ -148,9 +150,26 @@ impl Line {
                 Piece::EpochsFrom(first) => line.first_epoch = Some(first),
             }
         }
+        if has_settings {
+            return line.results_among_settings(text, wanted);
+        }
         // Elsewhere, `step 30ms` and `step: 0.03` are times.
         line.has_unreadable_step |= begins_with_odd_step && line.has_result;
         line
+    }
+
+    /// A record such as `{'config': {...}, 'val_loss': 0.3}` may hold a result too.
+    fn results_among_settings(mut self, text: &str, wanted: Option<&Wanted>) -> Self {
+        let is_result = |name: &str| wanted.map_or(loss_rank(name).is_some(), |wanted| wanted.name() == name);
+        self.metrics.retain(|(name, value)| text.starts_with('{') && value.is_some() && is_result(name));
+        Self { has_result: !self.metrics.is_empty(), metrics: self.metrics, ..Self::default() }
+    }
+
+    /// The word by which it says that an evaluation begins, as `Running validation...` does.
+    pub fn announced_evaluation(&self) -> Option<&String> {
+        let is_over =
+            self.words.iter().any(|word| is_among(word, &["done", "finished", "complete", "completed"]));
+        self.words.iter().find(|word| is_among(word, &EVALUATION)).filter(|_| !is_over && !self.has_values())
     }
 
     pub fn has_values(&self) -> bool {
@@ -188,6 +207,14 @@ impl Line {
             // `grad_acc=4` is a setting.
             let is_score = name.has(&SCORES) && value.parse::<u64>().is_err();
             self.has_result |= is_wanted || name.is_loss() || is_score;
+        }
+        if wanted.is_some_and(|it| {
+            it.is_printed_bare()
+                && pair.name == [it.name()]
+                && metric != it.name()
+                && loss_rank(it.name()).is_none()
+        }) {
+            self.evaluated = Some(metric.clone());
         }
         self.metrics.push((metric, value));
     }
@@ -251,7 +278,7 @@ impl Name {
     }
 }
 
-/// A word that marks a whole line as an evaluation's even from its end: `split=val`, or a final `(validation)`.
+/// A word that marks a whole line as an evaluation's even from its end: `split=val`, `(validation)`, `on the test set`.
 fn evaluation_tag<'a>(text: &str, pieces: &[Piece<'a>]) -> Option<&'a str> {
     let lone_word = |piece: &Piece<'a>| match piece {
         Piece::Words(words) if words.len() == 1 => Some(words[0]),
@@ -261,6 +288,12 @@ fn evaluation_tag<'a>(text: &str, pieces: &[Piece<'a>]) -> Option<&'a str> {
         |piece| lone_word(piece).is_some_and(|key| is_among(key, &["split", "phase", "mode", "stage"]));
     let keyed = pieces.windows(2).filter(|pair| is_key(&pair[0])).map(|pair| &pair[1]);
     let bracketed = pieces.last().filter(|_| text.trim_end().ends_with([')', ']']));
+    if let Some(Piece::Words(words)) = pieces.last()
+        && let ["on", "the", word, ..] | ["on", word, ..] = words[..]
+        && is_among(word, &EVALUATION)
+    {
+        return Some(word);
+    }
     // `(evaluating)` says what comes next.
     keyed
         .chain(bracketed)

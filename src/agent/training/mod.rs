@@ -41,6 +41,8 @@ struct Reading {
     epoch: Option<f64>,
     /// A value that cannot be read is absent, and withdraws the one before it.
     metrics: Vec<(String, Option<String>)>,
+    /// The name among them of an evaluation's value of the metric that the user has named.
+    evaluated: Option<String>,
     /// That of the metrics.
     source: Source,
 }

@@ -6,7 +6,7 @@ use super::stages::is_loss;
 /// As in `loss: tensor(0.57)`.
 const CONSTRUCTORS: [&str; 5] = ["tensor", "array", "Array", "np.float32", "np.float64"];
 /// A name begins after a logger's level.
-const LEVELS: [&str; 5] = ["INFO", "DEBUG", "WARNING", "WARN", "info"];
+const LEVELS: [&str; 7] = ["INFO", "DEBUG", "WARNING", "WARN", "ERROR", "CRITICAL", "info"];
 /// What programs print in place of a number.
 const NO_VALUES: [&str; 17] = [
     "null",
@@ -66,6 +66,8 @@ pub fn pieces(line: &str) -> Vec<Piece<'_>> {
             (word, rest) = rest.split_at(end.unwrap_or(rest.len()));
             if LEVELS.contains(&word) {
                 words.clear();
+            } else if word == "is" && !is_name_closed && split_number(split_value(rest).0).is_some() {
+                // `loss is nan` is `loss nan`.
             } else if rest.starts_with('(') && CONSTRUCTORS.contains(&word) {
                 if skip_no_value(rest).is_some() && !words.is_empty() {
                     pieces.push(Piece::Unreadable { name: words.clone(), is_abbreviated: false });

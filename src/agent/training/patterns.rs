@@ -13,7 +13,8 @@ use super::numbers::{is_abbreviated, split_number};
 pub fn values(patterns: &[(String, Regex)], line: &str) -> Vec<(String, String)> {
     let masked = if patterns.is_empty() { None } else { with_digits(line) };
     let value = |(name, pattern): &(String, Regex)| {
-        let found = pattern.captures(line).or_else(|| pattern.captures(masked.as_ref()?))?;
+        let found =
+            masked.as_ref().and_then(|masked| pattern.captures(masked)).or_else(|| pattern.captures(line))?;
         let group = found.get(1)?;
         let text = line.get(group.start()..)?;
         let mut length = split_number(text).map_or(0, |(number, _)| number.len());
@@ -28,13 +29,18 @@ pub fn values(patterns: &[(String, Regex)], line: &str) -> Vec<(String, String)>
     patterns.iter().filter_map(value).collect()
 }
 
-/// The line with digits in place of each sign and each word for no number, if it has any. Its length stays.
+/// The line with digits in place of each sign, exponent and word for no number, if it has any. Its length stays.
 fn with_digits(line: &str) -> Option<String> {
-    static ODD: LazyLock<Result<Regex, regex::Error>> =
-        LazyLock::new(|| Regex::new(r"(?i-u)[-+]?\b(?:nan|inf|infinity|null|none|n/a)\b|\B[-+][0-9.]"));
+    static ODD: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
+        Regex::new(r"(?i-u)[-+]?\b(?:nan|inf|infinity|null|none|n/a)\b|\B[-+][0-9.]|[0-9.]e[-+]?[0-9]")
+    });
     let digits = |odd: &Captures| match odd[0].len() {
+        // An exponent.
+        length if odd[0].starts_with(|first: char| first == '.' || first.is_ascii_digit()) => {
+            format!("{:0<length$}", &odd[0][..1])
+        }
         2 => "00".to_owned(),
-        length => format!("0.{}", "0".repeat(length - 2)),
+        length => format!("{:0<length$}", "0."),
     };
     let odd = ODD.as_ref().ok().filter(|odd| odd.is_match(line))?;
     Some(odd.replace_all(line, digits).into_owned())

@@ -50,6 +50,8 @@ pub struct Reader {
     current_epoch: Option<Counter<f64>>,
     /// The last epoch that has had a summary.
     summarised: Option<Counter<f64>>,
+    /// The word by which a line has announced an evaluation, until the next result or step.
+    announced: Option<String>,
     wanted: Option<Wanted>,
 }
 
@@ -100,11 +102,27 @@ impl Reader {
     pub fn read(&mut self, text: &str) -> Vec<Reading> {
         let bar = Bar::find(text);
         let mut readings = Vec::from_iter(bar.as_ref().and_then(|bar| self.read_bar(bar)));
-        readings.extend(self.read_line(Line::read(bar.map_or(text, |bar| bar.rest), self.wanted.as_ref())));
+        let line = self.line_in_context(bar.map_or(text, |bar| bar.rest));
+        readings.extend(self.read_line(line));
         if let Some(wanted) = &mut self.wanted {
             readings.iter_mut().for_each(|reading| wanted.complete(&mut reading.metrics));
         }
         readings
+    }
+
+    fn line_in_context(&mut self, text: &str) -> Line {
+        let wanted = self.wanted.as_ref();
+        let line = Line::read(wanted.and_then(|wanted| wanted.row(text)).as_deref().unwrap_or(text), wanted);
+        let has_counter = line.step.is_some() || line.epoch.is_some();
+        if let Some(word) = line.announced_evaluation() {
+            // Where the training's own lines have a step, a bare `Loss: 9.9` after this is not one of them.
+            self.announced = self.named.and(Some(word.clone()));
+        } else if let Some(word) = self.announced.take_if(|_| line.has_result || has_counter)
+            && !has_counter
+        {
+            return Line::read(&format!("{word}: {text}"), wanted);
+        }
+        line
     }
 
     fn read_line(&mut self, mut line: Line) -> Vec<Reading> {
@@ -124,7 +142,8 @@ impl Reader {
         };
         if line.has_result || is_believed {
             let epoch = line.epoch.map(|epoch| epoch.value);
-            readings.push(Reading { count, epoch, metrics: line.metrics, ..Reading::default() });
+            let Line { metrics, evaluated, .. } = line;
+            readings.push(Reading { count, epoch, metrics, evaluated, ..Reading::default() });
         } else {
             // A line whose only result cannot be read still withdraws the one before.
             line.metrics.retain(|(_, value)| value.is_none());
@@ -198,10 +217,21 @@ impl Reader {
             self.current_epoch = Some(Counter { value: ended.value + 1.0, ..ended });
             self.named_scope = Some(Scope::Epoch);
         }
-        // Ranks that share a pipe repeat a step, also after another rank's next heading.
-        let is_repeat = step.value == last && step.total != Some(last);
-        self.current_epoch
-            .map(|it| Counter { value: last_epoch.filter(|_| is_repeat).unwrap_or(it.value), ..it })
+        let current = self.current_epoch?;
+        // Ranks that share a pipe repeat a step of the whole run, also after another rank's next heading.
+        let repeated = last_epoch.filter(|earlier| {
+            let share = step
+                .total
+                .zip(current.total)
+                .map(|(steps, epochs)| last as f64 / steps as f64 * epochs as f64);
+            let ended = earlier + 1.0 - self.first_epoch.unwrap_or(0) as f64;
+            let fits_run = share.map_or(step.total != Some(last), |share| share <= ended + 0.1);
+            step.value == last
+                && fits_run
+                && current.value <= earlier + 1.0
+                && self.named_scope != Some(Scope::Epoch)
+        });
+        Some(Counter { value: repeated.unwrap_or(current.value), ..current })
     }
 
     fn read_bar(&mut self, bar: &Bar) -> Option<Reading> {

@@ -8,8 +8,10 @@ use super::named::Named;
 use super::reader::Reader;
 use super::{Reading, Source, patterns};
 
-/// A longer line is not read.
+/// Of a longer line, only the two ends are read.
 const LONGEST_LINE: usize = 16 << 10;
+/// Stands where the middle of a long line was.
+const GAP: char = '\n';
 
 pub struct Scanner {
     /// Absent if the built-in formats are off.
@@ -53,10 +55,8 @@ impl Scanner {
     }
 
     fn read(&mut self, line: &[u8], readings: &mut Vec<Reading>) {
-        if line.len() > LONGEST_LINE {
-            return;
-        }
         let text = anstream::adapter::strip_str(&String::from_utf8_lossy(line)).to_string();
+        let text = text.split_once(GAP).map(join_ends).unwrap_or(text);
         let values = patterns::values(&self.patterns, &text);
         let mut matched = (!values.is_empty()).then(|| self.named.read(values));
         // Whichever of the two has the line's step goes first, so that the other's metrics belong to it.
@@ -77,8 +77,16 @@ pub fn last_line_with<'a>(name: &str, bytes: &'a [u8]) -> Option<&'a [u8]> {
     Some(&bytes[start..=at + bytes[at..].iter().position(is_break)?])
 }
 
-/// Keeps just enough of a long line to show that it is too long.
 fn extend(line: &mut Vec<u8>, bytes: &[u8]) {
-    let room = (LONGEST_LINE + 1).saturating_sub(line.len());
-    line.extend_from_slice(&bytes[..bytes.len().min(room)]);
+    line.extend_from_slice(bytes);
+    if line.len() > LONGEST_LINE {
+        line.splice(LONGEST_LINE / 2..=line.len() - LONGEST_LINE / 2, [GAP as u8]);
+    }
+}
+
+/// Leaves out the value and the name that the gap may have cut: `1e30` might become `1`, and `val_loss` `loss`.
+fn join_ends((start, end): (&str, &str)) -> String {
+    let start = start.rsplit_once([' ', ',']).unwrap_or_default().0;
+    let after_value = end.trim_start_matches(|letter: char| !letter.is_ascii_digit()).split_once([' ', ',']);
+    format!("{start} | {}", after_value.unwrap_or_default().1)
 }

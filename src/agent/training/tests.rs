@@ -138,6 +138,8 @@ fn the_metric_that_the_user_named_is_always_read() {
         ("Score", "Score=-0.25", "-0.25"),
         ("reward", "reward=500", "500"),
         ("mAP", "mAP 0.4", "0.4"),
+        ("ep_rew_mean", "|    ep_rew_mean | 500 |", "500"),
+        ("score", "Final score is 0.9", "0.9"),
         ("r2", "{\"r2\": 0.9}", "0.9"),
         ("steps", "steps: 12", "12"),
         ("score", "The search has ended with a Score of: none, final Score: 3", "3"),
@@ -151,6 +153,64 @@ fn the_metric_that_the_user_named_is_always_read() {
         assert_eq!(replica.sample().metrics.get(name).map(String::as_str), Some(expected), "{output}");
     }
     assert_eq!(tracking("val_loss").print("eval_loss 0.3"), "?/? eval_loss=0.3");
+}
+
+/// The value by which a sweep would rank it.
+fn result(replica: &Replica) -> String {
+    let sample = replica.sample();
+    sample.metrics[&sample.series.unwrap().name].clone()
+}
+
+#[test]
+fn a_program_that_says_in_other_words_that_it_has_diverged_keeps_no_earlier_value() {
+    let filler = "a_1 0.25 ".repeat(3000);
+    for (name, last) in [
+        ("val_loss", "Final val_loss nan"),
+        ("val_loss", "ERROR val_loss: nan"),
+        ("val_loss", "val_loss is nan"),
+        ("val_loss", "Monitored metric val_loss = nan is not finite"),
+        ("val_loss", "{'config': {'lr': 1}, 'val_loss': nan}"),
+        ("val_loss", &format!("step 2 val_loss nan {filler}")),
+        ("val_loss", &format!("step 2 {filler} val_loss nan")),
+        ("score", "eval score nan"),
+        ("loss", "Loss is nan, stopping training"),
+        ("loss", "Final train loss: nan"),
+    ] {
+        let mut replica = if name == "loss" { Replica::new() } else { tracking(name) };
+        replica.print(&format!("step 1 {name} 0.5"));
+        replica.print(last);
+        assert_eq!(result(&replica), "nan", "{last:.60}");
+    }
+}
+
+#[test]
+fn of_a_metric_that_training_and_evaluation_both_print_the_evaluations_is_tracked() {
+    let mut replica = tracking("Acc@1");
+    replica.print("Test: [19/19] Acc@1 0.1 (0.1)");
+    for epoch in 0..2 {
+        replica.print(&format!("Epoch: [{epoch}][10/10] Loss 1.0 (1.1) Acc@1 95.0 (70.0)"));
+        replica.print(&format!("Test: [19/19] Acc@1 90.0 (6{epoch}.0)"));
+    }
+    replica.print("Epoch: [2][1/10] Loss 1.0 (1.1) Acc@1 95.0 (70.0)");
+    let curve = replica.sample().series.unwrap().curve;
+    assert_eq!(
+        (&*result(&replica), Vec::from_iter(curve.iter().map(|point| &*point.1))),
+        ("61.0", vec!["60", "61"])
+    );
+}
+
+#[test]
+fn a_pattern_with_text_after_its_value_reads_a_sign_and_an_exponent() {
+    for (pattern, line, expected) in [
+        (r"cost (\d+\.\d+),", "cost 1.0000e+30,", "1.0000e+30"),
+        (r"([\d.]+) cost", "1.5e+30 cost", "1.5e+30"),
+        (r"([\d.]+) cost", "is -0.5 cost", "-0.5"),
+        (r"cost (\de-\d+),", "cost 1e-5,", "1e-5"),
+    ] {
+        let patterns = vec![Pattern { name: "a".into(), pattern: pattern.into() }];
+        let mut replica = Replica::with(Metrics { patterns, ..Metrics::default() }, false);
+        assert_eq!(replica.print(line), format!("?/? a={expected}"));
+    }
 }
 
 #[test]
@@ -302,6 +362,9 @@ fn an_evaluations_loss_is_not_the_trainings_whichever_step_it_names() {
         ("Evaluation after training: loss 9.9", "?/? Evaluation_loss=9.9"),
         ("step 30 loss 9.9 (validation)", "?/? validation_loss=9.9"),
         (r#"{"step": 30, "loss": 9.9, "split": "val"}"#, "?/? val_loss=9.9"),
+        ("step 30 loss 9.9 on validation set", "?/? validation_loss=9.9"),
+        ("step 3 loss 1\nRunning validation...\nLoss: 9.9", "3/? loss=1 validation_Loss=9.9"),
+        ("step 3 loss 1\nRunning validation...\nstep 4 loss 2\nloss 3", "4/? loss=3"),
         ("val_step=30 loss=9.9", "?/? val_loss=9.9"),
         ("Epoch(val) [3][10/20]  loss: 9.9", "?/? val_loss=9.9"),
         ("val loss 9.9 | train step 30 loss 2", "30/? loss=2 val_loss=9.9"),
@@ -321,6 +384,8 @@ fn a_step_on_a_line_of_its_own_belongs_to_the_epoch_around_it() {
         ("Epoch 2/3;Step 5/20 loss 1", "25/60 loss=1"),
         ("Epoch 2/3;Step 21/60 loss 1", "21/? loss=1"),
         ("Starting epoch 1/3;Step 5/20;Step 20/20;Starting epoch 2/3;Step 5/20", "25/60"),
+        ("Epoch 1/3;Step 100/150 loss 1;Epoch 2/3;Step 100/150 loss 1", "250/450 loss=1"),
+        ("Epoch 1/3;Step 50/150 loss 1;Epoch 2/3;Step 50/150;Epoch 3/3;Step 50/150", "350/450 loss=1"),
         ("Epoch 0;Step 5/60;Step 25/60", "25/60"),
     ] {
         assert_eq!(Replica::new().print(&lines.replace(';', "\n")), expected, "{lines}");

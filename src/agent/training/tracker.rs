@@ -8,7 +8,9 @@ use super::pace::Pace;
 use super::stages::{Evidence, History, is_loss};
 use super::{Count, Reading, Source};
 use crate::agent::coordination::{Time, unix_seconds};
-use crate::protocol::{Metrics, Point, Sample, Series, is_name, loss_rank, number};
+use crate::protocol::{
+    Metrics, Point, Sample, Series, has_diverged, is_name, loss_rank, normal_name, number,
+};
 
 /// Of two counters that disagree, the greater is believed: the surer source, and then the lower rank.
 type Authority = (Source, Reverse<u32>);
@@ -26,6 +28,8 @@ pub struct Tracker {
     /// The last step of each counter that is not believed, and whether it has been seen to agree with the one that is.
     others: BTreeMap<Authority, (u64, bool)>,
     stride: Stride,
+    /// Whether an evaluation has printed the tracked metric.
+    tracks_evaluation: bool,
     writers: BTreeMap<String, Writers>,
     /// For each entry of `at_steps`, the step that its value is from.
     taken_at: BTreeMap<u64, u64>,
@@ -107,7 +111,11 @@ impl Tracker {
         let mut is_progress = has_changed && counts_epochs;
         let printed_step =
             reading.count.filter(|count| count.source > Source::Bar).and_then(|count| count.step);
+        if let Some(name) = reading.evaluated {
+            self.prefer_evaluation(name);
+        }
         for (name, value) in reading.metrics {
+            let name = self.diverged_loss(&name, value.as_deref()).unwrap_or(name);
             let is_new = self.record(&name, value, (reading.source, Reverse(rank)), printed_step);
             has_changed |= is_new;
             is_progress |= is_new && (counts_epochs || is_loss(&name) || self.is_tracked(&name));
@@ -170,6 +178,25 @@ impl Tracker {
                 self.pace.mark(now, step);
             }
         }
+    }
+
+    /// Where both the training and an evaluation print the metric that the user has named, the first evaluation's is meant.
+    fn prefer_evaluation(&mut self, evaluated: String) {
+        let Some(named) = &self.settings.track.name else { return };
+        let source = self.writers.get(named).and_then(|writers| writers.believed).map(|(source, ..)| source);
+        if !self.tracks_evaluation && source == Some(Source::Line) && is_name(&evaluated) {
+            self.settings.track.name = Some(evaluated);
+        }
+        self.tracks_evaluation = true;
+    }
+
+    /// The known name of the training loss, if a sentence such as `Loss is nan` calls it something else.
+    fn diverged_loss(&self, name: &str, value: Option<&str>) -> Option<String> {
+        let is_other_word = value.is_some_and(has_diverged)
+            && !self.writers.contains_key(name)
+            && self.settings.track.name.as_deref() != Some(name)
+            && loss_rank(normal_name(name).trim_start_matches("final_")).is_some();
+        is_other_word.then(|| self.sample.loss()).flatten().map(|(known, _)| known.clone())
     }
 
     /// Forgets the tracked metric's values by step, but not which metric it is.
