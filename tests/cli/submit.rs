@@ -246,6 +246,28 @@ fn a_file_that_git_tracks_is_sent_unless_it_is_a_secret_or_musterignore_names_it
 }
 
 #[test]
+fn the_global_ignore_file_leaves_out_what_git_does_not_track() {
+    let folder = project("a.py secret.key tracked.key asked.key token lib/token");
+    let git = |arguments: &str| {
+        let mut git = Command::new("git");
+        git.args(arguments.split(' ')).current_dir(folder.0.path()).env_clear();
+        assert!(git.output().unwrap().status.success(), "{arguments}");
+    };
+    let sent = || packed(&folder.muster(SUBMIT).exits(0)).join(" ");
+    folder.write(".config/git/ignore", "*.key\n.gitignore");
+    folder.write("project/.gitignore", "!asked.key");
+    git("init");
+    git("add project/tracked.key");
+    assert_eq!(sent(), "a.py asked.key lib lib/token token tracked.key");
+
+    folder.write(".gitconfig", "[include]\npath = more");
+    folder.write("more", "[core]\nexcludesFile = ~/my rules");
+    folder.write("my rules", "/token\n.gitignore");
+    git("init project");
+    assert_eq!(sent(), "a.py asked.key lib lib/token secret.key tracked.key");
+}
+
+#[test]
 fn each_limit_on_a_folder_can_be_reached_and_is_named_when_passed() {
     let many = project(&String::from_iter((0..20_000).map(|index| format!("{}/{index} ", index / 100))));
     many.muster(SUBMIT).exits(0).says("20000 files");

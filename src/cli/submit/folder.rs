@@ -19,7 +19,7 @@ const MAX_DEPTH: usize = 100;
 /// How many paths a message names.
 const MAX_NAMED: usize = 5;
 const DOTENV: &str = ".env files, which may hold secrets";
-const IGNORED: &str = "what .gitignore or .musterignore names";
+const IGNORED: &str = "what Git's ignore files or .musterignore name";
 
 /// Packs a folder, and says what it has left out.
 pub fn pack(folder: &Path) -> Result<Vec<u8>> {

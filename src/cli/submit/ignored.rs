@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ignore::gitignore::{Gitignore, GitignoreBuilder, Glob};
+use ignore::gitignore::{Gitignore, GitignoreBuilder, Glob, gitconfig_excludes_path};
 
 use crate::cli::manifest::read_text;
 use crate::cli::output;
@@ -27,6 +27,8 @@ pub enum Verdict {
 pub struct Rules {
     /// The outermost first, since a later file's rules win.
     files: Vec<IgnoreFile>,
+    /// The user's global ignore file, once for each repository that the walk is in. All other rules win over it.
+    global: Vec<IgnoreFile>,
     /// The files that Git tracks, and the folders on the way to them.
     tracked: HashSet<PathBuf>,
 }
@@ -55,23 +57,28 @@ impl Rules {
                 break;
             }
         }
+        if top != root {
+            rules.read_global(top)?;
+        }
         Ok(rules)
     }
 
     pub fn enter(&mut self, folder: &Path) -> Result<()> {
         if is_repository(folder) {
             self.ask_git(folder);
+            self.read_global(folder)?;
         }
         self.read_folder(folder)
     }
 
     pub fn leave(&mut self, folder: &Path) {
         while self.files.pop_if(|file| file.rules.path() == folder).is_some() {}
+        self.global.pop_if(|file| file.rules.path() == folder);
     }
 
     pub fn verdict(&self, path: &Path, is_folder: bool) -> Verdict {
         let spells_name = |rule: &Glob| Path::new(&rule.original()[1..]).file_name() == path.file_name();
-        match innermost(self.files.iter(), path, is_folder) {
+        match innermost(self.global.iter().chain(&self.files), path, is_folder) {
             Some((rule, _)) if !rule.is_whitelist() => Verdict::Ignored,
             Some((rule, file)) if file.is_own && spells_name(rule) => Verdict::AskedFor,
             _ => Verdict::Unnamed,
@@ -90,26 +97,14 @@ impl Rules {
     }
 
     fn read(&mut self, folder: &Path, name: &str) -> Result<()> {
-        let file = folder.join(name);
-        if !file.is_file() {
-            return Ok(());
+        self.files.extend(IgnoreFile::read(folder, Path::new(name))?);
+        Ok(())
+    }
+
+    fn read_global(&mut self, repository: &Path) -> Result<()> {
+        if let Some(file) = global_file(repository) {
+            self.global.extend(IgnoreFile::read(repository, &file)?);
         }
-        let mut rules = GitignoreBuilder::new(folder);
-        for line in read_text(&file).with_context(|| file.display().to_string())?.split(['\r', '\n']) {
-            // Git takes a pattern that it cannot parse for one that matches nothing.
-            if let Err(error) = rules.add_line(None, line) {
-                output::note(format_args!("{}: skipping a rule: {error}", file.display()));
-            }
-        }
-        // Each rule has been parsed, so only the library's limit on their size is left to fail.
-        let rules = rules.build().map_err(|_| {
-            anyhow!(
-                "{} has too many rules with wildcards: the limit is 10 MiB once they are compiled, which is several \
-                 thousand. Name whole folders instead",
-                file.display()
-            )
-        })?;
-        self.files.push(IgnoreFile { rules, is_own: name == OWN_FILE });
         Ok(())
     }
 
@@ -128,6 +123,32 @@ impl Rules {
     }
 }
 
+impl IgnoreFile {
+    /// The rules for `folder` in a file, if it exists. A relative `name` is within that folder.
+    fn read(folder: &Path, name: &Path) -> Result<Option<Self>> {
+        let file = folder.join(name);
+        if !file.is_file() {
+            return Ok(None);
+        }
+        let mut rules = GitignoreBuilder::new(folder);
+        for line in read_text(&file).with_context(|| file.display().to_string())?.split(['\r', '\n']) {
+            // Git takes a pattern that it cannot parse for one that matches nothing.
+            if let Err(error) = rules.add_line(None, line) {
+                output::note(format_args!("{}: skipping a rule: {error}", file.display()));
+            }
+        }
+        // Each rule has been parsed, so only the library's limit on their size is left to fail.
+        let rules = rules.build().map_err(|_| {
+            anyhow!(
+                "{} has too many rules with wildcards: the limit is 10 MiB once they are compiled, which is several \
+                 thousand. Name whole folders instead",
+                file.display()
+            )
+        })?;
+        Ok(Some(Self { rules, is_own: name == Path::new(OWN_FILE) }))
+    }
+}
+
 fn innermost<'a>(
     files: impl DoubleEndedIterator<Item = &'a IgnoreFile>,
     path: &Path,
@@ -140,10 +161,24 @@ fn is_repository(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
+/// Git knows of included and per-repository settings. The library knows the default, and needs no Git.
+fn global_file(repository: &Path) -> Option<PathBuf> {
+    match git(repository, &["config", "-z", "--path", "core.excludesFile"]) {
+        Ok(name) => Some(OsStr::from_bytes(name.strip_suffix(b"\0")?).into()),
+        Err(_) => gitconfig_excludes_path(),
+    }
+}
+
 fn tracked_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed = git(folder, &["ls-files", "-z"])?;
+    let names = listed.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+    Ok(names.map(|name| folder.join(OsStr::from_bytes(name))).collect())
+}
+
+fn git(folder: &Path, arguments: &[&str]) -> Result<Vec<u8>> {
     let mut git = Command::new("git");
     // A repository's settings may name a program to watch its files, and sending code should run none.
-    git.args(["-c", "core.fsmonitor=", "ls-files", "-z"]).current_dir(folder);
+    git.args(["-c", "core.fsmonitor="]).args(arguments).current_dir(folder);
     // Within a Git hook, these name the hook's repository.
     git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
     let ran = git.output().context("cannot run git")?;
@@ -152,6 +187,5 @@ fn tracked_files(folder: &Path) -> Result<Vec<PathBuf>> {
         "{}",
         String::from_utf8_lossy(&ran.stderr).lines().next().unwrap_or("git failed")
     );
-    let names = ran.stdout.split(|byte| *byte == 0).filter(|name| !name.is_empty());
-    Ok(names.map(|name| folder.join(OsStr::from_bytes(name))).collect())
+    Ok(ran.stdout)
 }
