@@ -62,6 +62,7 @@ fn an_mpi_job_becomes_a_driver_in_the_workers_pods() {
         replicas: 3
         accelerator: {type: GPU, count: 2, vendor: AMD}
         launcher: {type: Driver, processesPerReplica: 2}
+        failurePolicy: {maxRestarts: 6}
         ttlSecondsAfterFinished: 600
         podTemplate: {spec: {containers: [{name: trainer, securityContext: {runAsUser: 1200}}]}}"#;
     assert_eq!(job["spec"], parse(expected));
@@ -197,11 +198,12 @@ fn an_elastic_policy_gives_the_size_that_kubeflow_would_run() {
 
 #[test]
 fn a_job_ends_with_its_master_though_its_workers_never_exit() {
-    let master = r#"{template: {spec: {containers: [{name: pytorch, image: i, command: [echo, "it's $(RANK)"], args: ['*']}]}}}"#;
-    let source = workers("", "[sleep, infinity]").replace("Worker:", &format!("Master: {master}, Worker:"));
+    let master = r#"{template: {spec: {containers: [{name: pytorch, image: i, command: [echo, "it's $(RANK)"], args: ['*', $(P), a, b, c, d, e, f]}]}}}"#;
+    let source = workers("", r#"[sleep, infinity], env: [{name: P, value: "{'a': 'b  c'}"}]"#)
+        .replace("Worker:", &format!("Master: {master}, Worker:"));
     let folder = Folder::with(Folder::new().pipe(&source, "convert -f -").exits(0).says("of its own").out);
     let ran = folder.muster("run -f job.yaml --set activeDeadlineSeconds=120").exits(0);
-    assert_eq!(ran.out, "[rank 0] it's 0 *\n");
+    assert_eq!(ran.out, "[rank 0] it's 0 * {'a': 'b  c'} a b c d e f\n");
 }
 
 #[test]
@@ -327,6 +329,18 @@ fn a_wandb_trial_gets_the_words_that_its_agent_would_pass() {
             "a: {values: [null, {b: \"it's\"}, [x, true]]}",
             &["--a=None", "--a={'b': \"it's\"}", "--a=['x', True]"],
         ),
+        ("${args}", "a: {value: {z: 1, a: null}}", &["--a={'a': None, 'z': 1}"]),
+        (
+            "${args}",
+            "a: {values: [1.0e+20, 2.0]}, b: {value: 1.0e+3}",
+            &["--a=1e+20|--b=1000.0", "--a=2.0|--b=1000.0"],
+        ),
+        (
+            "${args}",
+            "a: {value: 100000000000000000001}, b: {value: [1.0e+3]}",
+            &["--a=100000000000000000001|--b=[1000.0]"],
+        ),
+        ("${args}", "n: {values: [x, y]}", &["--n=x", "--n=y"]),
         ("${args_no_equals}", "a: {values: [[64, 0.5]]}", &["--a|[64, 0.5]"]),
         ("${args}", "a: {value: 1}, b: {value: x}", &["--a=1|--b=x"]),
     ] {
@@ -336,4 +350,69 @@ fn a_wandb_trial_gets_the_words_that_its_agent_would_pass() {
     assert_eq!(parse(&Folder::new().pipe(constants, "convert -f -").exits(0).out)["kind"], "TrainingJob");
     let mixed = "{command: [a, '${args_no_boolean_flags}'], parameters: {a: {values: [true, auto]}}}";
     Folder::new().pipe(mixed, "convert -f -").exits(1).says("only some values");
+}
+
+#[test]
+fn a_wandb_value_that_changes_gets_a_note() {
+    for (word, value, note) in [
+        ("${args}", "{z: 1, a: 2}", "alphabetical order"),
+        ("${args_json}", "{a: null}", "keys that are null are left out"),
+        ("${args_json}", "1.0e+20", "written as an integer"),
+        ("${args_json}", "[1.0]", "written as an integer"),
+    ] {
+        let file = format!("command: [run, '{word}']\nparameters:\n  a:\n    value: {value}");
+        Folder::new().pipe(&file, "convert -f - --image i").exits(0).says(note);
+    }
+}
+
+#[test]
+fn a_backoff_limit_counts_only_where_its_controller_counts_it() {
+    let pytorch = |policy: &str, restart: &str| {
+        workers(&format!("runPolicy: {{backoffLimit: 5}}, {policy}"), "[a]")
+            .replace("replicas: 2", &format!("replicas: 2, restartPolicy: {restart}"))
+    };
+    let mpi = read("mpi-job")
+        .replace("cleanPodPolicy: Running", "backoffLimit: 5")
+        .replace("replicas: 1", "restartPolicy: Never");
+    for (source, restarts, is_noted) in [
+        (pytorch("", "Never"), 0, true),
+        (pytorch("", "OnFailure"), 5, false),
+        (pytorch("", "null"), 5, false),
+        (pytorch("elasticPolicy: {maxRestarts: 2},", "Never"), 2, true),
+        (pytorch("elasticPolicy: {maxRestarts: 2},", "OnFailure"), 2, true),
+        (mpi.replace("v2beta1", "v1"), 0, true),
+        (mpi, 5, false),
+    ] {
+        let (job, noted) = convert(&source);
+        assert_eq!(job["spec"]["failurePolicy"]["maxRestarts"], restarts, "{source}");
+        assert_eq!(noted.contains("backoffLimit"), is_noted, "{source}");
+    }
+}
+
+#[test]
+fn only_the_launchers_own_count_of_nodes_chooses_the_size() {
+    let source = |command: &str| {
+        workers("elasticPolicy: {minReplicas: 1, maxReplicas: 4},", command)
+            .replace("replicas: 2", "replicas: 4")
+    };
+    for (command, replicas, note) in [
+        ("[torchrun, t.py, --num_nodes, '2']", 4, "`--num_nodes 2` would not follow"),
+        ("[torchrun, --tee, '3', -m, t, --nnodes=2]", 4, "`--nnodes=2` would not follow"),
+        ("[sh, -c, 'python t.py --strategy deepspeed --num_nodes 2']", 4, "would not follow"),
+        ("[torchrun, t.py], env: [{name: NNODES, value: '2'}]", 4, "`NNODES=2` would not follow"),
+        ("[torchrun, --tee, '3', --nnodes, '3', t.py, --num_nodes, '2']", 3, "trains on 3"),
+        (r#"[sh, -c, "python a.py; torchrun --rdzv-id $(date +%s) \\\n --nnodes 3 t.py"]"#, 3, "trains on 3"),
+        ("[torchrun, --nnodes, $(N), t.py], env: [{name: 'N', value: '3'}]", 3, "trains on 3"),
+    ] {
+        let job = parse(&Folder::new().pipe(&source(command), "convert -f -").exits(0).says(note).out);
+        assert_eq!(
+            (&job["spec"]["replicas"], job["spec"].get("elastic")),
+            (&json!(replicas), None),
+            "{command}"
+        );
+    }
+    let replaced = source("[torchrun, t.py], env: [{name: PET_NNODES, value: '2'}]");
+    let ran = Folder::new().pipe(&replaced, "convert -f -").exits(0).says("PET_NNODES is left out");
+    assert_eq!(parse(&ran.out), convert(&source("[torchrun, t.py]")).0);
+    assert_eq!(parse(&ran.out)["spec"]["elastic"], json!({"minReplicas": 1, "maxReplicas": 4}));
 }

@@ -7,6 +7,7 @@ mod elastic;
 mod hosts;
 mod job_set;
 mod mpi_job;
+mod node_count;
 mod part;
 mod pod;
 mod pytorch_job;
@@ -49,8 +50,10 @@ pub fn run(options: &Options) -> Result<()> {
     for (document, source) in documents.iter().zip(&sources) {
         let notes = Notes::default();
         let converted = match wandb::is_sweep_file(source) {
-            true => wandb::convert(Part::root(document.json_with_points(), &notes), options.image.as_deref())
-                .map(Some),
+            true => {
+                wandb::convert(Part::root(document.json_as_in_python(), &notes), options.image.as_deref())
+                    .map(Some)
+            }
             false => convert(Part::root(source.clone(), &notes), &sources),
         };
         let job = match converted {
@@ -79,7 +82,9 @@ fn convert(mut source: Part, documents: &[Value]) -> Result<Option<Value>> {
     let name = source.value["metadata"]["name"].as_str().unwrap_or_default().to_owned();
     let spec = match (group, kind.as_str().unwrap_or_default()) {
         ("kubeflow.org", "PyTorchJob") => pytorch_job::convert(source.part("spec"), &name),
-        ("kubeflow.org", "MPIJob") => mpi_job::convert(source.part("spec"), &name),
+        ("kubeflow.org", "MPIJob") => {
+            mpi_job::convert(source.part("spec"), &name, version == "kubeflow.org/v1")
+        }
         ("jobset.x-k8s.io", "JobSet") => job_set::convert(source.part("spec"), &name),
         ("trainer.kubeflow.org", "TrainJob") => train_job::convert(source.part("spec"), &name, documents),
         (_, kind) => {

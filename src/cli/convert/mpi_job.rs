@@ -7,11 +7,14 @@ use super::hosts::Hosts;
 use super::part::Part;
 use super::pod;
 use super::{roles, run_policy};
-use crate::json::{items, merged};
+use crate::json::{items, merged, put};
 
 const NO_SSH: &str = "muster needs no sshd and no keys";
+/// The default of a Kubernetes Job.
+const JOB_BACKOFF_LIMIT: u32 = 6;
 
-pub fn convert(mut source: Part, name: &str) -> Result<Value> {
+/// Version 1 is the Training Operator's, and the later ones are MPI Operator's.
+pub fn convert(mut source: Part, name: &str, is_v1: bool) -> Result<Value> {
     let mut roles = source.part("mpiReplicaSpecs");
     let (mut launcher, mut worker) = (roles.part("Launcher"), roles.part("Worker"));
     ensure!(launcher.exists(), "spec.mpiReplicaSpecs has no Launcher");
@@ -34,7 +37,15 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     source.skip("sshAuthMountPath", NO_SSH);
     source.skip("mpiImplementation", "muster sets the variables of every MPI");
     source.skip("launcherCreationPolicy", "the driver starts when every replica is up");
-    run_policy::convert(source.part("runPolicy"), launcher.part("restartPolicy"), &mut spec);
+    let mut policy = source.part("runPolicy");
+    let restart_policy = run_policy::restart_policy(&mut launcher, if is_v1 { "Never" } else { "OnFailure" });
+    // MPI Operator runs the launcher as a Job, which tries again under either restart policy.
+    if is_v1 {
+        run_policy::drop_unused_limit(&mut policy, &restart_policy);
+    } else if policy.value["backoffLimit"].is_null() {
+        put(&mut policy.value, &["backoffLimit"], JOB_BACKOFF_LIMIT.into());
+    }
+    run_policy::convert(policy, restart_policy, &mut spec);
     Ok(spec)
 }
 

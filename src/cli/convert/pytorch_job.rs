@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::hosts::Hosts;
 use super::part::Part;
 use super::{elastic, pod, roles, run_policy};
-use crate::json::items;
+use crate::json::{items, put};
 
 pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     let mut roles = source.part("pytorchReplicaSpecs");
@@ -18,7 +18,8 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     let first = format!("{name}-{}-0", if masters > 0 { "master" } else { "worker" });
     let (mut kept, mut other, role) =
         if workers > 0 { (worker, master, "Worker") } else { (master, worker, "Master") };
-    let (mut template, restart_policy) = (kept.part("template"), kept.part("restartPolicy"));
+    let (mut template, restart_policy) =
+        (kept.part("template"), run_policy::restart_policy(&mut kept, "OnFailure"));
     if other.exists() {
         let mut others = other.part("template");
         if masters > 0 && workers > 0 {
@@ -29,7 +30,7 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
             template.note("", format!("replica 0 now has the {role}'s {} too", own.join(", ")));
         }
         roles::drop_for(others, &template.value, role);
-        roles::drop_for(other.part("restartPolicy"), &restart_policy.value, role);
+        roles::drop_for(run_policy::restart_policy(&mut other, "OnFailure"), &restart_policy.value, role);
     }
     let mut spec = pod::convert(template, "pytorch", &Hosts { first, prefix: format!("{name}-worker-") })?;
     spec["replicas"] = masters.saturating_add(workers).into();
@@ -39,10 +40,13 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
     let processes = source.number("nprocPerNode").or(elastic.number("nProcPerNode"));
     spec["launcher"]["processesPerReplica"] = processes.into();
     note_changed_counts(&mut source, processes, &spec);
-    run_policy::convert(source.part("runPolicy"), restart_policy, &mut spec);
+    let mut policy = source.part("runPolicy");
+    run_policy::drop_unused_limit(&mut policy, &restart_policy);
     if let Some(restarts) = elastic.number("maxRestarts") {
-        spec["failurePolicy"]["maxRestarts"] = restarts.into();
+        policy.skip("backoffLimit", "elasticPolicy.maxRestarts is now the only limit on restarts");
+        put(&mut policy.value, &["backoffLimit"], restarts.into());
     }
+    run_policy::convert(policy, restart_policy, &mut spec);
     if elastic.exists() {
         // Kubeflow takes either bound for both.
         let (least, most) = (elastic.number("minReplicas"), elastic.number("maxReplicas"));
@@ -66,14 +70,21 @@ pub fn convert(mut source: Part, name: &str) -> Result<Value> {
 /// Where the Master runs something else, as beside workers that only wait, a shell chooses by the replica.
 fn keep_both_commands(master: &mut Part, worker: &mut Part) -> Option<()> {
     let (own, usual) = (main_container(master)?, main_container(worker)?);
-    let (own_line, usual_line) = (command_line(own)?, command_line(usual)?);
-    if own_line == usual_line {
+    let (own_words, usual_words) = (words(own)?, words(usual)?);
+    if own_words == usual_words {
         return None;
     }
-    let script = format!("if [ \"$NODE_RANK\" = 0 ]; then\n  exec {own_line}\nfi\nexec {usual_line}\n");
+    // The words stay out of the script, where the shell would parse whatever a `$(NAME)` in them stands for.
+    let line = |first: usize, words: &[Value]| {
+        String::from_iter((first..first + words.len()).map(|position| format!(" \"${{{position}}}\"")))
+    };
+    let (own_line, usual_line) = (line(1, &own_words), line(own_words.len() + 2, &usual_words));
+    let script = format!("if [ \"$NODE_RANK\" = 0 ]; then\n  exec{own_line}\nfi\nexec{usual_line}\n");
+    // The `;` shows a reader where the first command ends.
+    let args = [own_words, vec![json!(";")], usual_words].concat();
     for container in [own, usual] {
-        container["command"] = json!(["sh", "-c", script]);
-        container.as_object_mut()?.remove("args");
+        container["command"] = json!(["sh", "-c", script, "sh"]);
+        container["args"] = json!(args);
     }
     master.note(
         "",
@@ -88,18 +99,10 @@ fn main_container(template: &mut Part) -> Option<&mut Value> {
     containers.get_mut(index.unwrap_or(0))
 }
 
-/// Quoted for a shell. There is none if the container runs its image's entry point.
-fn command_line(container: &Value) -> Option<String> {
-    let quoted = |word: &str| {
-        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_=./:,".contains(letter);
-        match !word.is_empty() && word.chars().all(is_plain) {
-            true => word.to_owned(),
-            false => format!("'{}'", word.replace('\'', r"'\''")),
-        }
-    };
+/// There are none if the container runs its image's entry point.
+fn words(container: &Value) -> Option<Vec<Value>> {
     container["command"].get(0)?;
-    let words = items(&container["command"]).chain(items(&container["args"]));
-    Some(words.map(|word| word.as_str().map(quoted)).collect::<Option<Vec<_>>>()?.join(" "))
+    Some(items(&container["command"]).chain(items(&container["args"])).cloned().collect())
 }
 
 /// Where the program will see another number of processes than under Kubeflow.

@@ -5,6 +5,22 @@ use serde_json::{Value, json};
 use super::part::Part;
 use crate::json::put;
 
+/// A role's `restartPolicy`, with its controller's default.
+pub fn restart_policy(role: &mut Part, default: &str) -> Part {
+    let mut policy = role.part("restartPolicy");
+    if !policy.exists() {
+        policy.value = default.into();
+    }
+    policy
+}
+
+/// The Training Operator fails a job with its first failed pod under `Never`, whatever the limit is.
+pub fn drop_unused_limit(policy: &mut Part, restart_policy: &Part) {
+    if restart_policy.value == "Never" {
+        policy.skip("backoffLimit", "Kubeflow restarts no pod whose restartPolicy is Never");
+    }
+}
+
 /// `restart_policy` is that of the role whose failure fails the job.
 pub fn convert(mut policy: Part, restart_policy: Part, spec: &mut Value) {
     for field in ["suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished"] {

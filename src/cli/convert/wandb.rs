@@ -5,7 +5,7 @@ use kube::Resource;
 use serde_json::{Map, Value, json};
 
 use super::part::Part;
-use super::wandb_arguments::{Form, as_passed, command, mixes_numbers};
+use super::wandb_arguments::{Form, as_passed, command, is_huge_float, mixes_numbers};
 use crate::api::{Style, TrainingJob, TrainingSweep};
 use crate::cli::submit::name::stem;
 use crate::json::{items, put, without_nulls};
@@ -118,12 +118,8 @@ impl Parameters {
                 self.swept
                     .insert(name.clone(), range.map_err(|error| anyhow!("parameters.{name}: {error}"))?);
             } else {
-                // A null has been dropped, so `value: null` has left an empty map.
+                ensure!(given.value.get("value").is_some(), "parameters.{name}: give it a value or values");
                 let value = given.take("value");
-                ensure!(
-                    !value.is_null() || given.value == json!({}),
-                    "parameters.{name}: give it a value or values"
-                );
                 let value = self.listed(&given, &place, &[value])?.pop().unwrap_or_default();
                 put(&mut self.constants, &place, value);
             }
@@ -134,16 +130,26 @@ impl Parameters {
     /// One key's values, such that the program gets them as it did. `place` is its path among the hyperparameters.
     fn listed(&mut self, given: &Part, place: &[&str], values: &[Value]) -> Result<Vec<Value>> {
         let name = place.join(".");
-        if !values.is_empty()
-            && values.iter().all(|value| value.is_f64() && value.as_f64().is_some_and(is_whole))
-        {
+        if !values.is_empty() && values.iter().all(is_whole_float) {
             self.floats.push(name.clone());
+        }
+        let has = |test: fn(&Value) -> bool| values.iter().any(|value| holds(value, test));
+        if has(|value| value.as_object().is_some_and(|fields| fields.len() > 1)) {
+            given.note("", "the keys of its maps are now in alphabetical order");
         }
         let Some(form) = self.form.filter(|_| place.len() == 1) else {
             if mixes_numbers(values) {
                 given.note("values", "its whole numbers now all have a point, or none has");
             } else if values == [Value::Null] {
                 given.note("", "is left out: a hyperparameter cannot be null");
+            }
+            if values.iter().any(|value| *value != without_nulls(value)) {
+                given.note("", "its keys that are null are left out: a hyperparameter cannot hold them");
+            }
+            if has(is_huge_float)
+                || values.iter().any(|value| !value.is_number() && holds(value, is_whole_float))
+            {
+                given.note("", "a float in it that is a whole number may now be written as an integer");
             }
             return Ok(values.to_vec());
         };
@@ -164,6 +170,16 @@ impl Parameters {
         let style = self.form.map_or(Style::None, |form| form.style);
         json!({"style": style, "switches": self.switches, "floats": self.floats, "first": first})
     }
+}
+
+/// Whether the value passes the test, or anything within it does.
+fn holds(value: &Value, test: fn(&Value) -> bool) -> bool {
+    let fields = value.as_object().into_iter().flat_map(Map::values);
+    test(value) || items(value).chain(fields).any(|inner| holds(inner, test))
+}
+
+fn is_whole_float(value: &Value) -> bool {
+    value.is_f64() && value.as_f64().is_some_and(is_whole)
 }
 
 fn is_whole(number: f64) -> bool {

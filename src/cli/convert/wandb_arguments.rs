@@ -79,9 +79,16 @@ pub fn command(source: &mut Part) -> Result<(Vec<String>, Option<Form>)> {
 /// One key's values, with text in place of each that muster would write otherwise.
 pub fn as_passed(values: &[Value]) -> Vec<Value> {
     // muster gives a point to all of a key's whole numbers or to none.
-    let is_mixed = mixes_numbers(values);
-    let keep = |value: &Value| value.is_string() || value.is_boolean() || (value.is_number() && !is_mixed);
+    let are_numbers_kept = !mixes_numbers(values) && !values.iter().any(is_huge_float);
+    let keep =
+        |value: &Value| value.is_string() || value.is_boolean() || (value.is_number() && are_numbers_kept);
     values.iter().map(|value| if keep(value) { value.clone() } else { json!(python_str(value)) }).collect()
+}
+
+/// Whether muster would write it with no point, even under `floats`.
+pub fn is_huge_float(value: &Value) -> bool {
+    value.is_f64()
+        && value.as_f64().is_some_and(|float| float.abs() >= (1_u64 << f64::MANTISSA_DIGITS) as f64)
 }
 
 /// Whether some are floats, and others are not.

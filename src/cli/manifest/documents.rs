@@ -31,8 +31,8 @@ impl Document {
         self.root.json()
     }
 
-    pub fn json_with_points(&self) -> Value {
-        self.root.json_with_points()
+    pub fn json_as_in_python(&self) -> Value {
+        self.root.json_as_in_python()
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

@@ -75,6 +75,18 @@ pub fn is_whole_float(spelling: &str, value: &Value) -> bool {
     value.is_i64() && spelling.contains('.') && !spelling.contains(['e', 'E'])
 }
 
+/// What a word that kubectl reads as `value` means to a Python program.
+pub fn in_python(spelling: &str, value: &Value) -> Value {
+    match value {
+        Value::Bool(_) if spelling.len() == 1 => spelling.into(),
+        Value::Number(_) if integer(spelling).is_some() => value.clone(),
+        Value::Number(_) if spelling.contains(['.', 'e', 'E']) => float(spelling).into(),
+        // Such as `08`, or an integer too large to keep its digits.
+        Value::Number(_) => spelling.into(),
+        _ => value.clone(),
+    }
+}
+
 /// A warning, if the value may mean something else than its spelling. `3e-4` and `1_000` mean what they say.
 pub fn warning(spelling: &str, value: &Value) -> Option<String> {
     let whole = !spelling.contains(['.', 'e', 'E']);

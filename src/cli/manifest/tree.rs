@@ -36,6 +36,8 @@ pub struct Entry {
     pub value: Node,
     /// How the key may not be what its writer meant.
     pub warning: Option<String>,
+    /// The key as written, if it is a letter that kubectl takes for a boolean.
+    pub letter: Option<char>,
 }
 
 /// Why a document cannot be read.
@@ -115,23 +117,28 @@ impl Node {
 
     /// The JSON that a cluster would hold, which has no null under any key.
     pub fn json(&self) -> Value {
-        self.json_by(&|value, _| value.clone())
-    }
-
-    /// The same for a file that no cluster reads, in which 1.0 is not 1.
-    pub fn json_with_points(&self) -> Value {
-        self.json_by(&|value, spelling| {
-            if scalar::is_whole_float(spelling, value) { value.as_f64().into() } else { value.clone() }
-        })
-    }
-
-    fn json_by(&self, scalar: &impl Fn(&Value, &str) -> Value) -> Value {
         match &*self.content {
-            Content::Scalar(value, spelling) => scalar(value, spelling),
-            Content::List(items) => items.iter().map(|item| item.json_by(scalar)).collect(),
+            Content::Scalar(value, _) => value.clone(),
+            Content::List(items) => items.iter().map(Self::json).collect(),
             Content::Map(entries) => {
                 let present = entries.iter().filter(|(_, entry)| !entry.value.is_null());
-                present.map(|(key, entry)| (key.clone(), entry.value.json_by(scalar))).collect()
+                present.map(|(key, entry)| (key.clone(), entry.value.json())).collect()
+            }
+        }
+    }
+
+    /// The JSON of a file that Python reads, in which a null stays, 1.0 is not 1, and `n` is a letter.
+    pub fn json_as_in_python(&self) -> Value {
+        match &*self.content {
+            Content::Scalar(value, spelling) => scalar::in_python(spelling, value),
+            Content::List(items) => items.iter().map(Self::json_as_in_python).collect(),
+            Content::Map(entries) => {
+                let name =
+                    |key: &String, entry: &Entry| entry.letter.map_or_else(|| key.clone(), String::from);
+                entries
+                    .iter()
+                    .map(|(key, entry)| (name(key, entry), entry.value.json_as_in_python()))
+                    .collect()
             }
         }
     }

@@ -169,7 +169,11 @@ impl Reader<'_> {
                 warning =
                     Some("is read as a key with no value: put a space after `:`, and quote a `,`".into());
             }
-            entries.insert(name, Entry { line: key.line, value, warning });
+            let letter = match &*key.content {
+                Content::Scalar(Value::Bool(_), spelling) => spelling.parse().ok(),
+                _ => None,
+            };
+            entries.insert(name, Entry { line: key.line, value, warning, letter });
         }
         Ok(entries)
     }
