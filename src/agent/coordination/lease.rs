@@ -140,12 +140,29 @@ impl Lease {
 pub struct Holding {
     /// The last round that it answered, and when.
     answered: (u64, Time),
-    pub expiry: Option<Time>,
+    term: Term,
     /// From when no holder has a rank, unless this one answers again.
     pub vacant_time: Time,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Term {
+    #[default]
+    None,
+    Until(Time),
+    /// It has expired, and nothing has been heard from a leader since.
+    Lapsed,
+}
+
 impl Holding {
+    pub fn expiry(&self) -> Option<Time> {
+        if let Term::Until(expiry) = self.term { Some(expiry) } else { None }
+    }
+
+    pub fn has_lapsed(&self) -> bool {
+        self.term == Term::Lapsed
+    }
+
     pub fn answer(&mut self, round: u64, length: Duration, now: Time) {
         self.answered = (round, now);
         self.vacant_time = self.vacant_time.max(now.saturating_add(length).saturating_add(MARGIN));
@@ -153,8 +170,22 @@ impl Holding {
 
     pub fn accept(&mut self, round: u64, length: Duration) {
         let (answered, time) = self.answered;
-        if round == answered {
-            self.expiry = self.expiry.max(Some(time.saturating_add(length)));
+        let granted = (round == answered).then(|| time.saturating_add(length));
+        self.term = self.expiry().max(granted).map_or(Term::None, Term::Until);
+    }
+
+    pub fn lapse(&mut self) {
+        self.term = Term::Lapsed;
+    }
+
+    pub fn forget_lapse(&mut self) {
+        self.term = self.expiry().map_or(Term::None, Term::Until);
+    }
+
+    /// For a member that has no ranks, and a new leader.
+    pub fn give_back(&mut self) {
+        if !self.has_lapsed() {
+            self.term = Term::None;
         }
     }
 }

@@ -14,7 +14,7 @@ impl Leader {
         if matches!(said, Up::Saved | Up::Halted) {
             self.blocked.note_exit(self.now);
         }
-        match (&self.phase, said) {
+        match (&mut self.phase, said) {
             (_, Up::Alive(round)) => {
                 self.lease.hear(member, round);
                 // A member that is back must not be replaced because another stays away.
@@ -23,74 +23,76 @@ impl Leader {
                 }
             }
             (_, Up::Inspected(round, stacks)) => self.diagnosis.hear(member, round, stacks),
-            (Phase::Running | Phase::Collecting { .. }, Up::TimedOut) => {
+            (Phase::Running { .. } | Phase::Collecting { .. }, Up::TimedOut) => {
                 self.inspect(Some(Symptom::Timeout(self.readable_ranks)))
             }
-            (Phase::Saving(_) | Phase::Ending, Up::Saved) => {
-                self.saving.remove(&member);
-            }
-            (Phase::Ending, Up::Halted | Up::Stuck) => {
-                self.saving.remove(&member);
+            (Phase::Saving { unsaved, .. }, Up::Saved)
+            | (Phase::Ending { unsaved }, Up::Saved | Up::Halted | Up::Stuck) => {
+                unsaved.remove(&member);
             }
             (_, Up::Stopping(activity)) => {
                 // After a hang, a rank that is still has been so for a whole timeout.
                 let is_hung = activity == Activity::Still && self.cause.is_hang();
                 self.blocked.hear(member, activity == Activity::Blocked || is_hung, self.now);
             }
-            (Phase::Ending | Phase::Done, _) => {}
+            (Phase::Ending { .. } | Phase::Done, _) => {}
             (_, Up::Ready(arrival)) => self.welcome(member, *arrival, policy),
             (_, Up::Disband) => self.disband(policy),
             (_, Up::Failed(failure)) => self.blame(member, failure, policy),
-            (Phase::Preparing(_), Up::Waiting(wait)) => {
-                self.waits.insert(member, wait);
-                self.name_wait();
+            (Phase::Preparing { waits, .. }, Up::Waiting(wait)) => {
+                waits.insert(member, wait);
+                self.tell(self.own, Down::Waiting(Some(wait)));
             }
-            (Phase::Preparing(_), Up::Prepared) => {
-                self.awaited.remove(&member);
-                if self.waits.remove(&member).is_some() {
-                    self.name_wait();
+            (Phase::Preparing { unprepared, waits, .. }, Up::Prepared) => {
+                unprepared.remove(&member);
+                if waits.remove(&member).is_some() {
+                    let next = waits.values().next().copied();
+                    self.tell(self.own, Down::Waiting(next));
                 }
             }
             // Peers that never exit by themselves often fail first, as rank 0 closes its connections.
-            (Phase::Running | Phase::Collecting { .. } | Phase::Saving(Some(_)), Up::RankZeroSucceeded) => {
-                self.end(None, policy);
-            }
-            (Phase::Halting(_) | Phase::Saving(_) | Phase::Gathering(_), Up::Halted) => {
-                self.saving.remove(&member);
-                self.awaited.remove(&member);
+            (
+                Phase::Running { .. } | Phase::Collecting { .. } | Phase::Saving { restart: Some(_), .. },
+                Up::RankZeroSucceeded,
+            ) => self.end(None, policy),
+            (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, Up::Halted) => {
+                self.phase.forget(member);
                 if self.members.dismissed().contains(&member) {
                     self.let_go(member);
                 }
             }
-            (Phase::Halting(_) | Phase::Saving(_) | Phase::Gathering(_), Up::Stuck) => {
+            (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, Up::Stuck) => {
                 self.end(Some(self.cause.clone()), policy);
             }
-            (Phase::Saving(_) | Phase::Gathering(_), Up::Finished { ranks }) => {
+            (Phase::Saving { .. } | Phase::Gathering { .. }, Up::Finished { ranks }) => {
                 self.note_finish(member, ranks)
             }
-            (Phase::Running | Phase::Collecting { .. }, Up::Finished { ranks }) => {
-                self.awaited.remove(&member);
+            (
+                Phase::Running { unfinished, .. } | Phase::Collecting { unfinished, .. },
+                Up::Finished { ranks },
+            ) => {
+                unfinished.remove(&member);
                 self.note_finish(member, ranks);
                 // News of the rank that brought the driver down may still be on its way.
                 if self.has_driver && member == self.own {
                     self.announce(Down::Tally);
                 }
             }
-            (Phase::Running, Up::Quiet(false)) => {
-                self.quiet.remove(&member);
+            (Phase::Running { quiet, .. }, Up::Quiet(false)) => {
+                quiet.remove(&member);
             }
-            (Phase::Running, Up::Quiet(true)) => {
-                self.quiet.insert(member);
-                if self.quiet.len() == self.replicas as usize {
+            (Phase::Running { quiet, .. }, Up::Quiet(true)) => {
+                quiet.insert(member);
+                if quiet.len() == self.replicas as usize {
                     self.hang("no rank wrote anything for hangTimeoutSeconds", policy);
                 }
             }
-            (Phase::Running, Up::Stepping(true)) => {
-                self.stepping.insert(member);
+            (Phase::Running { stepping, .. }, Up::Stepping(true)) => {
+                stepping.insert(member);
             }
-            (Phase::Running, Up::Stepping(false)) if self.stepping.contains(&member) => {
-                self.stepping.remove(&member);
-                if self.stepping.is_empty() {
+            (Phase::Running { stepping, .. }, Up::Stepping(false)) if stepping.contains(&member) => {
+                stepping.remove(&member);
+                if stepping.is_empty() {
                     self.hang("there was no new step for stepTimeoutSeconds", policy);
                 }
             }
@@ -101,13 +103,9 @@ impl Leader {
 
     fn note_finish(&mut self, member: MemberId, ranks: u32) {
         self.finished_ranks = self.finished_ranks.saturating_add(ranks);
-        if let Some(unfinished) = &mut self.unfinished {
-            unfinished.remove(&member);
+        if let Some(unsuccessful) = &mut self.unsuccessful {
+            unsuccessful.remove(&member);
         }
-    }
-
-    fn name_wait(&mut self) {
-        self.tell(self.own, Down::Waiting(self.waits.values().next().copied()));
     }
 
     fn hang(&mut self, why: &str, policy: PolicyFn) {
@@ -147,13 +145,13 @@ impl Leader {
         let member = elsewhere.and_then(|replica| self.members.of(replica).next()).unwrap_or(sender);
         let failure = Failure { time: unix_seconds(self.now), incarnation: member.incarnation, ..failure };
         match (failure.cause, &mut self.phase) {
-            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Running) => {
+            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Running { .. }) => {
                 self.collect(failure, COLLECTION, policy);
             }
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Collecting { blamed, .. }) => {
                 restart::reconsider(blamed, failure, self.has_driver, policy);
             }
-            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => self.unfinished = None,
+            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => self.unsuccessful = None,
             // Every lease expires when one member is silent, so the sender may well be blameless.
             (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(policy),
             (Cause::Lost, _) => self.pause(failure, None, policy),

@@ -2,11 +2,13 @@
 
 mod blocked;
 mod hear;
+mod phase;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use self::blocked::Blocked;
+use self::phase::{Phase, Set};
 use super::diagnosis::Diagnosis;
 use super::lease::Lease;
 use super::members::Members;
@@ -14,8 +16,7 @@ use super::restart::{self, InPlaceRestart, Response};
 use super::takeover::Takeover;
 use super::{Down, FINISHED_PATIENCE, PolicyFn, Time, Up, failure_of, note_early_kill, unix_seconds};
 use crate::protocol::{
-    Cause, Charge, Failure, Layout, MemberId, Orders, Outcome, Report, RestartWait, Stacks, StartMode,
-    Symptom,
+    Cause, Charge, Failure, Layout, MemberId, Orders, Outcome, Report, Stacks, StartMode, Symptom,
 };
 
 /// A failure this soon after a restart in place calls for new pods.
@@ -38,27 +39,6 @@ pub enum Event {
     Tick,
 }
 
-enum Phase {
-    /// Until every replica has one member, which runs nothing.
-    Gathering(Option<InPlaceRestart>),
-    Preparing(Option<InPlaceRestart>),
-    Running,
-    /// The failure is weighed only once all have answered this round. A rank also fails when its peer is cut off.
-    Collecting {
-        blamed: Failure,
-        until: Time,
-        round: u64,
-        /// When to take the stacks of the ranks that have outlived it.
-        inspect_at: Option<Time>,
-    },
-    /// For a restart in place.
-    Halting(InPlaceRestart),
-    /// The ranks of all members stop together. The restart is for a break that heals before any pod is replaced.
-    Saving(Option<InPlaceRestart>),
-    Ending,
-    Done,
-}
-
 struct Started {
     time: Time,
     was_in_place: bool,
@@ -79,17 +59,9 @@ pub struct Leader {
     lease: Lease,
     takeover: Option<Takeover>,
     diagnosis: Diagnosis,
-    /// The members that have yet to answer in this phase.
-    awaited: BTreeSet<MemberId>,
-    /// The members whose ranks have yet to end, while all stop together.
-    saving: BTreeSet<MemberId>,
     blocked: Blocked,
     /// The members whose ranks have yet to exit 0, for as long as the last start can still succeed.
-    unfinished: Option<BTreeSet<MemberId>>,
-    /// What holds up each member that is slow to prepare.
-    waits: BTreeMap<MemberId, RestartWait>,
-    quiet: BTreeSet<MemberId>,
-    stepping: BTreeSet<MemberId>,
+    unsuccessful: Option<Set>,
     /// The round in which it gave up on the silent members, until all answer again.
     gave_up_in: Option<u64>,
     /// Whether the gang is stopping for good, for its pods to meet again at another size.
@@ -121,18 +93,13 @@ impl Leader {
                 0
             },
             diagnosis: Diagnosis::default(),
-            phase: Phase::Gathering(None),
+            phase: Phase::Gathering { restart: None, unhalted: Set::new() },
             report: Report { counters: orders.counters, seating, ..Report::default() },
             members: Members::new(orders),
             lease: Lease::new(replicas),
             takeover: (own.incarnation > 0 || seating > 0).then(Takeover::default),
-            awaited: BTreeSet::new(),
-            saving: BTreeSet::new(),
             blocked: Blocked::default(),
-            unfinished: None,
-            waits: BTreeMap::new(),
-            quiet: BTreeSet::new(),
-            stepping: BTreeSet::new(),
+            unsuccessful: None,
             gave_up_in: None,
             disbands: false,
             finished_ranks: 0,
@@ -181,7 +148,7 @@ impl Leader {
         match event {
             Event::Joined(member) => {
                 self.members.add(member);
-                if matches!(self.phase, Phase::Ending) {
+                if matches!(self.phase, Phase::Ending { .. }) {
                     self.tell(member, Down::End(self.report.clone().into()));
                 }
             }
@@ -199,11 +166,18 @@ impl Leader {
     }
 
     fn collect(&mut self, blamed: Failure, wait: Duration, policy: PolicyFn) {
-        self.unfinished = None;
+        let Phase::Running { unfinished, .. } = &mut self.phase else { return };
+        let unfinished = std::mem::take(unfinished);
+        self.unsuccessful = None;
         self.renew(policy);
         let inspect_at = (!wait.is_zero()).then_some(self.now + wait / 2);
-        self.phase =
-            Phase::Collecting { blamed, until: self.now + wait, round: self.lease.round(), inspect_at };
+        self.phase = Phase::Collecting {
+            unfinished,
+            blamed,
+            until: self.now + wait,
+            round: self.lease.round(),
+            inspect_at,
+        };
     }
 
     fn inspect(&mut self, symptom: Option<Symptom>) {
@@ -238,7 +212,8 @@ impl Leader {
 
     /// When to give up on the members that have not answered.
     fn give_up_time(&self) -> Option<Time> {
-        let others_finished = matches!(self.phase, Phase::Running) && self.lease.awaits_all(&self.awaited);
+        let others_finished =
+            matches!(&self.phase, Phase::Running { unfinished, .. } if self.lease.awaits_all(unfinished));
         Some(self.lease.silence_time()? + if others_finished { FINISHED_PATIENCE } else { Duration::ZERO })
     }
 
@@ -268,8 +243,9 @@ impl Leader {
         }
         self.stop_counting(policy);
         let restart = match (&mut self.phase, leaver) {
-            (Phase::Ending | Phase::Done, _) | (Phase::Saving(_) | Phase::Gathering(_), None) => return,
-            (Phase::Saving(restart) | Phase::Gathering(restart), Some(_)) => {
+            (Phase::Ending { .. } | Phase::Done, _)
+            | (Phase::Saving { .. } | Phase::Gathering { .. }, None) => return,
+            (Phase::Saving { restart, .. } | Phase::Gathering { restart, .. }, Some(_)) => {
                 // The operator pays for a replacement.
                 *restart = None;
                 return;
@@ -287,15 +263,15 @@ impl Leader {
     fn disband(&mut self, policy: PolicyFn) {
         self.disbands = true;
         self.stop_counting(policy);
-        if !matches!(self.phase, Phase::Saving(_) | Phase::Gathering(_)) {
+        if !matches!(self.phase, Phase::Saving { .. } | Phase::Gathering { .. }) {
             self.save(failure_of(self.own, Cause::Reseat, self.now), None);
         }
     }
 
     fn save(&mut self, failure: Failure, restart: Option<InPlaceRestart>) {
         self.cause = failure.clone();
-        self.saving.clone_from(self.members.introduced());
-        self.enter(Phase::Saving(restart), Down::Pause(failure));
+        self.phase = Phase::Saving { restart, unsaved: self.gang(), unhalted: self.gang() };
+        self.announce(Down::Pause(failure));
     }
 
     /// Ends the session of a member that has no ranks. The leader's own goes last, with all the others.
@@ -303,39 +279,48 @@ impl Leader {
         if member != self.own && self.members.has(member) {
             self.members.remove(member);
             self.lease.remove(member);
-            self.awaited.remove(&member);
-            self.saving.remove(&member);
+            self.phase.forget(member);
             self.tell(member, Down::Bye { all_halted: false });
         }
     }
 
     /// Moves on if the phase is over, and says whether it was.
     fn advance(&mut self, policy: PolicyFn) -> bool {
-        let answered = self.awaited.is_empty();
         let resigns = self.disbands || self.members.dismissed().contains(&self.own);
         // A leader that is to exit stays for the others' last checkpoint, but not for pods that seem dead.
-        let is_last = |awaited: &BTreeSet<_>| awaited.iter().all(|it| self.lease.seems_dead(it, self.now));
-        let has_finished = self.unfinished.as_ref().is_some_and(BTreeSet::is_empty);
+        let seem_dead = |members: &Set| members.iter().all(|member| self.lease.seems_dead(member, self.now));
+        let has_succeeded = self.unsuccessful.as_ref().is_some_and(Set::is_empty);
         match &mut self.phase {
             // A cut that heals can bring the news that the ranks had finished behind it.
-            Phase::Running | Phase::Saving(Some(_)) | Phase::Gathering(Some(_)) if has_finished => {
+            Phase::Running { .. }
+            | Phase::Saving { restart: Some(_), .. }
+            | Phase::Gathering { restart: Some(_), .. }
+                if has_succeeded =>
+            {
                 let failure =
                     restart::missing_ranks(self.finished_ranks, self.planned_ranks, self.own, self.now);
                 self.end(failure, policy);
             }
-            Phase::Saving(_) | Phase::Gathering(_) if resigns && is_last(&self.awaited) => self.part(),
-            Phase::Ending if is_last(&self.saving) => self.part(),
-            Phase::Saving(restart) if self.saving.is_empty() => {
-                self.phase = Phase::Gathering(restart.take());
+            Phase::Saving { unhalted, .. } | Phase::Gathering { unhalted, .. }
+                if resigns && seem_dead(unhalted) =>
+            {
+                let all_halted = unhalted.is_empty() && self.takeover.is_none();
+                self.close_sessions(all_halted);
+            }
+            Phase::Ending { unsaved } if seem_dead(unsaved) => self.close_sessions(false),
+            Phase::Saving { restart, unsaved, unhalted } if unsaved.is_empty() => {
+                self.phase = Phase::Gathering { restart: restart.take(), unhalted: std::mem::take(unhalted) };
                 self.announce(Down::Halt);
             }
-            Phase::Gathering(_) if answered && self.members.is_whole() => return self.gather(policy),
-            Phase::Preparing(restart) if answered => {
+            Phase::Gathering { unhalted, .. } if unhalted.is_empty() && self.members.is_whole() => {
+                return self.gather(policy);
+            }
+            Phase::Preparing { restart, unprepared, .. } if unprepared.is_empty() => {
                 let restart = restart.take();
                 self.start(restart);
             }
-            Phase::Collecting { blamed, until, round, .. }
-                if (answered || self.now >= *until)
+            Phase::Collecting { unfinished, blamed, until, round, .. }
+                if (unfinished.is_empty() || self.now >= *until)
                     && self.lease.is_answered(*round)
                     && !self.diagnosis.is_worth_waiting_for() =>
             {
@@ -347,7 +332,7 @@ impl Leader {
                 *inspect_at = None;
                 self.inspect(Some(Symptom::Crash(self.readable_ranks)));
             }
-            Phase::Halting(restart) if answered && self.lease.is_fresh(self.now) => {
+            Phase::Halting { restart, unhalted } if unhalted.is_empty() && self.lease.is_fresh(self.now) => {
                 let restart = restart.clone();
                 self.prepare(Some(restart));
             }
@@ -368,7 +353,8 @@ impl Leader {
             }
         }
         let is_safe = self.takeover.as_ref().is_none_or(|takeover| takeover.is_safe(self.now));
-        let (Phase::Gathering(restart), true) = (&mut self.phase, is_safe && self.lease.is_fresh(self.now))
+        let (Phase::Gathering { restart, .. }, true) =
+            (&mut self.phase, is_safe && self.lease.is_fresh(self.now))
         else {
             return false;
         };
@@ -379,9 +365,9 @@ impl Leader {
     }
 
     fn prepare(&mut self, restart: Option<InPlaceRestart>) {
-        self.unfinished = None;
-        self.waits.clear();
-        self.enter(Phase::Preparing(restart), Down::Prepare { restarts: self.report.counters.starts });
+        self.unsuccessful = None;
+        self.phase = Phase::Preparing { restart, unprepared: self.gang(), waits: BTreeMap::new() };
+        self.announce(Down::Prepare { restarts: self.report.counters.starts });
     }
 
     fn start(&mut self, restart: Option<InPlaceRestart>) {
@@ -395,11 +381,10 @@ impl Leader {
         report.replacements = self.members.replacements();
         report.blamed.retain(|member| self.members.has(*member));
         self.finished_ranks = 0;
-        self.unfinished = Some(self.members.introduced().clone());
+        self.unsuccessful = Some(self.gang());
         self.diagnosis.conclude(self.now);
-        self.quiet.clear();
-        self.stepping.clear();
-        self.enter(Phase::Running, Down::Start(self.report.clone().into()));
+        self.phase = Phase::Running { unfinished: self.gang(), quiet: Set::new(), stepping: Set::new() };
+        self.announce(Down::Start(self.report.clone().into()));
     }
 
     fn recover(&mut self, failure: Failure, policy: PolicyFn) {
@@ -410,7 +395,8 @@ impl Leader {
         match restart::respond(&failure, &self.report, is_relapse, has_operator, &policy()) {
             Response::InPlace(restart) => {
                 self.cause = failure;
-                self.enter(Phase::Halting(restart), Down::Halt);
+                self.phase = Phase::Halting { restart, unhalted: self.gang() };
+                self.announce(Down::Halt);
             }
             Response::ReplacePod => self.pause(failure.clone(), failure.culprit(), policy),
             Response::End => self.end(Some(failure), policy),
@@ -423,13 +409,13 @@ impl Leader {
             return;
         }
         let are_blocked =
-            |members: &_| self.blocked.covers(members, |it| self.lease.seems_dead(it, self.now));
+            |members: &Set| self.blocked.covers(members, |it| self.lease.seems_dead(it, self.now));
         let restart = match &mut self.phase {
-            Phase::Halting(restart) if are_blocked(&self.awaited) => Some(restart),
-            Phase::Saving(restart) if are_blocked(&self.saving) => restart.as_mut(),
-            Phase::Ending if are_blocked(&self.saving) => None,
+            Phase::Halting { restart, unhalted } if are_blocked(unhalted) => Some(restart),
+            Phase::Saving { restart, unsaved, .. } if are_blocked(unsaved) => restart.as_mut(),
+            Phase::Ending { unsaved } if are_blocked(unsaved) => None,
             // A new leader's members are ready once their ranks have gone.
-            Phase::Gathering(_) if self.members.unready().is_some_and(|it| are_blocked(&it)) => None,
+            Phase::Gathering { .. } if self.members.unready().is_some_and(|it| are_blocked(&it)) => None,
             _ => return,
         };
         let failures = restart.map(|restart| &mut restart.failure).into_iter();
@@ -446,30 +432,26 @@ impl Leader {
     }
 
     fn end(&mut self, ending: Option<Failure>, policy: PolicyFn) {
-        if matches!(self.phase, Phase::Ending | Phase::Done) {
+        if matches!(self.phase, Phase::Ending { .. } | Phase::Done) {
             return;
         }
         self.stop_counting(policy);
         self.report.outcome = if ending.is_some() { Outcome::Failed } else { Outcome::Succeeded };
         self.cause = ending.clone().unwrap_or_default();
         self.report.ending = ending;
-        self.phase = Phase::Ending;
-        self.saving.clone_from(self.members.introduced());
+        self.phase = Phase::Ending { unsaved: self.gang() };
         self.outbox
             .push((self.members.all().iter().copied().collect(), Down::End(self.report.clone().into())));
     }
 
-    fn part(&mut self) {
-        let all_halted =
-            self.takeover.is_none() && self.awaited.is_empty() && !matches!(self.phase, Phase::Ending);
+    fn close_sessions(&mut self, all_halted: bool) {
         self.phase = Phase::Done;
         self.outbox.push((self.members.all().iter().copied().collect(), Down::Bye { all_halted }));
     }
 
-    fn enter(&mut self, phase: Phase, announcement: Down) {
-        self.phase = phase;
-        self.awaited.clone_from(self.members.introduced());
-        self.announce(announcement);
+    /// The members that may have ranks.
+    fn gang(&self) -> Set {
+        self.members.introduced().clone()
     }
 
     fn announce(&mut self, message: Down) {

@@ -1,12 +1,16 @@
 //! A member's half of the protocol: obey the leader, and stop by itself when it must.
+//!
+//! Its state is that of three small machines: its [`Ranks`], its [`Link`] to a leader, and its [`Fate`].
 
-mod stop;
+mod ranks;
 
 use std::time::Duration;
 
+pub use self::ranks::Remains;
+use self::ranks::{Ranks, Stage};
 use super::lease::Holding;
 use super::{
-    Activity, Arrival, Down, FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of,
+    Arrival, Down, FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of,
     note_early_kill,
 };
 use crate::protocol::{Awaited, Cause, Failure, MemberId, Orders, Outcome, Report, RestartWait};
@@ -15,6 +19,8 @@ use crate::protocol::{Awaited, Cause, Failure, MemberId, Orders, Outcome, Report
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(120);
 /// How long a member with a new place lets its ranks run on, since the leader is the last to get its own.
 const DISBAND_PATIENCE: Duration = Duration::from_secs(5);
+/// How long what successful ranks left running has between SIGTERM and SIGKILL.
+const GRACE_AFTER_SUCCESS: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub enum Input {
@@ -37,16 +43,6 @@ pub enum Input {
     Remaining(Remains),
     /// The [`Member::deadline`] may have passed.
     Tick,
-}
-
-/// What is still alive in a replica.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Remains {
-    Ranks,
-    /// Only a driver and its daemons, which the other replicas' ranks may still need.
-    Launchers,
-    #[default]
-    Nothing,
 }
 
 #[derive(Debug, PartialEq)]
@@ -76,101 +72,95 @@ pub enum Action {
     Reseat(Box<Past>),
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Phase {
-    /// It has no process.
-    #[default]
-    Idle,
-    Working,
-    /// The ranks are stopping together with the other replicas', so the launchers stay.
-    Saving,
-    Saved,
-    Halting,
-    Stuck,
+/// Its session with a leader.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Link {
+    /// It has had none. A replacement says so in its report from this time on.
+    Searching {
+        complain_at: Option<Time>,
+    },
+    Connected,
+    /// The session has no connection just now, or has ended.
+    Disconnected,
 }
 
-/// How the processes of the present start have ended so far.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Exits {
-    #[default]
-    Pending,
-    OneFailed,
-    AllZero,
+/// What is to become of the pod.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Stays,
+    /// It has a place in a gang of another size. At this time it asks the leader to stop the present one.
+    Moves {
+        disband_at: Option<Time>,
+    },
+    /// It exits once its processes are gone. The report says why.
+    Exits,
 }
 
+/// What a member knows of the gang's earlier starts, for a leader that does not.
 #[derive(Default)]
-pub struct Member {
-    own: MemberId,
-    replaceable: bool,
-    needs_lease: bool,
-    ends_with_rank_zero: bool,
-    earlier_pods_ended: bool,
-    /// See [`Past::is_survivor`].
-    is_survivor: bool,
-    /// Whether it comes from a gang of another size, whose ranks may run until their leases end.
-    has_moved: bool,
-    /// Whether it has a place in the next gang, which it has yet to take.
-    is_reassigned: bool,
-    /// When to ask the leader to stop this gang for the next.
-    disband_at: Option<Time>,
-    description: Option<Result<Peer, Failure>>,
-    leader: MemberId,
-    connected: bool,
-    /// When a replacement that has reached no leader will say so.
-    join_by: Option<Time>,
-    /// Whether the leader has yet to hear that this member is ready.
-    is_new: bool,
-    lease: Holding,
-    /// Whether the last lease has expired.
-    has_lapsed: bool,
-    report: Report,
+struct History {
     /// The last start that it prepared for.
     prepared: Option<u32>,
-    phase: Phase,
-    exits: Exits,
+    /// See [`Past::is_survivor`].
+    is_survivor: bool,
+    /// Whether the earlier pods of its replica are known to run nothing.
+    earlier_pods_ended: bool,
+}
+
+pub struct Member {
+    own: MemberId,
+    orders: Orders,
+    description: Option<Result<Peer, Failure>>,
+    ranks: Ranks,
+    link: Link,
+    fate: Fate,
+    leader: MemberId,
+    /// Whether that leader has yet to hear that this member is ready.
+    is_new: bool,
+    lease: Holding,
+    history: History,
     /// When to give up waiting for the gang to be whole again.
     give_up_at: Option<Time>,
-    remains: Remains,
-    kill_at: Time,
-    activity: Activity,
-    killed: bool,
-    stopped_launchers: bool,
+    report: Report,
     actions: Vec<Action>,
 }
 
 impl Member {
     pub fn new(replica: u32, orders: &Orders) -> Self {
         let replacements = &orders.replacements;
+        let earlier_pods_ended = !replacements.unconfirmed.contains(&replica);
+        let (counters, paid, seating) = (orders.counters, replacements.paid, replacements.seating);
         Self {
             own: replacements.member(replica),
-            replaceable: orders.replaceable,
-            needs_lease: orders.rendezvous.replicas > 1,
-            ends_with_rank_zero: orders.work.ends_with_rank_zero,
-            earlier_pods_ended: !replacements.unconfirmed.contains(&replica),
-            report: Report {
-                counters: orders.counters,
-                paid: replacements.paid,
-                seating: replacements.seating,
-                ..Report::default()
-            },
-            ..Self::default()
+            orders: orders.clone(),
+            description: None,
+            ranks: Ranks::default(),
+            link: Link::Searching { complain_at: None },
+            fate: Fate::Stays,
+            leader: MemberId::default(),
+            is_new: false,
+            lease: Holding::default(),
+            history: History { earlier_pods_ended, ..History::default() },
+            give_up_at: None,
+            report: Report { counters, paid, seating, ..Report::default() },
+            actions: Vec::new(),
         }
     }
 
     /// The member of a pod that has been given this place since it was made.
     pub fn reseated(replica: u32, orders: &Orders, past: Past, now: Time) -> Self {
         let mut member = Self::new(replica, orders);
-        let Report { paid, seating, .. } = member.report;
-        member.has_moved = past.report.is_some();
-        if let Some(Report { counters, recovered, paid: known, .. }) = past.report {
+        let Past { report, prepared, is_survivor, old_leases } = past;
+        // The ranks of the gang that it comes from may run until their leases end.
+        let earlier_pods_ended = report.is_none() && (is_survivor || member.history.earlier_pods_ended);
+        member.history = History { prepared, is_survivor, earlier_pods_ended };
+        member.lease.vacant_time = now + old_leases;
+        if let Some(Report { counters, recovered, paid, .. }) = report {
             member.report =
-                Report { counters, recovered, paid: paid.max(known), seating, ..Report::default() };
+                Report { counters, recovered, paid: paid.max(member.report.paid), ..member.report };
         }
-        member.prepared = past.prepared;
-        member.is_survivor = past.is_survivor;
-        member.lease.vacant_time = now + past.old_leases;
         // A gang that has never run has its start timeout instead.
-        if member.prepared.is_some() || !member.is_survivor {
+        if prepared.is_some() || !is_survivor {
             member.report.pause = Some(failure_of(member.own, Cause::Reseat, now));
             member.give_up_at = Some(now + REPLACEMENT_PATIENCE + orders.policy.grace());
         }
@@ -187,109 +177,113 @@ impl Member {
 
     /// Whether its ranks are saving together with the others'. Leaving its leader now would end everyone's lease.
     pub fn is_saving(&self) -> bool {
-        matches!(self.phase, Phase::Saving | Phase::Saved)
+        self.ranks.are_saving()
     }
 
     /// When an [`Input::Tick`] is next due.
     pub fn deadline(&self) -> Option<Time> {
-        let of_phase = match self.phase {
-            Phase::Idle if !self.will_exit() => self.give_up_at,
-            Phase::Working | Phase::Stuck => None,
-            Phase::Saving | Phase::Saved | Phase::Halting if !self.killed => Some(self.kill_at),
-            _ => Some(self.kill_at + KILL_PATIENCE),
+        let of_ranks = match self.fate {
+            _ if !self.ranks.are_gone() => self.ranks.deadline(),
+            Fate::Exits => Some(self.exit_time()),
+            Fate::Stays | Fate::Moves { .. } => self.give_up_at,
         };
-        [of_phase, self.lapse_time(), self.disband_at, self.join_by].into_iter().flatten().min()
+        let of_link = if let Link::Searching { complain_at } = self.link { complain_at } else { None };
+        let of_fate = if let Fate::Moves { disband_at } = self.fate { disband_at } else { None };
+        [of_ranks, of_link, of_fate, self.lapse_time()].into_iter().flatten().min()
     }
 
     /// From when no process may be alive here, unless a later step says otherwise.
     pub fn fence_time(&self) -> Option<Time> {
-        match self.phase {
-            Phase::Idle => None,
-            Phase::Working => self.lease.expiry,
-            _ => Some(self.lease.expiry.map_or(self.kill_at, |expiry| expiry.min(self.kill_at))),
+        if self.ranks.are_gone() {
+            return None;
         }
+        let grace_end = (!self.ranks.are_working()).then(|| self.ranks.kill_at());
+        self.lease.expiry().into_iter().chain(grace_end).min()
     }
 
     /// When to stop waiting for the lease to be renewed.
     fn lapse_time(&self) -> Option<Time> {
-        let has_finished = self.phase == Phase::Working && self.exits == Exits::AllZero;
-        Some(self.lease.expiry? + if has_finished { FINISHED_PATIENCE } else { Duration::ZERO })
+        Some(
+            self.lease.expiry()?
+                + if self.ranks.have_succeeded() { FINISHED_PATIENCE } else { Duration::ZERO },
+        )
+    }
+
+    /// When to exit without the leader's `Bye`.
+    fn exit_time(&self) -> Time {
+        self.ranks.kill_at() + KILL_PATIENCE
     }
 
     /// Takes in one input, and returns what to do, in order.
     pub fn step(&mut self, input: Input, now: Time, policy: PolicyFn) -> Vec<Action> {
         self.check_lease(now, policy);
+        self.take(input, now, policy);
+        self.check_lease(now, policy);
+        // A leader that has given its verdict may exit before its `Bye` is out.
+        if self.fate == Fate::Exits && !self.report.alone && self.link != Link::Connected {
+            self.ranks.release_launchers();
+        }
+        self.actions.extend(std::iter::from_fn(|| self.ranks.advance(now)));
+        self.move_on(now, policy);
+        self.give_up_if_due(now);
+        self.report_link(now);
+        match self.fate {
+            Fate::Stays => self.introduce(now),
+            Fate::Moves { .. } => {}
+            Fate::Exits => self.exit_if_due(now),
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    fn take(&mut self, input: Input, now: Time, policy: PolicyFn) {
         match input {
             Input::Described(description) => {
                 self.description = Some(description);
-                if self.own.incarnation > 0 && !self.connected {
-                    self.join_by = Some(now + Duration::from_secs(policy().lost_seconds().into()));
+                if let (Link::Searching { complain_at }, 1..) = (&mut self.link, self.own.incarnation) {
+                    *complain_at = Some(now + Duration::from_secs(policy().lost_seconds().into()));
                 }
             }
             Input::Joined(leader) => self.join(leader, now, policy),
-            Input::Connected(connected) => self.connected = connected,
+            Input::Connected(true) => self.link = Link::Connected,
+            Input::Connected(false) => self.link = Link::Disconnected,
             Input::Told(told) => self.obey(told, now, policy),
-            Input::Stop if !self.will_exit() => {
+            Input::Stop | Input::Reassigned if self.fate == Fate::Exits => {}
+            Input::Stop => {
                 // The leader hears of this before any rank is signalled, so it cannot take their exits for success.
                 let failure = failure_of(self.own, Cause::Stopped, now);
                 self.tell(Up::Failed(failure.clone()));
                 self.leave(self.failed(failure, true), now, policy);
             }
-            Input::Wait if self.give_up_at.is_some() => self.give_up_at = Some(now + REPLACEMENT_PATIENCE),
             Input::Reassigned => {
-                let waits = self.own.replica > 0 && self.phase == Phase::Working;
-                self.disband_at = Some(if waits { now + DISBAND_PATIENCE } else { now });
-                self.is_reassigned = true;
+                let waits = self.own.replica > 0 && self.ranks.are_working();
+                self.fate =
+                    Fate::Moves { disband_at: Some(if waits { now + DISBAND_PATIENCE } else { now }) };
             }
-            Input::Local(news) => self.pass_on(news),
-            Input::Remaining(remains) => self.remains = remains,
-            Input::Stop | Input::Wait | Input::Tick => {}
-        }
-        self.report.cannot_reach_leader |= self.join_by.take_if(|time| now >= *time).is_some();
-        self.check_lease(now, policy);
-        self.wind_down(now);
-        self.move_on(now, policy);
-        self.idle(now);
-        // The lease also expires under a healthy leader, when another member is silent.
-        if self.own != self.leader {
-            self.report.silent = Vec::from_iter((self.has_lapsed && !self.connected).then_some(self.leader));
-        }
-        std::mem::take(&mut self.actions)
-    }
-
-    fn pass_on(&mut self, news: Up) {
-        match (&news, self.phase) {
-            (Up::Inspected(..) | Up::Trained(_), _) => {}
-            (Up::Stopping(_), Phase::Idle | Phase::Working) => return,
-            (Up::Stopping(activity), _) => self.activity = *activity,
-            (Up::Failed(_), Phase::Working) => self.exits = Exits::OneFailed,
-            (Up::Finished { .. }, Phase::Working) if self.exits == Exits::Pending => {
-                self.exits = Exits::AllZero
+            Input::Wait => self.give_up_at = self.give_up_at.and(Some(now + REPLACEMENT_PATIENCE)),
+            Input::Local(news) => {
+                if self.ranks.hear(&news) {
+                    self.tell(news);
+                }
             }
-            (_, Phase::Working) => {}
-            // Other news is dropped during a stop, since the stop itself causes exits.
-            _ => return,
+            Input::Remaining(remains) => self.actions.extend(self.ranks.note_remains(remains)),
+            Input::Tick => {}
         }
-        self.tell(news);
     }
 
     fn join(&mut self, leader: MemberId, now: Time, policy: PolicyFn) {
-        if self.prepared.is_some() {
-            self.await_gang(failure_of(self.leader, Cause::Lost, now), now);
+        self.await_gang(now);
+        if !self.ranks.are_gone() {
+            self.stop(Some(Cause::Lost), Stage::Halting, now, policy);
         }
-        if self.phase != Phase::Idle {
-            self.stop_for(Some(Cause::Lost), Phase::Halting, now, policy);
+        (self.leader, self.link, self.is_new) = (leader, Link::Connected, true);
+        self.lease.forget_lapse();
+        if let Fate::Moves { disband_at } = &mut self.fate {
+            *disband_at = Some(now);
         }
-        self.leader = leader;
-        self.join_by = None;
-        self.report.cannot_reach_leader = false;
-        self.connected = true;
-        self.is_new = true;
-        self.has_lapsed = false;
-        self.disband_at = self.is_reassigned.then_some(now);
     }
 
     fn obey(&mut self, told: Down, now: Time, policy: PolicyFn) {
+        let (is_working, exits) = (self.ranks.are_working(), self.fate == Fate::Exits);
         match told {
             Down::Met(peers) => self.actions.push(Action::Meet(peers)),
             Down::Moved(peers) => self.actions.push(Action::Move(peers)),
@@ -297,63 +291,65 @@ impl Member {
                 self.lease.answer(round, length, now);
                 self.tell(Up::Alive(round));
             }
-            Down::Grant { round, length } => {
-                self.lease.accept(round, length);
-                self.has_lapsed = false;
-            }
-            Down::Prepare { .. } if self.phase != Phase::Idle || self.will_exit() => {}
-            Down::Prepare { .. } if self.needs_lease && self.lease.expiry.is_none() => {
+            Down::Grant { round, length } => self.lease.accept(round, length),
+            Down::Prepare { .. } | Down::Pause(_) | Down::Dismiss(_) if exits => {}
+            Down::Prepare { .. } if !self.ranks.are_gone() => {}
+            Down::Prepare { .. } if self.orders.rendezvous.replicas > 1 && self.lease.expiry().is_none() => {
                 self.tell(Up::Failed(failure_of(self.own, Cause::Lost, now)));
             }
             Down::Prepare { restarts } => {
-                self.phase = Phase::Working;
-                self.exits = Exits::Pending;
+                self.ranks.begin();
                 self.report.restart_wait = None;
-                self.prepared = Some(restarts);
-                self.is_survivor = true;
-                self.has_moved = false;
+                self.history =
+                    History { prepared: Some(restarts), is_survivor: true, earlier_pods_ended: true };
                 self.actions.push(Action::Prepare { restarts });
             }
-            Down::Start(report) if self.phase == Phase::Working => {
+            Down::Start(report) if is_working => {
                 self.report = *report;
                 self.give_up_at = None;
                 self.actions.push(Action::Start);
             }
-            Down::Tally if self.phase == Phase::Working => self.actions.push(Action::Tally),
+            Down::Tally if is_working => self.actions.push(Action::Tally),
             Down::Inspect(round) => self.actions.push(Action::Inspect(round)),
             Down::Start(_) | Down::Tally | Down::Sample(_) => {}
-            Down::Halt if self.phase == Phase::Working => {
-                self.stop_for(Some(Cause::Exit), Phase::Halting, now, policy);
+            Down::Halt if is_working => {
+                self.stop(Some(Cause::Exit), Stage::Halting, now, policy);
                 self.report.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));
             }
             Down::Halt => {
-                self.release_launchers();
+                self.ranks.release_launchers();
                 self.give_up_at = self.report.pause.is_some().then_some(now + REPLACEMENT_PATIENCE);
             }
-            Down::Pause(_) if self.will_exit() => {}
             Down::Pause(failure) => {
-                self.stop_for(Some(failure.cause), Phase::Saving, now, policy);
+                self.stop(Some(failure.cause), Stage::Saving, now, policy);
                 self.report.pause = Some(failure);
             }
-            Down::Dismiss(_) if self.will_exit() => {}
             Down::Dismiss(failure) => self.leave(self.failed(failure, true), now, policy),
             Down::KillBlocked => {
                 self.report.ending.iter_mut().for_each(note_early_kill);
-                self.kill_if_blocked(now);
+                self.actions.extend(self.ranks.kill_if_blocked(now));
             }
             Down::Waiting(wait) => self.report.restart_wait = wait,
             Down::Silent(members) => self.report.silent = members,
             Down::End(report) => self.leave(*report, now, policy),
             Down::Bye { all_halted } => {
-                self.connected = false;
-                self.has_lapsed = false;
-                self.release_launchers();
-                self.await_gang(failure_of(self.leader, Cause::Lost, now), now);
-                if all_halted && self.phase == Phase::Idle {
+                self.link = Link::Disconnected;
+                self.lease.forget_lapse();
+                self.ranks.release_launchers();
+                self.await_gang(now);
+                if all_halted && self.ranks.are_gone() {
                     self.lease = Holding::default();
                 }
             }
         }
+    }
+
+    /// Stops the processes after a failure of this cause, or after the ranks' success.
+    fn stop(&mut self, cause: Option<Cause>, stage: Stage, now: Time, policy: PolicyFn) {
+        let is_failure = !matches!(cause, None | Some(Cause::Stopped | Cause::Reseat));
+        let has_ranks = cause.is_some() || self.orders.work.ends_with_rank_zero;
+        let kill_at = now + if has_ranks { policy().grace() } else { GRACE_AFTER_SUCCESS };
+        self.actions.extend(self.ranks.stop(stage, kill_at, is_failure));
     }
 
     /// Kills the ranks if their lease has expired.
@@ -361,76 +357,69 @@ impl Member {
         if self.lapse_time().is_none_or(|time| now < time) {
             return;
         }
-        self.lease.expiry = None;
-        if self.phase == Phase::Working {
+        self.lease.lapse();
+        if self.ranks.are_working() {
             self.tell(Up::Failed(failure_of(self.own, Cause::Lost, now)));
         }
-        // If the leader is alive, it will say who is really lost.
-        let lost = failure_of(self.leader, Cause::Lost, now);
-        if self.will_exit() || self.is_reassigned || (self.replaceable && policy().in_place) {
-            self.await_gang(lost, now);
+        let can_wait = self.fate != Fate::Stays || (self.orders.replaceable && policy().in_place);
+        if can_wait {
+            self.await_gang(now);
         } else {
-            self.report = self.failed(lost, false);
-            self.stop(Phase::Saving, now, false);
+            // If the leader is alive, it will say who is really lost.
+            self.exit_with(self.failed(failure_of(self.leader, Cause::Lost, now), false));
         }
-        self.has_lapsed = true;
-        if self.phase != Phase::Idle && !self.killed {
-            self.stop(Phase::Halting, now, false);
+        if !(can_wait && self.ranks.are_gone()) {
+            self.actions.extend(self.ranks.stop(Stage::Halting, now, false));
             // At once, since the input that is being taken in may offer the ranks a grace period.
-            self.kill_at = now;
-            self.killed = true;
-            self.actions.push(Action::Kill);
+            self.actions.extend(self.ranks.kill(now));
         }
     }
 
-    /// Sets a limit to the wait for the gang. One that has never run has its start timeout instead.
-    fn await_gang(&mut self, failure: Failure, now: Time) {
-        if self.prepared.is_some() && !self.will_exit() {
-            self.report.pause.get_or_insert(failure);
+    /// Sets a limit to the wait for a leader. A gang that has never run has its start timeout instead.
+    fn await_gang(&mut self, now: Time) {
+        if self.history.prepared.is_some() && self.fate != Fate::Exits {
+            self.report.pause.get_or_insert(failure_of(self.leader, Cause::Lost, now));
             self.give_up_at.get_or_insert(now + REPLACEMENT_PATIENCE);
         }
-    }
-
-    /// Whether it will exit once its processes are gone.
-    fn will_exit(&self) -> bool {
-        self.report.outcome != Outcome::Open
     }
 
     fn failed(&self, failure: Failure, alone: bool) -> Report {
         Report { alone, pause: None, ..self.report.clone().failed(failure) }
     }
 
+    fn exit_with(&mut self, report: Report) {
+        (self.fate, self.report) = (Fate::Exits, report);
+    }
+
+    /// Stops the ranks together with the others', and then exits.
     fn leave(&mut self, report: Report, now: Time, policy: PolicyFn) {
-        let cause = report.ending.as_ref().map(|ending| ending.cause);
         // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
         let is_resizing = self.report.pause.as_ref().is_some_and(|pause| pause.cause == Cause::Reseat);
-        if self.will_exit() || is_resizing {
-            self.stop(Phase::Saving, self.kill_at, false);
+        if self.fate == Fate::Exits || is_resizing {
+            self.actions.extend(self.ranks.stop(Stage::Saving, self.ranks.kill_at(), false));
         } else {
-            self.stop_for(cause, Phase::Saving, now, policy);
+            self.stop(report.ending.as_ref().map(|ending| ending.cause), Stage::Saving, now, policy);
         }
-        self.report = report;
+        self.exit_with(report);
     }
 
     /// Has the ranks stop together with the others', and takes the new place once the leader has let go.
     fn move_on(&mut self, now: Time, policy: PolicyFn) {
-        let is_due = self.disband_at.take_if(|time| now >= *time).is_some();
-        if !self.is_reassigned || self.will_exit() {
-            return;
-        }
-        match (&self.description, self.phase) {
+        let Fate::Moves { disband_at } = &mut self.fate else { return };
+        let is_due = disband_at.take_if(|time| now >= *time).is_some();
+        match (&self.description, self.link) {
             (Some(Err(failure)), _) => self.leave(self.failed(failure.clone(), true), now, policy),
-            _ if self.connected && is_due => self.tell(Up::Disband),
+            (_, Link::Connected) if is_due => self.tell(Up::Disband),
             // A leader that has not answered for a whole lease will not disband its gang.
-            _ if self.connected && !self.has_lapsed => {}
-            (_, Phase::Working) => self.stop_for(Some(Cause::Lost), Phase::Halting, now, policy),
-            (_, Phase::Idle) => {
-                // No start of an attempt can do without any one of its first pods.
-                let is_first = (self.report.seating, self.own.incarnation) == (0, 0);
+            (_, Link::Connected) if !self.lease.has_lapsed() => {}
+            _ if self.ranks.are_working() => self.stop(Some(Cause::Lost), Stage::Halting, now, policy),
+            _ if self.ranks.are_gone() => {
+                // An original pod took part in every start so far.
+                let is_original = (self.report.seating, self.own.incarnation) == (0, 0);
                 self.actions.push(Action::Reseat(Box::new(Past {
                     report: Some(self.report.clone()),
-                    prepared: self.prepared,
-                    is_survivor: self.is_survivor || is_first,
+                    prepared: self.history.prepared,
+                    is_survivor: self.history.is_survivor || is_original,
                     old_leases: self.lease.vacant_time.saturating_sub(now),
                 })));
             }
@@ -438,54 +427,61 @@ impl Member {
         }
     }
 
-    /// What a member does when it has no process that it can stop: it offers itself to a leader, or exits.
-    fn idle(&mut self, now: Time) {
-        let is_idle = self.phase == Phase::Idle;
-        // A stuck member's leader ends the attempt. With no leader to do so, the member must.
-        let gives_up = match self.phase {
-            Phase::Idle => self.give_up_at.is_some_and(|time| now >= time),
-            Phase::Stuck => self.lease.expiry.is_none(),
-            _ => false,
-        };
-        if gives_up
-            && !self.will_exit()
+    /// Ends the attempt if the gang has not become whole again, or if a process is stuck and no leader is there to.
+    fn give_up_if_due(&mut self, now: Time) {
+        let has_waited = self.ranks.are_gone() && self.give_up_at.is_some_and(|time| now >= time);
+        let is_stuck_alone = self.ranks.are_stuck() && self.lease.expiry().is_none();
+        if (has_waited || is_stuck_alone)
+            && self.fate != Fate::Exits
             && let Some(failure) = self.report.pause.clone()
         {
-            self.report = self.failed(failure, false);
-            self.connected = false;
+            self.exit_with(self.failed(failure, false));
+            self.link = Link::Disconnected;
         }
-        if !self.will_exit() {
-            if is_idle && self.is_new && !self.is_reassigned {
-                self.introduce(now);
+    }
+
+    /// Tells the operator, through the report, of a leader that cannot be reached.
+    fn report_link(&mut self, now: Time) {
+        self.report.cannot_reach_leader = match &mut self.link {
+            Link::Searching { complain_at } => {
+                complain_at.take_if(|time| now >= *time).is_some() || self.report.cannot_reach_leader
             }
-            return;
+            Link::Connected | Link::Disconnected => false,
+        };
+        // The lease also expires under a healthy leader, when another member is silent.
+        let is_silent = self.lease.has_lapsed() && self.link != Link::Connected;
+        if self.own != self.leader {
+            self.report.silent = Vec::from_iter(is_silent.then_some(self.leader));
         }
-        if self.phase == Phase::Stuck || (is_idle && (!self.connected || now >= self.kill_at + KILL_PATIENCE))
-        {
+    }
+
+    fn exit_if_due(&mut self, now: Time) {
+        let is_let_go = self.link != Link::Connected || now >= self.exit_time();
+        if self.ranks.are_stuck() || (self.ranks.are_gone() && is_let_go) {
             self.actions.push(Action::Exit(exit_code(&self.report)));
         }
     }
 
+    /// Offers itself to a new leader, once it is set up and runs nothing.
     fn introduce(&mut self, now: Time) {
+        if !self.is_new || !self.ranks.are_gone() {
+            return;
+        }
         let news = match self.description.clone() {
             None => return,
             Some(Err(failure)) => Up::Failed(failure),
             Some(Ok(peer)) => {
+                let History { prepared, is_survivor, earlier_pods_ended } = self.history;
                 let mut report = self.report.clone();
                 // The others may have begun a start that this member only prepared for.
-                let starts = self.prepared.map_or(0, |restarts| restarts.saturating_add(1));
+                let starts = prepared.map_or(0, |restarts| restarts.saturating_add(1));
                 report.counters.starts = report.counters.starts.max(starts);
-                Up::Ready(Box::new(Arrival {
-                    peer,
-                    report,
-                    is_survivor: self.is_survivor,
-                    old_leases: self.lease.vacant_time.saturating_sub(now),
-                    earlier_pods_ended: !self.has_moved && (self.is_survivor || self.earlier_pods_ended),
-                }))
+                let old_leases = self.lease.vacant_time.saturating_sub(now);
+                Up::Ready(Box::new(Arrival { peer, report, is_survivor, old_leases, earlier_pods_ended }))
             }
         };
         self.is_new = false;
-        self.lease.expiry = None;
+        self.lease.give_back();
         self.tell(news);
     }
 
