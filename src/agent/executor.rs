@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::archive::Archive;
 use super::clock::{now, until};
 use super::context::{Context, Inputs};
-use super::coordination::{Action, Input, Peer, Remains, Up};
+use super::coordination::{Action, Input, Peer, Remains, ToLeader};
 use super::fence::Fence;
 use super::log::Log;
 use super::net::{self, Connection, LookUp, ShellRequest, Tls};
@@ -186,7 +186,7 @@ impl Executor {
                 spawn_local(async move {
                     let stacks =
                         if let Some(start) = start { start.inspect().await? } else { Stacks::default() };
-                    context.input(Input::Local(Up::Inspected(round, stacks)));
+                    context.input(Input::Local(ToLeader::Inspected(round, stacks)));
                     Some(())
                 });
             }

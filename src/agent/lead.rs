@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 
 use super::clock::{now, until};
-use super::coordination::{Down, Event, Leader, Up, VERSION, failure};
+use super::coordination::{Event, Leader, ToLeader, ToMember, VERSION, failure};
 use super::follow::connection_silence;
 use super::log::Log;
 use super::net::{Connection, Ended, Join, Session, Welcome, encode, send};
@@ -82,7 +82,7 @@ pub async fn lead(
             true = callers.accept() => Event::Asked,
             () = until(leader.deadline()) => Event::Tick,
         };
-        if let Event::Said(member, Up::Trained(update)) = event {
+        if let Event::Said(member, ToLeader::Trained(update)) = event {
             board.post(member.replica, *update);
             let latest = whole(board.sample());
             sample.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);
@@ -90,12 +90,12 @@ pub async fn lead(
         }
         for (members, message) in leader.step(event, now(), &|| settings.policy()) {
             // Any one pod's exit can be the verdict, so each must have the final values.
-            if matches!(message, Down::End(_)) {
-                post(&links, members.iter(), &Down::Sample(whole(board.sample()).into()));
+            if matches!(message, ToMember::End(_)) {
+                post(&links, members.iter(), &ToMember::Sample(whole(board.sample()).into()));
             }
             // Replica 0 comes last, so that its own work does not hold the others' messages back.
             post(&links, members.iter().rev(), &message);
-            if matches!(message, Down::Bye { .. }) {
+            if matches!(message, ToMember::Bye { .. }) {
                 for member in members.iter().rev() {
                     links.remove(member);
                 }
@@ -112,7 +112,11 @@ pub async fn lead(
     }
 }
 
-fn post<'a>(links: &BTreeMap<MemberId, Link>, members: impl Iterator<Item = &'a MemberId>, message: &Down) {
+fn post<'a>(
+    links: &BTreeMap<MemberId, Link>,
+    members: impl Iterator<Item = &'a MemberId>,
+    message: &ToMember,
+) {
     let frame = encode(message);
     for link in members.filter_map(|member| links.get(member)) {
         link.outbox.send(frame.clone()).ok();
@@ -153,7 +157,7 @@ fn refuse(join: Join, mut connection: Connection) -> Event {
         join.version.unwrap_or(1)
     );
     let failure = failure(Cause::Setup, join.replica, why);
-    let end = Down::End(Box::new(Report::default().failed(failure.clone())));
+    let end = ToMember::End(Box::new(Report::default().failed(failure.clone())));
     spawn_local(async move { send(&mut connection.writer, &end).await });
     Event::Refused(failure)
 }

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 
 use super::archive::Archive;
 use super::clock::{now, until};
-use super::coordination::{Action, Down, Input, Member, Past, failure, unix_seconds};
+use super::coordination::{Action, Input, Member, Past, ToMember, failure, unix_seconds};
 use super::executor::{self, Handle};
 use super::fence::Fence;
 use super::given::Assignments;
@@ -142,7 +142,7 @@ impl Agent {
             };
             uplink.observe(&input);
             // Replica 0 has the leader's own, which may be newer.
-            if let (Input::Told(Down::Sample(sample)), 1..) = (&input, settings.replica) {
+            if let (Input::Told(ToMember::Sample(sample)), 1..) = (&input, settings.replica) {
                 self.reporter.sample.send_replace(*sample.clone());
             }
             let actions = member.step(input, now(), &|| settings.policy());

@@ -17,12 +17,12 @@ use crate::protocol::{
     Share, StartMode,
 };
 
-/// Where the agent keeps its [`Seat`], for itself and for the commands that users run in the pod.
+/// Where the agent keeps its [`SavedAssignment`], for itself and for the commands that users run in the pod.
 pub const SEAT_FILE: &str = "/muster/seat.json";
 
 /// The place that the pod has taken since it was made.
 #[derive(Serialize, Deserialize)]
-pub struct Seat {
+pub struct SavedAssignment {
     pub assignment: Assignment,
     pub past: Past,
     /// The training so far, if it led the gang before.
@@ -35,7 +35,7 @@ pub struct Settings {
     pub replica: u32,
     /// Its number, if the pod was made as a spare.
     pub spare: Option<u32>,
-    pub seat: Option<Seat>,
+    pub seat: Option<SavedAssignment>,
     pub address: String,
     /// Empty in a pod.
     pub root: String,
@@ -50,12 +50,13 @@ impl Settings {
         let root = env::var(ROOT_VARIABLE).unwrap_or_default();
         // With RUST_BACKTRACE set, making an error would read half a megabyte of unwinding tables into memory.
         let spare = env::var(SPARE_VARIABLE).ok().and_then(|number| number.parse().ok());
-        let seat =
-            fs::read(format!("{root}{SEAT_FILE}")).ok().map(|json| serde_json::from_slice::<Seat>(&json));
+        let seat = fs::read(format!("{root}{SEAT_FILE}"))
+            .ok()
+            .map(|json| serde_json::from_slice::<SavedAssignment>(&json));
         let seat = seat.transpose().with_context(|| format!("{SEAT_FILE} is not valid"))?;
         let mut environment = environment();
         environment.remove(ORDERS_VARIABLE);
-        let (orders, replica) = if let Some(Seat { assignment, .. }) = &seat {
+        let (orders, replica) = if let Some(SavedAssignment { assignment, .. }) = &seat {
             environment.extend(assignment.env.clone());
             (assignment.orders.clone(), Some(assignment.replica))
         } else {

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
 use super::context::Inputs;
-use super::coordination::{Down, Input, Up};
+use super::coordination::{Input, ToLeader, ToMember};
 use super::executor::Requests;
 use super::follow::{Route, follow};
 use super::lead::lead;
@@ -80,14 +80,14 @@ impl Uplink {
         match input {
             Input::Joined(_) => self.to_leader = self.sessions.try_recv().ok(),
             // A new leader introduces the whole gang.
-            Input::Told(Down::Met(peers)) => {
+            Input::Told(ToMember::Met(peers)) => {
                 self.leader_address = peers.first().and_then(|leader| leader.address.parse().ok());
             }
             _ => {}
         }
     }
 
-    pub fn tell(&self, news: &Up) {
+    pub fn tell(&self, news: &ToLeader) {
         if let Some(to_leader) = &self.to_leader {
             to_leader.send(net::encode(news)).ok();
         }

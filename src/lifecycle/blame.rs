@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::architecture::{self, Image};
+use super::image_platform::{self, Image};
 use super::wording::{self, Holdup};
 use super::{MAX_COUNT, Note, Pod, Reason, Seconds, Trainer};
 use crate::api::{self, FailureRecord};
@@ -140,7 +140,7 @@ fn disruption(pod: &Pod) -> Option<Blame> {
 }
 
 fn wrong_architecture(pod: &Pod) -> Option<Blame> {
-    let (image, words) = architecture::mismatch(pod)?;
+    let (image, words) = image_platform::mismatch(pod)?;
     let (reason, charge, why) = match image {
         // The job starts by itself once the admin has mended that, or its pods land on other nodes.
         Image::Muster => {

@@ -76,8 +76,8 @@ fn hold_and_release(inputs: Inputs, roster: &Roster, status: &mut TrainingJobSta
     if unwanted.is_empty() {
         return Todo::default();
     }
-    if !roster.is_vacant(inputs.now) {
-        return Todo::wait_until([roster.vacant_time()]);
+    if !roster.are_ranks_gone(inputs.now) {
+        return Todo::wait_until([roster.ranks_gone_by()]);
     }
     // A cache that shows the whole gang cannot be hiding a pod that still runs.
     let seen = roster.gang.iter().filter(|pod| !pod.gone).count();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::room::Room;
+use super::allowed_sizes::AllowedSizes;
 use super::roster::Roster;
 use super::status::{abandon_attempt, end_attempt, show};
 use super::{
@@ -80,12 +80,12 @@ fn must_requeue(inputs: Inputs, status: &TrainingJobStatus) -> bool {
 /// so a job keeps what it has only stopped using because its bounds were lowered.
 fn return_unusable_quota(inputs: Inputs, roster: &Roster) -> Todo {
     let (Some(quota), Ok(plan)) = (inputs.observed.quota, inputs.plan) else { return Todo::default() };
-    let room = Room::new(inputs, plan);
+    let allowed = AllowedSizes::new(inputs, plan);
     let pods = roster.gang.iter().chain(&roster.spares).chain(&roster.leaving);
-    let in_use = pods.filter(|pod| inputs.now < pod.vacant_time()).count();
-    let has_surplus = quota.suits(plan) && room.largest().is_some() && quota.admitted > Some(room.pods);
-    if has_surplus && in_use <= room.pods as usize {
-        Todo::act(Action::UpdateWorkload(WorkloadState::Using { pods: room.pods }))
+    let in_use = pods.filter(|pod| inputs.now < pod.ranks_gone_by()).count();
+    let has_surplus = quota.suits(plan) && allowed.largest().is_some() && quota.admitted > Some(allowed.pods);
+    if has_surplus && in_use <= allowed.pods as usize {
+        Todo::act(Action::UpdateWorkload(WorkloadState::Using { pods: allowed.pods }))
     } else {
         Todo::default()
     }
@@ -99,8 +99,8 @@ fn requeue(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> T
         "for the size that it wants now".into()
     };
     show(status, Phase::Queued, &format!("Queued: again, {why}"));
-    if !roster.is_vacant(inputs.now) || status.progress.stopping.is_some() {
-        return Todo::wait_until([roster.vacant_time()]);
+    if !roster.are_ranks_gone(inputs.now) || status.progress.stopping.is_some() {
+        return Todo::wait_until([roster.ranks_gone_by()]);
     }
     let workload = inputs.job.workload(inputs.plan.ok());
     Todo { needs_live_view: true, ..Todo::act(Action::Release(Vec::from_iter(workload))) }
@@ -123,9 +123,9 @@ fn wait_in_queue(
     match admission {
         Admission::Absent if let Some(message) = orphans(roster, status) => {
             show(status, Phase::Queued, &message);
-            Todo::wait_until([roster.vacant_time()])
+            Todo::wait_until([roster.ranks_gone_by()])
         }
-        _ if !roster.is_vacant(inputs.now) => Todo::wait_until([roster.vacant_time()]),
+        _ if !roster.are_ranks_gone(inputs.now) => Todo::wait_until([roster.ranks_gone_by()]),
         Admission::Absent if inputs.plan.is_ok_and(|plan| kueue::held(plan).is_some()) => {
             Todo::act(Action::CreateWorkload)
         }
@@ -179,7 +179,7 @@ fn make_pods(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) ->
         (Stage::Created, Ok(plan)) if status.progress.broken_time.is_none() => {
             let todo = seating::assign(inputs, roster, status).and(replace(inputs, roster, status));
             match status.progress.stage == Stage::Created && plan.is_replaceable() {
-                true => todo.and(spares::replenish(inputs, roster, &Room::new(inputs, plan), status)),
+                true => todo.and(spares::replenish(inputs, roster, &AllowedSizes::new(inputs, plan), status)),
                 false => todo,
             }
         }
@@ -198,7 +198,7 @@ fn replace(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> T
             let why = refusal.why();
             // A quota counts the pod that is leaving, and has room again when a kubelet has ended that.
             let may_make_room = |pod: &&Arc<Pod>| {
-                !pod.gone && inputs.now < pod.vacant_time().max(pod.deletion_time.unwrap_or(NEVER))
+                !pod.gone && inputs.now < pod.ranks_gone_by().max(pod.deletion_time.unwrap_or(NEVER))
             };
             let can_wait =
                 roster.replaced.iter().any(may_make_room) || resize::can_shrink(inputs, roster, status);
@@ -215,24 +215,24 @@ fn begin_attempt(inputs: Inputs, plan: &Plan, roster: &Roster, status: &mut Trai
     let phase = if status.phase == Some(Phase::Restarting) { Phase::Restarting } else { Phase::Starting };
     let orphans = orphans(roster, status);
     // Two gangs would write to one checkpoint folder.
-    let is_vacant = roster.is_vacant(inputs.now);
+    let are_ranks_gone = roster.are_ranks_gone(inputs.now);
     if let Some(message) = &orphans {
         show(status, phase, message);
     } else if status.phase != Some(phase) {
-        show(status, phase, if is_vacant { wording::STARTING } else { wording::EARLIER_PODS });
+        show(status, phase, if are_ranks_gone { wording::STARTING } else { wording::EARLIER_PODS });
     }
     let progress = &mut status.progress;
     // A job that has left its queue first gives its Workload back, or the new gang would be taken to run on it.
     let holds_old_quota = inputs.observed.admission.is_none()
         && progress.held.iter().any(|held| held.kind == HeldKind::Workload);
-    if !is_vacant || orphans.is_some() || holds_old_quota {
-        return Todo::wait_until([roster.vacant_time()]);
+    if !are_ranks_gone || orphans.is_some() || holds_old_quota {
+        return Todo::wait_until([roster.ranks_gone_by()]);
     }
     if let Some(retry) = seconds(&progress.retry_time).filter(|retry| inputs.now < *retry) {
         return Todo::wait_until([retry]);
     }
     progress.stage = Stage::Creating;
-    progress.replicas = Room::new(inputs, plan).largest().unwrap_or(plan.replicas);
+    progress.replicas = AllowedSizes::new(inputs, plan).largest().unwrap_or(plan.replicas);
     progress.min_replicas = plan.elastic.is_given.then(|| plan.elastic.least());
     progress.agent = plan.agent;
     progress.retry_time = None;
@@ -265,9 +265,9 @@ fn create(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     match &inputs.observed.refusal {
         _ if missing.is_empty() => Todo::default(),
         // A job that was restored from a backup may have its earlier self's pods beside it.
-        _ if let Some(earlier) = roster.foreign.iter().find(|pod| inputs.now < pod.vacant_time()) => {
+        _ if let Some(earlier) = roster.foreign.iter().find(|pod| inputs.now < pod.ranks_gone_by()) => {
             status.message = orphans(&roster, status).unwrap_or(wording::EARLIER_PODS.into());
-            Todo::wait_until([earlier.vacant_time()])
+            Todo::wait_until([earlier.ranks_gone_by()])
         }
         None => Todo::act(Action::Create(missing)),
         Some(refusal) => {

@@ -8,12 +8,13 @@
 //! The caller saves the new status before it takes any action. Since every action follows from a saved status,
 //! a crash between any two writes needs no recovery: the next pass decides the same again.
 
-mod architecture;
+mod allowed_sizes;
 mod blame;
 mod cleanup;
 mod conditions;
 mod events;
 mod health;
+mod image_platform;
 mod job;
 mod launch;
 mod ledger;
@@ -23,7 +24,6 @@ mod reason;
 mod remedy;
 mod replacement;
 mod resize;
-mod room;
 mod roster;
 mod seating;
 mod silence;
@@ -256,7 +256,7 @@ pub fn decide(job: &Job, plan: Result<&Plan, &[Problem]>, observed: &Observed, n
     let before = seating::view(inputs, &status);
     let seen = Inputs { observed: &before, ..inputs };
     let supervision = supervise::supervise(seen, &mut status);
-    let stopping = stopping::account(seen, &mut status);
+    let stopping = stopping::track_stopping_pods(seen, &mut status);
     let resize = resize::adjust(seen, &mut status);
     let after = seating::view(inputs, &status);
     let inputs = Inputs { observed: &after, ..inputs };

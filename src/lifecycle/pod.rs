@@ -165,7 +165,7 @@ impl Pod {
     }
 
     /// From when its trainer is taken to have ended. A dead node never confirms that, so the wait has a limit.
-    pub fn vacant_time(&self) -> Seconds {
+    pub fn ranks_gone_by(&self) -> Seconds {
         let grace_end = match self.deletion_time {
             _ if self.has_ended() => return 0,
             Some(grace_end) => grace_end,

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use super::allowed_sizes::AllowedSizes;
 use super::reason::Remedy;
 use super::remedy::change_remedy;
-use super::room::Room;
 use super::roster::{Roster, resizes};
 use super::status::{abandon_attempt, count_unreported_start, show};
 use super::{
@@ -24,19 +24,20 @@ struct Resize<'a> {
 /// Seats spares, or changes the size. Either moves pods, so the caller needs a new [`super::seating::view`].
 pub fn adjust(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     let Some(plan) = inputs.plan.ok().filter(|_| has_gang(inputs, status)) else { return Todo::default() };
-    let (roster, room) = (Roster::new(inputs, status), Room::new(inputs, plan));
+    let (roster, allowed) = (Roster::new(inputs, status), AllowedSizes::new(inputs, plan));
     if spares::fill_seats(inputs, &roster, status) {
         return Todo::default();
     }
 
-    if let Some(size) = room.largest().filter(|_| needs_new_pods(inputs, plan, &roster, &room, status)) {
+    if let Some(size) = allowed.largest().filter(|_| needs_new_pods(inputs, plan, &roster, &allowed, status))
+    {
         let why = format!("Making all new pods, to resize to {}", wording::replicas(size));
         abandon_attempt(inputs, status, &why);
         status.phase = Some(resizing_phase(status));
         return Todo::default();
     }
-    let resize =
-        shrinking(inputs, plan, &roster, &room, status).or_else(|| growing(plan, &roster, &room, status));
+    let resize = shrinking(inputs, plan, &roster, &allowed, status)
+        .or_else(|| growing(plan, &roster, &allowed, status));
     match resize.filter(|resize| can_move(plan, &roster) && has_survivor(&roster, resize)) {
         Some(resize) if inputs.now >= resize.due => {
             begin(inputs, &roster, status, resize);
@@ -56,17 +57,17 @@ fn needs_new_pods(
     inputs: Inputs,
     plan: &Plan,
     roster: &Roster,
-    room: &Room,
+    allowed: &AllowedSizes,
     status: &TrainingJobStatus,
 ) -> bool {
     if roster.gang.iter().all(|pod| pod.node.is_none()) && status.progress.stage == Stage::Created {
         // Nothing is lost, and a gang scheduler would go on waiting for room for the old size.
         let least = status.progress.min_replicas.unwrap_or(roster.replicas);
-        return least != plan.elastic.least() || room.largest() < Some(roster.replicas);
+        return least != plan.elastic.least() || allowed.largest() < Some(roster.replicas);
     }
     let would_differ = inputs.observed.spare_refusal == Some(SpareRefusal::Outdated);
-    room.largest() != Some(roster.replicas)
-        && (!can_move(plan, roster) || (would_differ && !room.allows(roster.replicas)))
+    allowed.largest() != Some(roster.replicas)
+        && (!can_move(plan, roster) || (would_differ && !allowed.allows(roster.replicas)))
 }
 
 /// Whether the attempt has pods that are not known to be broken, and the quota that they run on is known.
@@ -82,7 +83,7 @@ fn resizing_phase(status: &TrainingJobStatus) -> Phase {
 
 /// Whether the gang will go on without the pods that it lacks, if they do not come.
 pub fn can_shrink(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> bool {
-    let shrink = |plan| shrinking(inputs, plan, roster, &Room::new(inputs, plan), status);
+    let shrink = |plan| shrinking(inputs, plan, roster, &AllowedSizes::new(inputs, plan), status);
     inputs.plan.ok().and_then(shrink).is_some_and(|resize| has_survivor(roster, &resize))
 }
 
@@ -90,7 +91,7 @@ fn shrinking<'a>(
     inputs: Inputs,
     plan: &Plan,
     roster: &Roster<'a>,
-    room: &Room,
+    allowed: &AllowedSizes,
     status: &TrainingJobStatus,
 ) -> Option<Resize<'a>> {
     let progress = &status.progress;
@@ -98,12 +99,12 @@ fn shrinking<'a>(
     let mut pods = roster.gang.clone();
     if progress.stage == Stage::Creating {
         // A ResourceQuota has refused the rest.
-        return Some(Resize { size: room.filled_by(pods.len()).filter(|_| is_denied)?, pods, due: 0 });
+        return Some(Resize { size: allowed.filled_by(pods.len()).filter(|_| is_denied)?, pods, due: 0 });
     }
     pods.retain(|pod| pod.node.is_some());
-    let size = room.filled_by(pods.len()).filter(|size| *size < roster.replicas)?;
+    let size = allowed.filled_by(pods.len()).filter(|size| *size < roster.replicas)?;
     // The user wants no more than that, or no pod is missing and the present size is not allowed.
-    if Some(size) == room.largest() || pods.len() == roster.replicas as usize {
+    if Some(size) == allowed.largest() || pods.len() == roster.replicas as usize {
         return Some(Resize { size, pods, due: 0 });
     }
     let unscheduled = roster.gang.iter().filter(|pod| pod.node.is_none()).map(|pod| pod.creation_time);
@@ -119,7 +120,7 @@ fn shrinking<'a>(
 fn growing<'a>(
     plan: &Plan,
     roster: &Roster<'a>,
-    room: &Room,
+    allowed: &AllowedSizes,
     status: &TrainingJobStatus,
 ) -> Option<Resize<'a>> {
     let running_time =
@@ -127,10 +128,10 @@ fn growing<'a>(
     let scheduled = spares::usable(roster, status);
     let ready = scheduled.iter().filter(|pod| spares::is_set_up(pod));
     let pods: Vec<_> = roster.gang.iter().chain(ready).copied().collect();
-    let size = room.filled_by(pods.len()).filter(|size| *size > roster.replicas)?;
+    let size = allowed.filled_by(pods.len()).filter(|size| *size > roster.replicas)?;
     let mut due = running_time + Seconds::from(plan.elastic.grow_after_seconds);
     // More room often follows the first, and one interruption is better than two.
-    if Some(size) != room.largest() {
+    if Some(size) != allowed.largest() {
         let latest = scheduled.iter().filter_map(|pod| pod.scheduled_time).max().unwrap_or(0);
         due = due.max(latest + Seconds::from(plan.elastic.shrink_after_seconds));
     }

@@ -140,15 +140,15 @@ impl<'a> Roster<'a> {
     }
 
     /// From when no trainer of this job's name can be running.
-    pub fn vacant_time(&self) -> Seconds {
+    pub fn ranks_gone_by(&self) -> Seconds {
         let pods = self.gang.iter().chain(&self.leaving).chain(&self.foreign);
         let fence_time =
             self.fence_time.filter(|_| self.leaving.iter().any(|pod| !pod.gone && pod.is_unconfirmed()));
-        pods.map(|pod| pod.vacant_time()).chain(self.straggler_time).chain(fence_time).max().unwrap_or(0)
+        pods.map(|pod| pod.ranks_gone_by()).chain(self.straggler_time).chain(fence_time).max().unwrap_or(0)
     }
 
-    pub fn is_vacant(&self, now: Seconds) -> bool {
-        now >= self.vacant_time()
+    pub fn are_ranks_gone(&self, now: Seconds) -> bool {
+        now >= self.ranks_gone_by()
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::allowed_sizes::AllowedSizes;
 use super::nodes::is_on_avoided_node;
 use super::reason::Remedy;
 use super::remedy::change_remedy;
-use super::room::Room;
 use super::roster::Roster;
 use super::{Action, Inputs, Pod, Seconds, SpareRefusal, Todo, Trainer, replacement, seconds, time, wording};
 use crate::api::{Spares, TrainingJobStatus};
@@ -85,8 +85,13 @@ pub fn take(spare: &Pod, status: &mut TrainingJobStatus, now: Seconds) {
 }
 
 /// Keeps as many spares as there is room for beside the gang.
-pub fn replenish(inputs: Inputs, roster: &Roster, room: &Room, status: &mut TrainingJobStatus) -> Todo {
-    let (now, wanted) = (inputs.now, room.pods.saturating_sub(roster.replicas) as usize);
+pub fn replenish(
+    inputs: Inputs,
+    roster: &Roster,
+    allowed: &AllowedSizes,
+    status: &mut TrainingJobStatus,
+) -> Todo {
+    let (now, wanted) = (inputs.now, allowed.pods.saturating_sub(roster.replicas) as usize);
     if wanted == 0 && status.progress.spares.is_none() {
         return Todo::default();
     }
@@ -152,7 +157,7 @@ fn back_off(spares: &mut Spares, why: &str, now: Seconds) {
 pub fn shortfall(inputs: Inputs, roster: &Roster, status: &TrainingJobStatus) -> Option<String> {
     let plan = inputs.plan.ok()?;
     let (size, elastic) = (roster.replicas, &plan.elastic);
-    let can_grow = Room::new(inputs, plan).largest() > Some(size);
+    let can_grow = AllowedSizes::new(inputs, plan).largest() > Some(size);
     let quota = inputs.observed.quota.and_then(|quota| quota.admitted.zip(quota.pods()));
     let holdup = roster.spares.iter().find_map(|pod| match &pod.trainer {
         Trainer::Waiting(why) => why.as_deref(),

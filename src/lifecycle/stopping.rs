@@ -27,7 +27,7 @@ pub fn undo_if_succeeded(inputs: Inputs, status: &mut TrainingJobStatus) {
 }
 
 /// Accounts for the stopping attempt's trainers, and forgets the attempt once none is left that can be watched.
-pub fn account(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
+pub fn track_stopping_pods(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     note_vanished_after_failure(inputs, status);
     let (now, progress) = (inputs.now, &mut status.progress);
     for pod in inputs.observed.pods.iter().filter(|pod| pod.was_force_deleted()) {
@@ -43,7 +43,7 @@ pub fn account(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
     // If it ended while its pods were being made, one more may yet appear.
     let requests_landed =
         seconds(&progress.retry_time).min(seconds(&stopping.time).map(|end| end + IN_FLIGHT_SECONDS));
-    let over_time = pods.iter().map(|pod| pod.vacant_time()).chain(requests_landed).max().unwrap_or(0);
+    let over_time = pods.iter().map(|pod| pod.ranks_gone_by()).chain(requests_landed).max().unwrap_or(0);
     let is_over = now >= over_time;
 
     // `MUSTER_RESTARTS` must never repeat, so a start counts unless the pods show that there was none.

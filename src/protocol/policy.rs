@@ -99,7 +99,7 @@ impl Policy {
     }
 
     /// Whether the user has given this exit code a meaning.
-    pub fn lists(&self, exit_code: i32) -> bool {
+    pub fn has_rule_for_exit_code(&self, exit_code: i32) -> bool {
         self.fatal_exit_codes.contains(&exit_code) || self.free_exit_codes.contains(&exit_code)
     }
 

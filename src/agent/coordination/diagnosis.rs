@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Down, Time};
+use super::{Time, ToMember};
 use crate::protocol::{MemberId, Stacks, Suspect, Symptom};
 
 /// How long the members have to answer.
@@ -32,7 +32,12 @@ struct Survey {
 
 impl Diagnosis {
     /// Begins a round, unless an earlier one serves. Returns the question for the members.
-    pub fn ask(&mut self, symptom: Option<Symptom>, members: &BTreeSet<MemberId>, now: Time) -> Option<Down> {
+    pub fn ask(
+        &mut self,
+        symptom: Option<Symptom>,
+        members: &BTreeSet<MemberId>,
+        now: Time,
+    ) -> Option<ToMember> {
         self.forget_old_timeout(now);
         match symptom {
             None if self.open.is_some() => return None,
@@ -44,7 +49,7 @@ impl Diagnosis {
         let (members, awaited) = (members.clone(), members.clone());
         self.open =
             Some(Survey { symptom, members, awaited, until: now + PATIENCE, stacks: Stacks::default() });
-        Some(Down::Inspect(self.round))
+        Some(ToMember::Inspect(self.round))
     }
 
     pub fn hear(&mut self, member: MemberId, round: u64, stacks: Stacks) {

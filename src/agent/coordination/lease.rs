@@ -10,7 +10,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Down, Time};
+use super::{Time, ToMember};
 use crate::protocol::{MemberId, Policy};
 
 /// Waited after a lease's expiry, for SIGKILL to take effect and for clocks that run apart.
@@ -51,7 +51,7 @@ impl Lease {
     }
 
     /// Begins a round, in place of any that is open. Returns its heartbeat, unless nobody holds the lease.
-    pub fn renew(&mut self, now: Time, policy: &Policy) -> Option<Down> {
+    pub fn renew(&mut self, now: Time, policy: &Policy) -> Option<ToMember> {
         if self.holders.is_empty() {
             return None;
         }
@@ -61,7 +61,7 @@ impl Lease {
         self.round += 1;
         self.began = now;
         self.awaited.clone_from(&self.holders);
-        Some(Down::Heartbeat { round: self.round, length: self.length })
+        Some(ToMember::Heartbeat { round: self.round, length: self.length })
     }
 
     pub fn hear(&mut self, holder: MemberId, round: u64) {
@@ -71,13 +71,13 @@ impl Lease {
     }
 
     /// Closes the round if all have answered, and returns its grant.
-    pub fn grant(&mut self, now: Time) -> Option<Down> {
+    pub fn grant(&mut self, now: Time) -> Option<ToMember> {
         if !self.is_open() || !self.awaited.is_empty() {
             return None;
         }
         self.granted = self.round;
         self.expiry = self.began + self.length;
-        Some(Down::Grant { round: self.round, length: self.expiry.saturating_sub(now) })
+        Some(ToMember::Grant { round: self.round, length: self.expiry.saturating_sub(now) })
     }
 
     pub fn round(&self) -> u64 {
@@ -126,7 +126,7 @@ impl Lease {
     }
 
     /// From when no holder has a rank, unless the lease is renewed before.
-    pub fn vacant_time(&self) -> Time {
+    pub fn ranks_gone_by(&self) -> Time {
         self.expiry + MARGIN
     }
 
@@ -142,7 +142,7 @@ pub struct Holding {
     answered: (u64, Time),
     term: Term,
     /// From when no holder has a rank, unless this one answers again.
-    pub vacant_time: Time,
+    pub ranks_gone_by: Time,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -165,7 +165,7 @@ impl Holding {
 
     pub fn answer(&mut self, round: u64, length: Duration, now: Time) {
         self.answered = (round, now);
-        self.vacant_time = self.vacant_time.max(now.saturating_add(length).saturating_add(MARGIN));
+        self.ranks_gone_by = self.ranks_gone_by.max(now.saturating_add(length).saturating_add(MARGIN));
     }
 
     pub fn accept(&mut self, round: u64, length: Duration) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Down, Peer};
+use super::{Peer, ToMember};
 use crate::protocol::{MemberId, Orders};
 
 #[derive(Default)]
@@ -103,14 +103,14 @@ impl Members {
     }
 
     /// The messages that tell newcomers of the whole gang, and the others of the newcomers alone.
-    pub fn introductions(&self, newcomers: &[MemberId]) -> [(Vec<MemberId>, Down); 2] {
+    pub fn introductions(&self, newcomers: &[MemberId]) -> [(Vec<MemberId>, ToMember); 2] {
         let moved =
             newcomers.iter().filter_map(|member| Some((member.replica, self.peers.get(member)?.clone())));
         let others =
             self.introduced.iter().copied().filter(|member| newcomers.binary_search(member).is_err());
         [
-            (others.collect(), Down::Moved(moved.collect())),
-            (newcomers.into(), Down::Met(self.peers.values().cloned().collect())),
+            (others.collect(), ToMember::Moved(moved.collect())),
+            (newcomers.into(), ToMember::Met(self.peers.values().cloned().collect())),
         ]
     }
 

@@ -57,7 +57,7 @@ pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a member tells the leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Up {
+pub enum ToLeader {
     /// The member runs nothing, and can start.
     Ready(Box<Arrival>),
     /// The answer to the heartbeat of this round.
@@ -75,7 +75,7 @@ pub enum Up {
     Quiet(bool),
     /// Whether the replica has had a new step within the step timeout. One that has had no step says nothing.
     Stepping(bool),
-    /// The state machines only carry this, and [`Down::Sample`].
+    /// The state machines only carry this, and [`ToMember::Sample`].
     Trained(Box<Update>),
     /// A rank has written that a collective timed out.
     TimedOut,
@@ -95,7 +95,7 @@ pub enum Up {
 
 /// What the leader tells the members.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Down {
+pub enum ToMember {
     Met(Vec<Peer>),
     /// The replicas that have new pods.
     Moved(Vec<(u32, Peer)>),

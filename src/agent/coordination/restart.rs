@@ -117,7 +117,7 @@ fn is_victim(later: &Failure, first: &Failure, policy: PolicyFn) -> bool {
         (Cause::Signal, Some(Failure::ABORTED)) => true,
         // SIGKILL comes from outside, never from a broken collective.
         (Cause::Signal, Some(Failure::KILLED)) => false,
-        (Cause::Signal, _) => first.exit_code.is_some_and(|code| policy().lists(code)),
+        (Cause::Signal, _) => first.exit_code.is_some_and(|code| policy().has_rule_for_exit_code(code)),
         _ => false,
     }
 }

@@ -161,17 +161,18 @@ impl World {
             3..20 => self.now += Duration::from_secs(self.rng.u64(..90)),
             2700..2710 => self.lead(Event::Polled),
             20..60 if pod.process == Process::Running => {
-                pod.local.push_back(Input::Local(Up::Quiet(self.rng.bool())));
+                pod.local.push_back(Input::Local(ToLeader::Quiet(self.rng.bool())));
             }
             20..60 if let (Process::Terminated, Some(activity)) = (pod.process, pod.activity) => {
-                pod.local.push_back(Input::Local(Up::Stopping(activity)));
+                pod.local.push_back(Input::Local(ToLeader::Stopping(activity)));
             }
             60..200 => self.end_process(at),
             2500..2700 if pod.process == Process::Running && self.heard_exit_in == Some(pod.start) => {
                 // A collective aborts when a peer has gone. That is no crash of its own.
                 let abort = Failure { exit_code: Some(134), ..failure(Cause::Signal, at as u32, "") };
                 pod.process = Process::None;
-                pod.local.extend([Up::Failed(abort), Up::Finished { ranks: 0 }].map(Input::Local));
+                pod.local
+                    .extend([ToLeader::Failed(abort), ToLeader::Finished { ranks: 0 }].map(Input::Local));
             }
             200..300 if can_replace => self.replace(at),
             200..400 if leads => self.join(at),
@@ -209,9 +210,9 @@ impl World {
             // A signalled process ends with a code of its own, which must never be blamed.
             let exit_code = Some(if was == Process::Running { code } else { 143 });
             let failure = Failure { exit_code, rank: Some(at as u32), ..failure(Cause::Exit, at as u32, "") };
-            pod.local.push_back(Input::Local(Up::Failed(failure)));
+            pod.local.push_back(Input::Local(ToLeader::Failed(failure)));
         }
-        pod.local.push_back(Input::Local(Up::Finished { ranks: 0 }));
+        pod.local.push_back(Input::Local(ToLeader::Finished { ranks: 0 }));
         if was != Process::Running {
             pod.local.push_back(Input::Remaining(Remains::Nothing));
         }
@@ -251,7 +252,7 @@ impl World {
         if !self.leads() {
             return;
         }
-        if let Event::Said(id, Up::Failed(Failure { cause: Cause::Exit, .. })) = event {
+        if let Event::Said(id, ToLeader::Failed(Failure { cause: Cause::Exit, .. })) = event {
             self.heard_exit_in = Some(self.pods[id.replica as usize].start);
         }
         for (members, message) in self.leader.step(event, self.now, &|| self.orders.policy.clone()) {
@@ -278,14 +279,14 @@ impl World {
         let report = pod.member.report().clone();
         match action {
             Action::Kill if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {}
-            Action::Tell(Up::Failed(_)) if self.sabotage == Some(Sabotage::HidesFailures) => {}
+            Action::Tell(ToLeader::Failed(_)) if self.sabotage == Some(Sabotage::HidesFailures) => {}
             Action::Terminate { .. } if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {
                 pod.local.push_back(Input::Remaining(Remains::Nothing));
             }
             Action::Tell(news) if !pod.cut => pod.to_leader.push_back(Event::Said(pod.id, news)),
-            Action::Tally if is_worker => pod.local.push_back(Input::Local(Up::Finished { ranks: 0 })),
+            Action::Tally if is_worker => pod.local.push_back(Input::Local(ToLeader::Finished { ranks: 0 })),
             Action::Inspect(round) => {
-                pod.local.push_back(Input::Local(Up::Inspected(round, Default::default())))
+                pod.local.push_back(Input::Local(ToLeader::Inspected(round, Default::default())))
             }
             Action::Tell(_) | Action::Tally | Action::Move(_) => {}
             Action::Meet(peers) => assert_eq!(peers.len(), self.pods.len()),
@@ -296,7 +297,7 @@ impl World {
                     "each start has the next number"
                 );
                 pod.prepared = restarts;
-                pod.local.push_back(Input::Local(Up::Prepared));
+                pod.local.push_back(Input::Local(ToLeader::Prepared));
                 assert!(!self.pods.iter().any(is_alive), "prepared beside a process of the start before");
             }
             Action::Start => {

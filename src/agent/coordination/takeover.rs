@@ -10,7 +10,7 @@ pub struct Takeover {
     /// Whether some replica has an earlier pod that may still run ranks.
     must_wait: bool,
     /// When the leases of all earlier leaders have ended.
-    pub vacant_time: Time,
+    pub ranks_gone_by: Time,
 }
 
 impl Takeover {
@@ -25,11 +25,11 @@ impl Takeover {
         report.counters.excused = excused;
         self.has_survivor |= arrival.is_survivor;
         self.must_wait |= !arrival.earlier_pods_ended;
-        self.vacant_time = self.vacant_time.max(now.saturating_add(arrival.old_leases));
+        self.ranks_gone_by = self.ranks_gone_by.max(now.saturating_add(arrival.old_leases));
     }
 
     /// Whether no rank of an earlier leader's can be running, given that every replica has a member.
     pub fn is_safe(&self, now: Time) -> bool {
-        self.has_survivor && (!self.must_wait || now >= self.vacant_time)
+        self.has_survivor && (!self.must_wait || now >= self.ranks_gone_by)
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Start;
 use crate::agent::clock::now;
-use crate::agent::coordination::{Activity, Input, Time, Up};
+use crate::agent::coordination::{Activity, Input, Time, ToLeader};
 use crate::agent::processes::Usage;
 use crate::agent::threads;
 use crate::process;
@@ -57,7 +57,7 @@ impl Start {
                     }
                     _ => Activity::CanAct,
                 };
-                self.context.input(Input::Local(Up::Stopping(activity)));
+                self.context.input(Input::Local(ToLeader::Stopping(activity)));
                 earlier = usage;
             }
         }))

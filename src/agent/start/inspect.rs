@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::Start;
 use crate::agent::clock::now;
-use crate::agent::coordination::{Time, Up};
+use crate::agent::coordination::{Time, ToLeader};
 use crate::agent::stacks::{self, Found, Launched};
 use crate::process::Stat;
 use crate::protocol::{Group, RankState, Stack, Stacks};
@@ -64,7 +64,7 @@ impl Start {
         }
         if (rank, code) == (0, 0) && self.context.settings.orders.work.ends_with_rank_zero {
             let start = self.clone();
-            spawn_local(async move { start.tell_after_result(Up::RankZeroSucceeded).await });
+            spawn_local(async move { start.tell_after_result(ToLeader::RankZeroSucceeded).await });
         }
     }
 
@@ -75,7 +75,7 @@ impl Start {
         let mut last = inspection.timeout_time.borrow_mut();
         if last.is_none_or(|last| now >= last + TIMEOUT_SPACING) && stacks::tells_of_timeout(bytes) {
             *last = Some(now);
-            self.tell(Up::TimedOut);
+            self.tell(ToLeader::TimedOut);
             let start = self.clone();
             spawn_local(async move { start.inspect().await });
         }

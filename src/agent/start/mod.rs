@@ -31,7 +31,7 @@ use wrapped::WrappedRanks;
 
 use super::clock::now;
 use super::context::Context;
-use super::coordination::{Input, Peer, Remains, Time, Up, failure};
+use super::coordination::{Input, Peer, Remains, Time, ToLeader, failure};
 use super::fence::Fence;
 use super::log::Author;
 use super::memory::OomKills;
@@ -99,16 +99,19 @@ impl Start {
             log.tail.send_modify(Vec::clear);
             let (work, wait) = (&settings.orders.work, |awaited| RestartWait::of(settings.replica, awaited));
             if !work.shares_devices {
-                devices::await_free(&work.devices, log, || self.tell(Up::Waiting(wait(Awaited::Device))))
-                    .await;
+                devices::await_free(&work.devices, log, || {
+                    self.tell(ToLeader::Waiting(wait(Awaited::Device)))
+                })
+                .await;
             }
-            let awaits_port = |port| self.tell(Up::Waiting(RestartWait { port, ..wait(Awaited::Sidecar) }));
+            let awaits_port =
+                |port| self.tell(ToLeader::Waiting(RestartWait { port, ..wait(Awaited::Sidecar) }));
             self.context.sidecar_ports.await_listening(log, awaits_port).await;
         }
         if !self.is_stopping() {
             self.tell(match files::prepare(settings, &self.facts, is_restart) {
-                Ok(()) => Up::Prepared,
-                Err(error) => Up::Failed(self.context.setup_failure(&error)),
+                Ok(()) => ToLeader::Prepared,
+                Err(error) => ToLeader::Failed(self.context.setup_failure(&error)),
             });
         }
     }
@@ -259,7 +262,8 @@ impl Start {
         let code = exit_code(status);
         // A kill for memory may have hit a child, so in a pod it can explain any code that the user has not
         // listed. Outside a pod it may have hit an unrelated process.
-        let may_be_oom = code == Failure::KILLED || (settings.in_pod() && !settings.policy().lists(code));
+        let may_be_oom =
+            code == Failure::KILLED || (settings.in_pod() && !settings.policy().has_rule_for_exit_code(code));
         let cause = match status.signal() {
             _ if may_be_oom && self.oom_kills.borrow_mut().any_recent() => Cause::OutOfMemory,
             Some(_) => Cause::Signal,
@@ -270,18 +274,18 @@ impl Start {
     }
 
     pub fn fail(&self, failure: Failure) {
-        self.tell(Up::Failed(failure));
+        self.tell(ToLeader::Failed(failure));
     }
 
     pub fn finish(self: &Rc<Self>) {
         let start = self.clone();
         spawn_local(async move {
-            start.tell_after_result(Up::Finished { ranks: start.wrapped.succeeded().await }).await
+            start.tell_after_result(ToLeader::Finished { ranks: start.wrapped.succeeded().await }).await
         });
     }
 
     /// The leader may end the job on this news, so it first gets the last values, however long they take to read.
-    async fn tell_after_result(&self, news: Up) {
+    async fn tell_after_result(&self, news: ToLeader) {
         self.awaits_result.set(true);
         self.progress.catch_up(true).await;
         self.awaits_result.set(false);
@@ -291,11 +295,11 @@ impl Start {
 
     fn report_progress(&self) {
         if let Some(update) = self.progress.news() {
-            self.context.input(Input::Local(Up::Trained(update.into())));
+            self.context.input(Input::Local(ToLeader::Trained(update.into())));
         }
     }
 
-    fn tell(&self, news: Up) {
+    fn tell(&self, news: ToLeader) {
         if !self.is_stopping() {
             self.context.input(Input::Local(news));
         }

@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Start;
 use crate::agent::clock::now;
-use crate::agent::coordination::{Time, Up};
+use crate::agent::coordination::{Time, ToLeader};
 
 /// How often to look for kills for memory, and for an edit to the hang timeout.
 const WATCH_PERIOD: Duration = Duration::from_secs(5);
@@ -33,7 +33,7 @@ impl Start {
             let allowed = allowed.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
             let quiet = silence >= allowed;
             if std::mem::replace(&mut was_quiet, quiet) != quiet {
-                self.tell(Up::Quiet(quiet));
+                self.tell(ToLeader::Quiet(quiet));
             }
             if quiet {
                 timeout(WATCH_PERIOD, last_output.changed()).await.ok();
@@ -57,7 +57,7 @@ impl Start {
             if now() >= update_time
                 && let Some(update) = progress.news()
             {
-                self.tell(Up::Trained(update.into()));
+                self.tell(ToLeader::Trained(update.into()));
                 update_time = now() + UPDATE_PERIOD_PER_REPLICA * others;
             }
             let is_stepping = progress.stillness().is_some_and(|stillness| {
@@ -65,7 +65,7 @@ impl Start {
                 allowed.is_none_or(|seconds| stillness < Duration::from_secs(seconds.into()))
             });
             if std::mem::replace(&mut was_stepping, is_stepping) != is_stepping {
-                self.tell(Up::Stepping(is_stepping));
+                self.tell(ToLeader::Stepping(is_stepping));
             }
         }
     }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::Sabotage;
 use super::node::{Container, Gang, Node, Place, Rank};
 use crate::agent::coordination::{
-    Action, Down, Event, Input, Leader, Member, Past, Peer, Remains, Up, failure,
+    Action, Event, Input, Leader, Member, Past, Peer, Remains, ToLeader, ToMember, failure,
 };
 use crate::lifecycle::{Exit, Seconds};
 use crate::protocol::{Cause, Failure, MemberId, Orders, Policy, Report};
@@ -36,8 +36,8 @@ struct Session {
     leader: usize,
     /// When the connection last worked, if there is one.
     contact_time: Option<Seconds>,
-    down: VecDeque<Down>,
-    up: VecDeque<Up>,
+    down: VecDeque<ToMember>,
+    up: VecDeque<ToLeader>,
 }
 
 impl Agent {
@@ -87,9 +87,10 @@ impl Agent {
         if code != 0 {
             let failure =
                 Failure { exit_code: Some(code), ..failure(Cause::Exit, self.place.member.replica, "boom") };
-            self.local.push_back(Input::Local(Up::Failed(failure)));
+            self.local.push_back(Input::Local(ToLeader::Failed(failure)));
         }
-        self.local.extend([Input::Local(Up::Finished { ranks: 0 }), Input::Remaining(Remains::Nothing)]);
+        self.local
+            .extend([Input::Local(ToLeader::Finished { ranks: 0 }), Input::Remaining(Remains::Nothing)]);
     }
 }
 
@@ -217,14 +218,14 @@ impl Network<'_> {
         let time = self.time();
         let (leader, _) = self.nodes[at].agent.as_mut().unwrap().leader.as_mut().unwrap();
         for (members, mut message) in leader.step(event, time, &|| self.policy.clone()) {
-            if let (Down::Grant { length, .. }, Some(Sabotage::OutlastsTheLeasesMargin)) =
+            if let (ToMember::Grant { length, .. }, Some(Sabotage::OutlastsTheLeasesMargin)) =
                 (&mut message, self.sabotage)
             {
                 *length += Duration::from_secs(3);
             }
             for member in members {
                 let (_, sessions) = self.nodes[at].agent.as_mut().unwrap().leader.as_mut().unwrap();
-                let to = if matches!(message, Down::Bye { .. }) {
+                let to = if matches!(message, ToMember::Bye { .. }) {
                     sessions.remove(&member)
                 } else {
                     sessions.get(&member).copied()
@@ -257,12 +258,12 @@ impl Network<'_> {
                     agent.session.iter_mut().for_each(|session| session.up.push_back(news.clone()))
                 }
                 Action::Inspect(round) => {
-                    agent.local.push_back(Input::Local(Up::Inspected(round, Default::default())))
+                    agent.local.push_back(Input::Local(ToLeader::Inspected(round, Default::default())))
                 }
                 Action::Meet(_) | Action::Move(_) | Action::Tally | Action::StopLaunchers => {}
                 Action::Prepare { restarts } => {
                     agent.restarts = restarts;
-                    agent.local.push_back(Input::Local(Up::Prepared));
+                    agent.local.push_back(Input::Local(ToLeader::Prepared));
                 }
                 Action::Start => {
                     let restarts = agent.restarts;

@@ -214,7 +214,7 @@ fn a_new_gang_waits_for_the_longest_lost_timeout_that_a_pod_has_had() {
     let policy = |seconds| planned(&format!("failurePolicy: {{lostTimeoutSeconds: {seconds}}}")).policy;
     let mut pod = Pod { policy: Some(Box::new(policy(600))), deletion_time: Some(1000), ..Pod::default() };
     pod.policy = pod.edited_policy(&policy(10)).map(Box::new);
-    assert_eq!((pod.vacant_time(), pod.edited_policy(&policy(10))), (1605, None));
+    assert_eq!((pod.ranks_gone_by(), pod.edited_policy(&policy(10))), (1605, None));
 }
 
 #[test]

@@ -3,94 +3,96 @@
 use std::time::Duration;
 
 use super::{Leader, Phase};
-use crate::agent::coordination::{Activity, Arrival, Down, PolicyFn, Up, failure_of, restart, unix_seconds};
+use crate::agent::coordination::{
+    Activity, Arrival, PolicyFn, ToLeader, ToMember, failure_of, restart, unix_seconds,
+};
 use crate::protocol::{Cause, Failure, MemberId, Symptom};
 
 /// How long to wait for more exits after the first, since a victim can exit before the culprit.
 const COLLECTION: Duration = Duration::from_secs(2);
 
 impl Leader {
-    pub(super) fn hear(&mut self, member: MemberId, said: Up, policy: PolicyFn) {
-        if matches!(said, Up::Saved | Up::Halted) {
+    pub(super) fn hear(&mut self, member: MemberId, said: ToLeader, policy: PolicyFn) {
+        if matches!(said, ToLeader::Saved | ToLeader::Halted) {
             self.blocked.note_exit(self.now);
         }
         match (&mut self.phase, said) {
-            (_, Up::Alive(round)) => {
+            (_, ToLeader::Alive(round)) => {
                 self.lease.hear(member, round);
                 // A member that is back must not be replaced because another stays away.
                 if self.gave_up_in == Some(self.lease.round()) {
                     self.name_silent();
                 }
             }
-            (_, Up::Inspected(round, stacks)) => self.diagnosis.hear(member, round, stacks),
-            (Phase::Running { .. } | Phase::Collecting { .. }, Up::TimedOut) => {
+            (_, ToLeader::Inspected(round, stacks)) => self.diagnosis.hear(member, round, stacks),
+            (Phase::Running { .. } | Phase::Collecting { .. }, ToLeader::TimedOut) => {
                 self.inspect(Some(Symptom::Timeout(self.readable_ranks)))
             }
-            (Phase::Saving { unsaved, .. }, Up::Saved)
-            | (Phase::Ending { unsaved }, Up::Saved | Up::Halted | Up::Stuck) => {
+            (Phase::Saving { unsaved, .. }, ToLeader::Saved)
+            | (Phase::Ending { unsaved }, ToLeader::Saved | ToLeader::Halted | ToLeader::Stuck) => {
                 unsaved.remove(&member);
             }
-            (_, Up::Stopping(activity)) => {
+            (_, ToLeader::Stopping(activity)) => {
                 // After a hang, a rank that is still has been so for a whole timeout.
                 let is_hung = activity == Activity::Still && self.cause.is_hang();
                 self.blocked.hear(member, activity == Activity::Blocked || is_hung, self.now);
             }
             (Phase::Ending { .. } | Phase::Done, _) => {}
-            (_, Up::Ready(arrival)) => self.welcome(member, *arrival, policy),
-            (_, Up::Disband) => self.disband(policy),
-            (_, Up::Failed(failure)) => self.blame(member, failure, policy),
-            (Phase::Preparing { waits, .. }, Up::Waiting(wait)) => {
+            (_, ToLeader::Ready(arrival)) => self.welcome(member, *arrival, policy),
+            (_, ToLeader::Disband) => self.disband(policy),
+            (_, ToLeader::Failed(failure)) => self.blame(member, failure, policy),
+            (Phase::Preparing { waits, .. }, ToLeader::Waiting(wait)) => {
                 waits.insert(member, wait);
-                self.tell(self.own, Down::Waiting(Some(wait)));
+                self.tell(self.own, ToMember::Waiting(Some(wait)));
             }
-            (Phase::Preparing { unprepared, waits, .. }, Up::Prepared) => {
+            (Phase::Preparing { unprepared, waits, .. }, ToLeader::Prepared) => {
                 unprepared.remove(&member);
                 if waits.remove(&member).is_some() {
                     let next = waits.values().next().copied();
-                    self.tell(self.own, Down::Waiting(next));
+                    self.tell(self.own, ToMember::Waiting(next));
                 }
             }
             // Peers that never exit by themselves often fail first, as rank 0 closes its connections.
             (
                 Phase::Running { .. } | Phase::Collecting { .. } | Phase::Saving { restart: Some(_), .. },
-                Up::RankZeroSucceeded,
+                ToLeader::RankZeroSucceeded,
             ) => self.end(None, policy),
-            (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, Up::Halted) => {
+            (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, ToLeader::Halted) => {
                 self.phase.forget(member);
                 if self.members.dismissed().contains(&member) {
                     self.let_go(member);
                 }
             }
-            (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, Up::Stuck) => {
+            (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, ToLeader::Stuck) => {
                 self.end(Some(self.cause.clone()), policy);
             }
-            (Phase::Saving { .. } | Phase::Gathering { .. }, Up::Finished { ranks }) => {
+            (Phase::Saving { .. } | Phase::Gathering { .. }, ToLeader::Finished { ranks }) => {
                 self.note_finish(member, ranks)
             }
             (
                 Phase::Running { unfinished, .. } | Phase::Collecting { unfinished, .. },
-                Up::Finished { ranks },
+                ToLeader::Finished { ranks },
             ) => {
                 unfinished.remove(&member);
                 self.note_finish(member, ranks);
                 // News of the rank that brought the driver down may still be on its way.
                 if self.has_driver && member == self.own {
-                    self.announce(Down::Tally);
+                    self.announce(ToMember::Tally);
                 }
             }
-            (Phase::Running { quiet, .. }, Up::Quiet(false)) => {
+            (Phase::Running { quiet, .. }, ToLeader::Quiet(false)) => {
                 quiet.remove(&member);
             }
-            (Phase::Running { quiet, .. }, Up::Quiet(true)) => {
+            (Phase::Running { quiet, .. }, ToLeader::Quiet(true)) => {
                 quiet.insert(member);
                 if quiet.len() == self.replicas as usize {
                     self.hang("no rank wrote anything for hangTimeoutSeconds", policy);
                 }
             }
-            (Phase::Running { stepping, .. }, Up::Stepping(true)) => {
+            (Phase::Running { stepping, .. }, ToLeader::Stepping(true)) => {
                 stepping.insert(member);
             }
-            (Phase::Running { stepping, .. }, Up::Stepping(false)) if stepping.contains(&member) => {
+            (Phase::Running { stepping, .. }, ToLeader::Stepping(false)) if stepping.contains(&member) => {
                 stepping.remove(&member);
                 if stepping.is_empty() {
                     self.hang("there was no new step for stepTimeoutSeconds", policy);

@@ -14,7 +14,9 @@ use super::lease::Lease;
 use super::members::Members;
 use super::restart::{self, InPlaceRestart, Response};
 use super::takeover::Takeover;
-use super::{Down, FINISHED_PATIENCE, PolicyFn, Time, Up, failure_of, note_early_kill, unix_seconds};
+use super::{
+    FINISHED_PATIENCE, PolicyFn, Time, ToLeader, ToMember, failure_of, note_early_kill, unix_seconds,
+};
 use crate::protocol::{
     Cause, Charge, Failure, Layout, MemberId, Orders, Outcome, Report, Stacks, StartMode, Symptom,
 };
@@ -28,7 +30,7 @@ const OPERATOR_SILENCE: Duration = Duration::from_secs(60);
 pub enum Event {
     /// A session has begun, with a pod that the leader [admits](Leader::admits).
     Joined(MemberId),
-    Said(MemberId, Up),
+    Said(MemberId, ToLeader),
     /// A pod of the gang can never take part.
     Refused(Failure),
     /// The operator has asked for the report, so it is there to replace a pod.
@@ -73,7 +75,7 @@ pub struct Leader {
     cause: Failure,
     polled: Option<Time>,
     now: Time,
-    outbox: Vec<(Vec<MemberId>, Down)>,
+    outbox: Vec<(Vec<MemberId>, ToMember)>,
 }
 
 impl Leader {
@@ -119,14 +121,14 @@ impl Leader {
     pub fn deadline(&self) -> Option<Time> {
         let of_phase = match (&self.phase, &self.takeover) {
             (Phase::Collecting { until, inspect_at, .. }, _) => inspect_at.or(Some(*until)),
-            (_, Some(takeover)) => Some(takeover.vacant_time),
+            (_, Some(takeover)) => Some(takeover.ranks_gone_by),
             _ => None,
         };
         let of_lease = [
             self.lease.renewal_time(),
             self.lease.doubt_time(),
             self.give_up_time(),
-            Some(self.lease.vacant_time()),
+            Some(self.lease.ranks_gone_by()),
         ];
         let others = [of_phase, self.diagnosis.deadline()];
         of_lease.into_iter().chain(others).flatten().filter(|deadline| *deadline > self.now).min()
@@ -143,13 +145,13 @@ impl Leader {
     }
 
     /// Takes in one event, and returns the messages to send, each with those whom it is for.
-    pub fn step(&mut self, event: Event, now: Time, policy: PolicyFn) -> Vec<(Vec<MemberId>, Down)> {
+    pub fn step(&mut self, event: Event, now: Time, policy: PolicyFn) -> Vec<(Vec<MemberId>, ToMember)> {
         self.now = now;
         match event {
             Event::Joined(member) => {
                 self.members.add(member);
                 if matches!(self.phase, Phase::Ending { .. }) {
-                    self.tell(member, Down::End(self.report.clone().into()));
+                    self.tell(member, ToMember::End(self.report.clone().into()));
                 }
             }
             Event::Said(member, said) if self.members.has(member) => self.hear(member, said, policy),
@@ -194,13 +196,13 @@ impl Leader {
 
     fn keep_lease(&mut self, policy: PolicyFn) {
         let now = self.now;
-        if now >= self.lease.vacant_time() {
+        if now >= self.lease.ranks_gone_by() {
             self.members.dismissed().clone().into_iter().for_each(|member| self.let_go(member));
         }
         if let Some(grant) = self.lease.grant(now) {
             self.announce(grant);
             if self.gave_up_in.take().is_some() {
-                self.tell(self.own, Down::Silent(Vec::new()));
+                self.tell(self.own, ToMember::Silent(Vec::new()));
             }
         }
         if self.give_up_time().is_some_and(|time| now >= time) {
@@ -227,7 +229,7 @@ impl Leader {
     /// Names the silent members, for the operator to replace.
     fn name_silent(&mut self) {
         let silent = self.lease.silent(self.now).take(Report::MAX_MEMBERS).collect();
-        self.tell(self.own, Down::Silent(silent));
+        self.tell(self.own, ToMember::Silent(silent));
     }
 
     /// Stops the ranks until the gang is whole again, or ends the attempt if no pod would be replaced.
@@ -239,7 +241,7 @@ impl Leader {
         if let Some(leaver) = leaver
             && self.members.dismiss(leaver)
         {
-            self.tell(leaver, Down::Dismiss(failure.clone()));
+            self.tell(leaver, ToMember::Dismiss(failure.clone()));
         }
         self.stop_counting(policy);
         let restart = match (&mut self.phase, leaver) {
@@ -271,7 +273,7 @@ impl Leader {
     fn save(&mut self, failure: Failure, restart: Option<InPlaceRestart>) {
         self.cause = failure.clone();
         self.phase = Phase::Saving { restart, unsaved: self.gang(), unhalted: self.gang() };
-        self.announce(Down::Pause(failure));
+        self.announce(ToMember::Pause(failure));
     }
 
     /// Ends the session of a member that has no ranks. The leader's own goes last, with all the others.
@@ -280,7 +282,7 @@ impl Leader {
             self.members.remove(member);
             self.lease.remove(member);
             self.phase.forget(member);
-            self.tell(member, Down::Bye { all_halted: false });
+            self.tell(member, ToMember::Bye { all_halted: false });
         }
     }
 
@@ -310,7 +312,7 @@ impl Leader {
             Phase::Ending { unsaved } if seem_dead(unsaved) => self.close_sessions(false),
             Phase::Saving { restart, unsaved, unhalted } if unsaved.is_empty() => {
                 self.phase = Phase::Gathering { restart: restart.take(), unhalted: std::mem::take(unhalted) };
-                self.announce(Down::Halt);
+                self.announce(ToMember::Halt);
             }
             Phase::Gathering { unhalted, .. } if unhalted.is_empty() && self.members.is_whole() => {
                 return self.gather(policy);
@@ -367,7 +369,7 @@ impl Leader {
     fn prepare(&mut self, restart: Option<InPlaceRestart>) {
         self.unsuccessful = None;
         self.phase = Phase::Preparing { restart, unprepared: self.gang(), waits: BTreeMap::new() };
-        self.announce(Down::Prepare { restarts: self.report.counters.starts });
+        self.announce(ToMember::Prepare { restarts: self.report.counters.starts });
     }
 
     fn start(&mut self, restart: Option<InPlaceRestart>) {
@@ -384,7 +386,7 @@ impl Leader {
         self.unsuccessful = Some(self.gang());
         self.diagnosis.conclude(self.now);
         self.phase = Phase::Running { unfinished: self.gang(), quiet: Set::new(), stepping: Set::new() };
-        self.announce(Down::Start(self.report.clone().into()));
+        self.announce(ToMember::Start(self.report.clone().into()));
     }
 
     fn recover(&mut self, failure: Failure, policy: PolicyFn) {
@@ -396,7 +398,7 @@ impl Leader {
             Response::InPlace(restart) => {
                 self.cause = failure;
                 self.phase = Phase::Halting { restart, unhalted: self.gang() };
-                self.announce(Down::Halt);
+                self.announce(ToMember::Halt);
             }
             Response::ReplacePod => self.pause(failure.clone(), failure.culprit(), policy),
             Response::End => self.end(Some(failure), policy),
@@ -421,7 +423,7 @@ impl Leader {
         let failures = restart.map(|restart| &mut restart.failure).into_iter();
         failures.chain(&mut self.report.ending).for_each(note_early_kill);
         self.blocked = Blocked::default();
-        self.outbox.push((self.members.all().iter().copied().collect(), Down::KillBlocked));
+        self.outbox.push((self.members.all().iter().copied().collect(), ToMember::KillBlocked));
     }
 
     /// Credits the start that is being stopped with its time.
@@ -441,12 +443,12 @@ impl Leader {
         self.report.ending = ending;
         self.phase = Phase::Ending { unsaved: self.gang() };
         self.outbox
-            .push((self.members.all().iter().copied().collect(), Down::End(self.report.clone().into())));
+            .push((self.members.all().iter().copied().collect(), ToMember::End(self.report.clone().into())));
     }
 
     fn close_sessions(&mut self, all_halted: bool) {
         self.phase = Phase::Done;
-        self.outbox.push((self.members.all().iter().copied().collect(), Down::Bye { all_halted }));
+        self.outbox.push((self.members.all().iter().copied().collect(), ToMember::Bye { all_halted }));
     }
 
     /// The members that may have ranks.
@@ -454,11 +456,11 @@ impl Leader {
         self.members.introduced().clone()
     }
 
-    fn announce(&mut self, message: Down) {
+    fn announce(&mut self, message: ToMember) {
         self.outbox.push((self.members.introduced().iter().copied().collect(), message));
     }
 
-    fn tell(&mut self, member: MemberId, message: Down) {
+    fn tell(&mut self, member: MemberId, message: ToMember) {
         self.outbox.push((vec![member], message));
     }
 }

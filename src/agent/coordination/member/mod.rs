@@ -10,7 +10,7 @@ pub use self::ranks::Remains;
 use self::ranks::{Ranks, Stage};
 use super::lease::Holding;
 use super::{
-    Arrival, Down, FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, Up, failure_of,
+    Arrival, FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, ToLeader, ToMember, failure_of,
     note_early_kill,
 };
 use crate::protocol::{Awaited, Cause, Failure, MemberId, Orders, Outcome, Report, RestartWait};
@@ -30,7 +30,7 @@ pub enum Input {
     Joined(MemberId),
     /// Whether the session has a connection.
     Connected(bool),
-    Told(Down),
+    Told(ToMember),
     /// The agent was told to stop.
     Stop,
     /// The operator says that a replacement is on its way.
@@ -38,7 +38,7 @@ pub enum Input {
     /// The pod has been given a place in a gang of another size. It follows `Described`.
     Reassigned,
     /// News from this replica, for the leader.
-    Local(Up),
+    Local(ToLeader),
     /// Follows an [`Action::Terminate`], and each change thereafter.
     Remaining(Remains),
     /// The [`Member::deadline`] may have passed.
@@ -47,7 +47,7 @@ pub enum Input {
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    Tell(Up),
+    Tell(ToLeader),
     Meet(Vec<Peer>),
     Move(Vec<(u32, Peer)>),
     Prepare {
@@ -58,7 +58,7 @@ pub enum Action {
     Inspect(u64),
     /// Send SIGTERM to each rank.
     Terminate {
-        /// Whether to note first where the ranks are, and to say [`Up::Stopping`] until they have gone.
+        /// Whether to note first where the ranks are, and to say [`ToLeader::Stopping`] until they have gone.
         watches_activity: bool,
     },
     /// Follows [`Remains::Launchers`], once no rank in any replica needs them.
@@ -154,7 +154,7 @@ impl Member {
         // The ranks of the gang that it comes from may run until their leases end.
         let earlier_pods_ended = report.is_none() && (is_survivor || member.history.earlier_pods_ended);
         member.history = History { prepared, is_survivor, earlier_pods_ended };
-        member.lease.vacant_time = now + old_leases;
+        member.lease.ranks_gone_by = now + old_leases;
         if let Some(Report { counters, recovered, paid, .. }) = report {
             member.report =
                 Report { counters, recovered, paid: paid.max(member.report.paid), ..member.report };
@@ -251,7 +251,7 @@ impl Member {
             Input::Stop => {
                 // The leader hears of this before any rank is signalled, so it cannot take their exits for success.
                 let failure = failure_of(self.own, Cause::Stopped, now);
-                self.tell(Up::Failed(failure.clone()));
+                self.tell(ToLeader::Failed(failure.clone()));
                 self.leave(self.failed(failure, true), now, policy);
             }
             Input::Reassigned => {
@@ -282,57 +282,59 @@ impl Member {
         }
     }
 
-    fn obey(&mut self, told: Down, now: Time, policy: PolicyFn) {
+    fn obey(&mut self, told: ToMember, now: Time, policy: PolicyFn) {
         let (is_working, exits) = (self.ranks.are_working(), self.fate == Fate::Exits);
         match told {
-            Down::Met(peers) => self.actions.push(Action::Meet(peers)),
-            Down::Moved(peers) => self.actions.push(Action::Move(peers)),
-            Down::Heartbeat { round, length } => {
+            ToMember::Met(peers) => self.actions.push(Action::Meet(peers)),
+            ToMember::Moved(peers) => self.actions.push(Action::Move(peers)),
+            ToMember::Heartbeat { round, length } => {
                 self.lease.answer(round, length, now);
-                self.tell(Up::Alive(round));
+                self.tell(ToLeader::Alive(round));
             }
-            Down::Grant { round, length } => self.lease.accept(round, length),
-            Down::Prepare { .. } | Down::Pause(_) | Down::Dismiss(_) if exits => {}
-            Down::Prepare { .. } if !self.ranks.are_gone() => {}
-            Down::Prepare { .. } if self.orders.rendezvous.replicas > 1 && self.lease.expiry().is_none() => {
-                self.tell(Up::Failed(failure_of(self.own, Cause::Lost, now)));
+            ToMember::Grant { round, length } => self.lease.accept(round, length),
+            ToMember::Prepare { .. } | ToMember::Pause(_) | ToMember::Dismiss(_) if exits => {}
+            ToMember::Prepare { .. } if !self.ranks.are_gone() => {}
+            ToMember::Prepare { .. }
+                if self.orders.rendezvous.replicas > 1 && self.lease.expiry().is_none() =>
+            {
+                self.tell(ToLeader::Failed(failure_of(self.own, Cause::Lost, now)));
             }
-            Down::Prepare { restarts } => {
+            ToMember::Prepare { restarts } => {
                 self.ranks.begin();
                 self.report.restart_wait = None;
                 self.history =
                     History { prepared: Some(restarts), is_survivor: true, earlier_pods_ended: true };
                 self.actions.push(Action::Prepare { restarts });
             }
-            Down::Start(report) if is_working => {
+            ToMember::Start(report) if is_working => {
                 self.report = *report;
                 self.give_up_at = None;
                 self.actions.push(Action::Start);
             }
-            Down::Tally if is_working => self.actions.push(Action::Tally),
-            Down::Inspect(round) => self.actions.push(Action::Inspect(round)),
-            Down::Start(_) | Down::Tally | Down::Sample(_) => {}
-            Down::Halt if is_working => {
+            ToMember::Tally if is_working => self.actions.push(Action::Tally),
+            ToMember::Inspect(round) => self.actions.push(Action::Inspect(round)),
+            ToMember::Start(_) | ToMember::Tally | ToMember::Sample(_) => {}
+            ToMember::Halt if is_working => {
                 self.stop(Some(Cause::Exit), Stage::Halting, now, policy);
                 self.report.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));
             }
-            Down::Halt => {
+            ToMember::Halt => {
                 self.ranks.release_launchers();
                 self.give_up_at = self.report.pause.is_some().then_some(now + REPLACEMENT_PATIENCE);
             }
-            Down::Pause(failure) => {
+            ToMember::Pause(failure) => {
                 self.stop(Some(failure.cause), Stage::Saving, now, policy);
                 self.report.pause = Some(failure);
             }
-            Down::Dismiss(failure) => self.leave(self.failed(failure, true), now, policy),
-            Down::KillBlocked => {
+            ToMember::Dismiss(failure) => self.leave(self.failed(failure, true), now, policy),
+            ToMember::KillBlocked => {
                 self.report.ending.iter_mut().for_each(note_early_kill);
                 self.actions.extend(self.ranks.kill_if_blocked(now));
             }
-            Down::Waiting(wait) => self.report.restart_wait = wait,
-            Down::Silent(members) => self.report.silent = members,
-            Down::End(report) => self.leave(*report, now, policy),
-            Down::Bye { all_halted } => {
+            ToMember::Waiting(wait) => self.report.restart_wait = wait,
+            ToMember::Silent(members) => self.report.silent = members,
+            ToMember::End(report) => self.leave(*report, now, policy),
+            ToMember::Bye { all_halted } => {
                 self.link = Link::Disconnected;
                 self.lease.forget_lapse();
                 self.ranks.release_launchers();
@@ -359,7 +361,7 @@ impl Member {
         }
         self.lease.lapse();
         if self.ranks.are_working() {
-            self.tell(Up::Failed(failure_of(self.own, Cause::Lost, now)));
+            self.tell(ToLeader::Failed(failure_of(self.own, Cause::Lost, now)));
         }
         let can_wait = self.fate != Fate::Stays || (self.orders.replaceable && policy().in_place);
         if can_wait {
@@ -409,7 +411,7 @@ impl Member {
         let is_due = disband_at.take_if(|time| now >= *time).is_some();
         match (&self.description, self.link) {
             (Some(Err(failure)), _) => self.leave(self.failed(failure.clone(), true), now, policy),
-            (_, Link::Connected) if is_due => self.tell(Up::Disband),
+            (_, Link::Connected) if is_due => self.tell(ToLeader::Disband),
             // A leader that has not answered for a whole lease will not disband its gang.
             (_, Link::Connected) if !self.lease.has_lapsed() => {}
             _ if self.ranks.are_working() => self.stop(Some(Cause::Lost), Stage::Halting, now, policy),
@@ -420,7 +422,7 @@ impl Member {
                     report: Some(self.report.clone()),
                     prepared: self.history.prepared,
                     is_survivor: self.history.is_survivor || is_original,
-                    old_leases: self.lease.vacant_time.saturating_sub(now),
+                    old_leases: self.lease.ranks_gone_by.saturating_sub(now),
                 })));
             }
             _ => {}
@@ -469,15 +471,21 @@ impl Member {
         }
         let news = match self.description.clone() {
             None => return,
-            Some(Err(failure)) => Up::Failed(failure),
+            Some(Err(failure)) => ToLeader::Failed(failure),
             Some(Ok(peer)) => {
                 let History { prepared, is_survivor, earlier_pods_ended } = self.history;
                 let mut report = self.report.clone();
                 // The others may have begun a start that this member only prepared for.
                 let starts = prepared.map_or(0, |restarts| restarts.saturating_add(1));
                 report.counters.starts = report.counters.starts.max(starts);
-                let old_leases = self.lease.vacant_time.saturating_sub(now);
-                Up::Ready(Box::new(Arrival { peer, report, is_survivor, old_leases, earlier_pods_ended }))
+                let old_leases = self.lease.ranks_gone_by.saturating_sub(now);
+                ToLeader::Ready(Box::new(Arrival {
+                    peer,
+                    report,
+                    is_survivor,
+                    old_leases,
+                    earlier_pods_ended,
+                }))
             }
         };
         self.is_new = false;
@@ -485,7 +493,7 @@ impl Member {
         self.tell(news);
     }
 
-    fn tell(&mut self, news: Up) {
+    fn tell(&mut self, news: ToLeader) {
         self.actions.push(Action::Tell(news));
     }
 }

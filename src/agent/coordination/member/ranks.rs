@@ -1,7 +1,7 @@
 //! The processes of one replica: when they get SIGTERM and SIGKILL, and what the leader hears as they go.
 
 use super::Action;
-use crate::agent::coordination::{Activity, KILL_PATIENCE, Time, Up};
+use crate::agent::coordination::{Activity, KILL_PATIENCE, Time, ToLeader};
 
 /// What is still alive in a replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,13 +103,13 @@ impl Ranks {
     }
 
     /// Takes in news of the processes, and says whether the leader should hear it.
-    pub fn hear(&mut self, news: &Up) -> bool {
+    pub fn hear(&mut self, news: &ToLeader) -> bool {
         match (&mut self.state, news) {
-            (_, Up::Inspected(..) | Up::Trained(_)) => {}
-            (State::Stopping(stop), Up::Stopping(activity)) => stop.activity = *activity,
-            (_, Up::Stopping(_)) => return false,
-            (State::Working(exits), Up::Failed(_)) => *exits = Exits::OneFailed,
-            (State::Working(exits @ Exits::Pending), Up::Finished { .. }) => *exits = Exits::AllZero,
+            (_, ToLeader::Inspected(..) | ToLeader::Trained(_)) => {}
+            (State::Stopping(stop), ToLeader::Stopping(activity)) => stop.activity = *activity,
+            (_, ToLeader::Stopping(_)) => return false,
+            (State::Working(exits), ToLeader::Failed(_)) => *exits = Exits::OneFailed,
+            (State::Working(exits @ Exits::Pending), ToLeader::Finished { .. }) => *exits = Exits::AllZero,
             (State::Working(_), _) => {}
             // Other news is dropped during a stop, since the stop itself causes exits.
             _ => return false,
@@ -122,7 +122,7 @@ impl Ranks {
         match &mut self.state {
             State::None => {
                 self.kill_at = kill_at;
-                Some(Action::Tell(Up::Halted))
+                Some(Action::Tell(ToLeader::Halted))
             }
             State::Working(_) => {
                 let (signal, remains, activity) = (Signal::Term, Remains::Ranks, Activity::CanAct);
@@ -135,7 +135,7 @@ impl Ranks {
                 self.kill_at = self.kill_at.max(kill_at);
                 None
             }
-            State::Stuck => Some(Action::Tell(Up::Stuck)),
+            State::Stuck => Some(Action::Tell(ToLeader::Stuck)),
         }
     }
 
@@ -169,7 +169,7 @@ impl Ranks {
         match (&mut self.state, remains) {
             (State::Stopping(_) | State::Stuck, Remains::Nothing) => {
                 self.state = State::None;
-                return Some(Action::Tell(Up::Halted));
+                return Some(Action::Tell(ToLeader::Halted));
             }
             (State::Stopping(stop), _) => stop.remains = remains,
             _ => {}
@@ -184,11 +184,11 @@ impl Ranks {
             (Signal::Term, ..) if now >= self.kill_at => self.kill(now),
             _ if now >= self.kill_at + KILL_PATIENCE => {
                 self.state = State::Stuck;
-                Some(Action::Tell(Up::Stuck))
+                Some(Action::Tell(ToLeader::Stuck))
             }
             (_, Stage::Saving, Remains::Launchers) => {
                 stop.stage = Stage::Saved;
-                Some(Action::Tell(Up::Saved))
+                Some(Action::Tell(ToLeader::Saved))
             }
             (Signal::Term, Stage::Halting, Remains::Launchers) => {
                 stop.stage = Stage::StoppingLaunchers;

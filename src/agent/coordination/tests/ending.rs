@@ -3,7 +3,7 @@
 use super::*;
 use crate::protocol::{Awaited, RestartWait};
 
-const FINISHED: Up = Up::Finished { ranks: 0 };
+const FINISHED: ToLeader = ToLeader::Finished { ranks: 0 };
 
 #[test]
 fn ranks_that_finish_behind_a_cut_have_succeeded_when_it_heals() {
@@ -11,7 +11,7 @@ fn ranks_that_finish_behind_a_cut_have_succeeded_when_it_heals() {
         let mut gang = Running::new(replaceable());
         gang.silent = Some(first(1));
         gang.step(Event::Said(first(0), FINISHED));
-        assert_eq!(matches!(gang.after(seconds), Some(Down::Pause(_))), is_given_up);
+        assert_eq!(matches!(gang.after(seconds), Some(ToMember::Pause(_))), is_given_up);
         assert_eq!(report(gang.step(Event::Said(first(1), FINISHED))).outcome, Outcome::Succeeded);
     }
 }
@@ -28,7 +28,7 @@ fn a_failure_behind_a_cut_is_not_taken_for_success() {
 
 #[test]
 fn a_member_whose_ranks_have_all_exited_0_waits_a_minute_longer_for_its_leader() {
-    let failed = Up::Failed(failure(Cause::Exit, 1, ""));
+    let failed = ToLeader::Failed(failure(Cause::Exit, 1, ""));
     for (news, second) in [(vec![FINISHED], 91), (vec![failed, FINISHED], 31)] {
         let mut member = working(&replaceable(), 31);
         news.into_iter().for_each(|news| drop(member(2, Input::Local(news))));
@@ -41,17 +41,23 @@ fn a_member_whose_ranks_have_all_exited_0_waits_a_minute_longer_for_its_leader()
 fn rank_zeros_success_ends_the_job_though_a_peer_has_just_failed_for_want_of_it() {
     let mut gang = Running::new(orders(2));
     gang.step(failed(1, Cause::Exit, Some(1), 1));
-    assert_eq!(report(gang.step(Event::Said(first(0), Up::RankZeroSucceeded))).outcome, Outcome::Succeeded);
+    assert_eq!(
+        report(gang.step(Event::Said(first(0), ToLeader::RankZeroSucceeded))).outcome,
+        Outcome::Succeeded
+    );
 }
 
 #[test]
 fn the_leader_names_what_holds_up_a_restart_for_as_long_as_it_does() {
     let mut gang = Running::new(orders(2));
     gang.fail(1);
-    gang.all_say(&Up::Halted);
+    gang.all_say(&ToLeader::Halted);
     let wait = RestartWait::of(1, Awaited::Sidecar);
-    assert_eq!(gang.step(Event::Said(first(1), Up::Waiting(wait))), Some(Down::Waiting(Some(wait))));
-    assert_eq!(gang.step(Event::Said(first(1), Up::Prepared)), Some(Down::Waiting(None)));
+    assert_eq!(
+        gang.step(Event::Said(first(1), ToLeader::Waiting(wait))),
+        Some(ToMember::Waiting(Some(wait)))
+    );
+    assert_eq!(gang.step(Event::Said(first(1), ToLeader::Prepared)), Some(ToMember::Waiting(None)));
 }
 
 #[test]

@@ -61,7 +61,7 @@ impl Running {
         let mut gang = Self::gathering(orders);
         gang.arrives(first(0), Arrival::default());
         gang.arrives(first(1), Arrival::default());
-        gang.all_say(&Up::Prepared);
+        gang.all_say(&ToLeader::Prepared);
         gang
     }
 
@@ -72,44 +72,45 @@ impl Running {
     }
 
     /// The last thing that the leader says in reply, the lease aside.
-    fn step(&mut self, event: Event) -> Option<Down> {
+    fn step(&mut self, event: Event) -> Option<ToMember> {
         let mut last = None;
         for (members, message) in self.leader.step(event, self.now, &|| self.policy.clone()) {
             match message {
-                Down::Heartbeat { round, .. } => {
+                ToMember::Heartbeat { round, .. } => {
                     for member in members {
                         if Some(member) != self.silent {
-                            last = self.step(Event::Said(member, Up::Alive(round))).or(last);
+                            last = self.step(Event::Said(member, ToLeader::Alive(round))).or(last);
                         }
                     }
                 }
-                Down::Inspect(round) => {
+                ToMember::Inspect(round) => {
                     for (member, stacks) in self.members.into_iter().zip(self.stacks.clone()) {
-                        let answer = stacks.map(|stacks| Event::Said(member, Up::Inspected(round, stacks)));
+                        let answer =
+                            stacks.map(|stacks| Event::Said(member, ToLeader::Inspected(round, stacks)));
                         last = answer.and_then(|answer| self.step(answer)).or(last);
                     }
                 }
-                Down::KillBlocked => self.early_kills += 1,
-                Down::Grant { .. } | Down::Silent(_) => {}
+                ToMember::KillBlocked => self.early_kills += 1,
+                ToMember::Grant { .. } | ToMember::Silent(_) => {}
                 message => last = Some(message),
             }
         }
         last
     }
 
-    fn arrives(&mut self, member: MemberId, arrival: Arrival) -> Option<Down> {
+    fn arrives(&mut self, member: MemberId, arrival: Arrival) -> Option<ToMember> {
         assert!(self.leader.admits(member));
         self.members[member.replica as usize] = member;
         self.step(Event::Joined(member));
-        self.step(Event::Said(member, Up::Ready(Box::new(arrival))))
+        self.step(Event::Said(member, ToLeader::Ready(Box::new(arrival))))
     }
 
-    fn all_say(&mut self, said: &Up) -> Option<Down> {
+    fn all_say(&mut self, said: &ToLeader) -> Option<ToMember> {
         self.step(Event::Said(self.members[0], said.clone()));
         self.step(Event::Said(self.members[1], said.clone()))
     }
 
-    fn after(&mut self, seconds: u64) -> Option<Down> {
+    fn after(&mut self, seconds: u64) -> Option<ToMember> {
         let ticks = (0..seconds).filter_map(|_| {
             self.now += Duration::from_secs(1);
             self.step(Event::Tick)
@@ -118,18 +119,18 @@ impl Running {
     }
 
     /// Has a rank of replica 1 exit, and returns what the leader says to that.
-    fn fail(&mut self, code: i32) -> Option<Down> {
+    fn fail(&mut self, code: i32) -> Option<ToMember> {
         let failure = Failure { rank: Some(1), exit_code: Some(code), ..failure(Cause::Exit, 1, "") };
-        self.step(Event::Said(self.members[1], Up::Failed(failure)));
-        self.all_say(&Up::Finished { ranks: 0 })
+        self.step(Event::Said(self.members[1], ToLeader::Failed(failure)));
+        self.all_say(&ToLeader::Finished { ranks: 0 })
     }
 
     /// Has a rank exit, and returns the report of the restart or of the end.
     fn crash(&mut self, code: i32) -> Report {
         match self.fail(code) {
-            Some(Down::Halt) => {
-                self.all_say(&Up::Halted);
-                report(self.all_say(&Up::Prepared))
+            Some(ToMember::Halt) => {
+                self.all_say(&ToLeader::Halted);
+                report(self.all_say(&ToLeader::Prepared))
             }
             end => report(end),
         }
@@ -149,25 +150,27 @@ fn working(
     let (round, length) = (1, Duration::from_secs(lease_seconds));
     step(0, Input::Described(Ok(Peer::default())));
     step(0, Input::Joined(first(0)));
-    for told in
-        [Down::Heartbeat { round, length }, Down::Grant { round, length }, Down::Prepare { restarts: 0 }]
-    {
+    for told in [
+        ToMember::Heartbeat { round, length },
+        ToMember::Grant { round, length },
+        ToMember::Prepare { restarts: 0 },
+    ] {
         step(0, Input::Told(told));
     }
-    assert_eq!(step(0, Input::Told(Down::Start(Box::default()))).0, [Action::Start]);
+    assert_eq!(step(0, Input::Told(ToMember::Start(Box::default()))).0, [Action::Start]);
     step
 }
 
 fn failed(replica: u32, cause: Cause, rank: Option<u32>, code: i32) -> Event {
     Event::Said(
         first(replica),
-        Up::Failed(Failure { rank, exit_code: Some(code), ..failure(cause, replica, "") }),
+        ToLeader::Failed(Failure { rank, exit_code: Some(code), ..failure(cause, replica, "") }),
     )
 }
 
-fn report(message: Option<Down>) -> Report {
+fn report(message: Option<ToMember>) -> Report {
     match message {
-        Some(Down::Start(report) | Down::End(report)) => *report,
+        Some(ToMember::Start(report) | ToMember::End(report)) => *report,
         other => panic!("{other:?} has no report"),
     }
 }
@@ -202,8 +205,8 @@ fn the_likelier_culprit_is_blamed_and_otherwise_the_first() {
 fn a_replica_lost_before_the_restart_takes_the_blame_and_nothing_is_spent() {
     let mut gang = Running::new(orders(2));
     gang.step(failed(0, Cause::Exit, Some(0), 1));
-    assert_eq!(gang.after(2), Some(Down::Halt));
-    let report = report(gang.step(Event::Said(first(1), Up::Failed(failure(Cause::Lost, 1, "")))));
+    assert_eq!(gang.after(2), Some(ToMember::Halt));
+    let report = report(gang.step(Event::Said(first(1), ToLeader::Failed(failure(Cause::Lost, 1, "")))));
     assert_eq!((report.ending.unwrap().cause, report.counters.restarts), (Cause::Lost, 0));
 }
 
@@ -251,38 +254,41 @@ fn running_out_of_memory_is_charged_though_its_code_is_free() {
 fn a_hang_needs_every_replica_to_be_quiet_at_once() {
     let mut gang = Running::new(orders(2));
     for (replica, quiet) in [(0, true), (0, false), (1, true)] {
-        assert_eq!(gang.step(Event::Said(first(replica), Up::Quiet(quiet))), None);
+        assert_eq!(gang.step(Event::Said(first(replica), ToLeader::Quiet(quiet))), None);
     }
-    assert_eq!(gang.step(Event::Said(first(0), Up::Quiet(true))), Some(Down::Halt));
+    assert_eq!(gang.step(Event::Said(first(0), ToLeader::Quiet(true))), Some(ToMember::Halt));
 }
 
 #[test]
 fn a_driver_does_not_succeed_until_every_replica_has_had_its_say() {
     let work = Work { start: StartMode::Leader, ..Work::default() };
     let mut gang = Running::new(Orders { work, ..orders(2) });
-    assert_eq!(gang.step(Event::Said(first(0), Up::Finished { ranks: 0 })), Some(Down::Tally));
+    assert_eq!(gang.step(Event::Said(first(0), ToLeader::Finished { ranks: 0 })), Some(ToMember::Tally));
     gang.step(failed(1, Cause::Exit, Some(1), 2));
-    assert_eq!(report(gang.step(Event::Said(first(1), Up::Finished { ranks: 0 }))).outcome, Outcome::Failed);
+    assert_eq!(
+        report(gang.step(Event::Said(first(1), ToLeader::Finished { ranks: 0 }))).outcome,
+        Outcome::Failed
+    );
 }
 
 #[test]
 fn a_process_that_will_not_die_ends_the_attempt() {
     let mut member = working(&orders(2), 600);
-    assert_eq!(member(0, Input::Told(Down::Halt)).0, [Action::Terminate { watches_activity: true }]);
+    assert_eq!(member(0, Input::Told(ToMember::Halt)).0, [Action::Terminate { watches_activity: true }]);
     let (actions, deadline, _) = member(120, Input::Tick);
     assert_eq!(actions, [Action::Kill]);
-    assert_eq!(member(deadline.unwrap().as_secs(), Input::Tick).0, [Action::Tell(Up::Stuck)]);
+    assert_eq!(member(deadline.unwrap().as_secs(), Input::Tick).0, [Action::Tell(ToLeader::Stuck)]);
 
     let mut gang = Running::new(orders(2));
     gang.step(failed(0, Cause::Exit, Some(0), 7));
     gang.after(2);
-    assert_eq!(report(gang.step(Event::Said(first(1), Up::Stuck))).ending.unwrap().exit_code, Some(7));
+    assert_eq!(report(gang.step(Event::Said(first(1), ToLeader::Stuck))).ending.unwrap().exit_code, Some(7));
 }
 
 #[test]
 fn a_stop_gives_the_whole_grace_period_even_during_a_halt_or_without_the_leader() {
     let mut member = working(&orders(2), 600);
-    for input in [Input::Told(Down::Halt), Input::Stop, Input::Stop, Input::Connected(false)] {
+    for input in [Input::Told(ToMember::Halt), Input::Stop, Input::Stop, Input::Connected(false)] {
         assert!(!member(0, input).0.contains(&Action::Kill));
     }
     let (_, deadline, report) = member(0, Input::Tick);
@@ -297,9 +303,9 @@ fn a_leader_that_is_stopped_waits_for_a_member_that_saves_but_not_for_a_dead_one
     {
         let mut gang = Running::new(orders);
         gang.silent = silent;
-        gang.step(Event::Said(first(0), Up::Failed(failure(Cause::Stopped, 0, ""))));
-        gang.step(Event::Said(first(0), Up::Halted));
-        assert_eq!(gang.after(5), silent.map(|_| Down::Bye { all_halted: false }));
+        gang.step(Event::Said(first(0), ToLeader::Failed(failure(Cause::Stopped, 0, ""))));
+        gang.step(Event::Said(first(0), ToLeader::Halted));
+        assert_eq!(gang.after(5), silent.map(|_| ToMember::Bye { all_halted: false }));
     }
 }
 
@@ -307,8 +313,8 @@ fn a_leader_that_is_stopped_waits_for_a_member_that_saves_but_not_for_a_dead_one
 fn a_lease_runs_from_the_answer_however_late_its_grant_comes_and_ends_in_sigkill() {
     let mut member = working(&replaceable(), 31);
     let (round, length) = (2, Duration::from_secs(31));
-    member(1, Input::Told(Down::Heartbeat { round, length }));
-    assert_eq!(member(20, Input::Told(Down::Grant { round, length })).1, Some(Time::from_secs(32)));
+    member(1, Input::Told(ToMember::Heartbeat { round, length }));
+    assert_eq!(member(20, Input::Told(ToMember::Grant { round, length })).1, Some(Time::from_secs(32)));
     let (actions, _, report) = member(32, Input::Tick);
     assert!(actions.ends_with(&[Action::Terminate { watches_activity: false }, Action::Kill]), "{actions:?}");
     assert_eq!((report.outcome, report.silent), (Outcome::Open, vec![]), "its leader is still there");
@@ -317,7 +323,8 @@ fn a_lease_runs_from_the_answer_however_late_its_grant_comes_and_ends_in_sigkill
 
 #[test]
 fn news_that_comes_just_as_the_lease_ends_does_not_put_the_kill_off() {
-    for news in [Input::Told(Down::Pause(failure(Cause::Lost, 0, ""))), Input::Told(Down::Halt), Input::Stop]
+    for news in
+        [Input::Told(ToMember::Pause(failure(Cause::Lost, 0, ""))), Input::Told(ToMember::Halt), Input::Stop]
     {
         assert!(working(&replaceable(), 31)(31, news).0.contains(&Action::Kill));
     }
@@ -341,12 +348,12 @@ fn a_break_shorter_than_the_timeout_disturbs_nothing_and_a_longer_one_that_heals
     for (seconds, paused) in [(30, false), (31, true)] {
         let mut gang = Running::new(replaceable());
         gang.silent = Some(first(1));
-        assert_eq!(matches!(gang.after(seconds), Some(Down::Pause(_))), paused);
+        assert_eq!(matches!(gang.after(seconds), Some(ToMember::Pause(_))), paused);
         gang.silent = None;
-        gang.step(Event::Said(first(1), Up::Alive(2)));
+        gang.step(Event::Said(first(1), ToLeader::Alive(2)));
         if paused {
-            gang.all_say(&Up::Halted);
-            let counters = report(gang.all_say(&Up::Prepared)).counters;
+            gang.all_say(&ToLeader::Halted);
+            let counters = report(gang.all_say(&ToLeader::Prepared)).counters;
             assert_eq!((counters.starts, counters.restarts, counters.disruptions), (2, 0, 1));
         }
         assert_eq!(gang.after(100), None);
@@ -360,8 +367,8 @@ fn a_replacement_waits_out_the_longest_lease_unless_a_kubelet_saw_the_pod_before
         gang.policy.lost_timeout_seconds = Some(10);
         gang.silent = Some(first(1));
         gang.arrives(SECOND_OF_1, Arrival { earlier_pods_ended, ..Arrival::default() });
-        let prepare = Some(Down::Prepare { restarts: 1 });
-        let at_once = gang.step(Event::Said(first(0), Up::Halted)) == prepare;
+        let prepare = Some(ToMember::Prepare { restarts: 1 });
+        let at_once = gang.step(Event::Said(first(0), ToLeader::Halted)) == prepare;
         let waited = if at_once { Some(0) } else { (1..99).find(|_| gang.after(1) == prepare) };
         assert_eq!(waited, Some(expected));
         assert!(!gang.leader.admits(first(1)));
@@ -388,9 +395,12 @@ fn a_new_leader_takes_the_survivors_report_and_waits_for_the_old_leases() {
                 ..Arrival::default()
             },
         );
-        assert_eq!((1..99).find(|_| gang.after(1) == Some(Down::Prepare { restarts: 3 })), expected);
+        assert_eq!((1..99).find(|_| gang.after(1) == Some(ToMember::Prepare { restarts: 3 })), expected);
         if is_survivor {
-            assert_eq!(report(gang.all_say(&Up::Prepared)).counters, Counters { starts: 4, ..counters });
+            assert_eq!(
+                report(gang.all_say(&ToLeader::Prepared)).counters,
+                Counters { starts: 4, ..counters }
+            );
         }
     }
 }
@@ -404,13 +414,13 @@ fn a_second_charged_failure_of_one_pod_has_it_leave_however_late_and_its_replace
     assert_eq!(gang.crash(1).outcome, Outcome::Open, "with no operator it restarts in place");
     gang.after(5000);
     gang.step(Event::Polled);
-    assert!(matches!(gang.fail(1), Some(Down::Pause(Failure { exit_code: Some(1), .. }))));
-    gang.all_say(&Up::Halted);
+    assert!(matches!(gang.fail(1), Some(ToMember::Pause(Failure { exit_code: Some(1), .. }))));
+    gang.all_say(&ToLeader::Halted);
     gang.arrives(
         SECOND_OF_1,
         Arrival { report: Report { paid: 1, ..Report::default() }, ..Arrival::default() },
     );
-    assert_eq!(report(gang.all_say(&Up::Prepared)).replacements, 1);
+    assert_eq!(report(gang.all_say(&ToLeader::Prepared)).replacements, 1);
     assert_eq!(gang.crash(1).counters.restarts, 3);
 }
 
@@ -422,8 +432,8 @@ fn what_the_operator_has_paid_counts_against_the_leaders_budget_until_it_is_give
         gang.after(50);
         let paid = Report { paid: 1, ..Report::default() };
         gang.arrives(SECOND_OF_1, Arrival { report: paid, earlier_pods_ended: true, ..Arrival::default() });
-        gang.all_say(&Up::Halted);
-        gang.all_say(&Up::Prepared);
+        gang.all_say(&ToLeader::Halted);
+        gang.all_say(&ToLeader::Prepared);
         gang.after(uptime);
         assert_eq!(gang.crash(1).outcome, outcome);
     }

@@ -4,14 +4,14 @@ use super::Inputs;
 use crate::plan::Plan;
 use crate::scheduling::kueue::Quota;
 
-pub struct Room {
+pub struct AllowedSizes {
     /// The allowed sizes that fit, in ascending order.
     sizes: Vec<u32>,
     /// With the spares, which come last.
     pub pods: u32,
 }
 
-impl Room {
+impl AllowedSizes {
     pub fn new(Inputs { job, observed, .. }: Inputs, plan: &Plan) -> Self {
         let admitted = observed.quota.and_then(Quota::pods).unwrap_or(u32::MAX);
         let fits = |size: &u32| *size <= admitted && !observed.invalid_sizes.contains(size);
