@@ -16,6 +16,12 @@ def barrier(file):
     while not os.path.exists(file) and os.path.exists('orders.sh'): time.sleep(0.5)
 ";
 
+const ANIMATION: &str = "
+import time
+def run():
+    while True: print('-' * 999, sum(range(10**6)), flush=True); time.sleep(0.1)
+";
+
 /// `slowly` does something for longer than a rank that is stuck is given.
 const PRELUDE: &str = "
 import mmap, os, signal, socket, sys, threading, time
@@ -44,6 +50,7 @@ fn crash_beside(programs: &[&str]) -> Gang {
 
 fn with_programs(gang: Gang, programs: &[&str]) -> Gang {
     gang.write("site-packages/torch/distributed/c10d.py", COLLECTIVE);
+    gang.write("site-packages/rich/live.py", ANIMATION);
     for (rank, program) in programs.iter().enumerate() {
         gang.write(&format!("{rank}.py"), &format!("{PRELUDE}\n{program}"));
     }
@@ -59,8 +66,10 @@ fn was_killed_early(gang: &mut Gang) -> bool {
 
 #[test]
 fn ranks_that_wait_for_a_crashed_peer_are_killed_early() {
-    // The second is what NCCL makes of a rank. The grace period is 10 minutes.
-    for program in ["barrier('never')", "device = open('nvidia0', 'w'); up()\nsum(range(10**13))"] {
+    // The last is what NCCL makes of a rank. The grace period is 10 minutes.
+    let animated =
+        "import rich.live; threading.Thread(target=rich.live.run, daemon=True).start(); barrier('never')";
+    for program in ["barrier('never')", animated, "device = open('nvidia0', 'w'); up()\nsum(range(10**13))"] {
         let mut gang = crash_beside(&[program]).start();
         assert!(was_killed_early(&mut gang), "{program}");
         assert!(gang.ending()["message"].as_str().unwrap().ends_with("\nboom"));
@@ -76,6 +85,16 @@ fn a_rank_that_saves_keeps_its_time_however_it_does_so_and_so_does_one_that_wait
         "out = socket.create_connection(('127.0.0.1', {port}))
 in_background(lambda: (out.send(bytes(9999)), time.sleep(0.2)))"
     );
+    let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
+    let slow_reply = format!(
+        "import http.client
+def ask():
+    call = http.client.HTTPConnection('{}', timeout=13)
+    try: call.request('PUT', '/'); call.getresponse()
+    except TimeoutError: pass
+in_background(ask)",
+        deaf.local_addr().unwrap()
+    );
     let programs = [
         "up(); after_sigterm(lambda: slowly(lambda: None))",
         "up(); after_sigterm(lambda: time.sleep(12))",
@@ -83,6 +102,7 @@ in_background(lambda: (out.send(bytes(9999)), time.sleep(0.2)))"
         "out = open('checkpoint', 'wb', 0)\nin_background(lambda: (out.write(bytes(9999)), time.sleep(0.2)))",
         "out = mmap.mmap(-1, 1 << 30)\nin_background(lambda: (out.write(b'x' * 99999), time.sleep(0.2)))",
         &upload,
+        &slow_reply,
         "device = open('nvidia0', 'w'); up()
 def spin(until):
     while time.time() < until: pass

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
+use rustix::process::Pid;
+
 use super::traffic::tcp_bytes;
 use super::tree::open_files;
 use crate::process::{self, Stat};
 
-/// Less than this between two readings is a thread that logs, or that sends heartbeats.
+/// Less than this between two readings, for each process, is a thread that sends heartbeats.
 const IDLE_BYTES: u64 = 4 << 10;
 const IDLE_PAGE_FAULTS: u64 = 64;
 const IDLE_CPU_TICKS: u64 = 10;
@@ -16,6 +18,8 @@ pub struct Usage {
     processes: BTreeMap<i32, Counters>,
     /// `/proc` does not count what `send` and `recv` move.
     tcp_bytes: u64,
+    /// What went to the log, which is no checkpoint.
+    logged_bytes: u64,
 }
 
 struct Counters {
@@ -29,7 +33,7 @@ struct Counters {
 
 impl Usage {
     /// `devices` are the starts of their files' paths. There is no reading if a counter is hidden.
-    pub fn read(devices: &[String]) -> Option<Self> {
+    pub fn read(devices: &[String], logged_bytes: u64) -> Option<Self> {
         let (mut processes, mut sockets) = (BTreeMap::new(), BTreeSet::new());
         for stat in process::descendants().into_iter().filter(|stat| !stat.ended) {
             let io = fs::read_to_string(format!("/proc/{}/io", stat.pid)).ok()?;
@@ -45,23 +49,33 @@ impl Usage {
             };
             processes.insert(stat.pid.as_raw_pid(), counters);
         }
-        Some(Self { processes, tcp_bytes: if sockets.is_empty() { 0 } else { tcp_bytes(&sockets).ok()? } })
+        Some(Self {
+            processes,
+            logged_bytes,
+            tcp_bytes: if sockets.is_empty() { 0 } else { tcp_bytes(&sockets).ok()? },
+        })
     }
 
     pub fn has_device(&self) -> bool {
         self.processes.values().any(|process| process.has_device)
     }
 
-    pub fn is_idle_since(&self, earlier: &Self) -> bool {
+    pub fn is_idle_since(&self, earlier: &Self, is_drawing: impl Fn(Pid) -> bool) -> bool {
         let is_idle = |(now, before): (&Counters, &Counters)| {
-            // Waiting for a device keeps a CPU busy.
-            (now.has_device || now.stat.cpu_ticks.abs_diff(before.stat.cpu_ticks) < IDLE_CPU_TICKS)
+            // Waiting for a device keeps a CPU busy, and so does an animated progress bar.
+            let may_be_busy = now.has_device || is_drawing(now.stat.pid);
+            (may_be_busy || now.stat.cpu_ticks.abs_diff(before.stat.cpu_ticks) < IDLE_CPU_TICKS)
                 && now.stat.page_faults.abs_diff(before.stat.page_faults) < IDLE_PAGE_FAULTS
-                && now.bytes.abs_diff(before.bytes) < IDLE_BYTES
                 && !(now.waits_for_storage || before.waits_for_storage)
         };
+        let moved =
+            self.bytes().abs_diff(earlier.bytes()).saturating_sub(self.logged_bytes - earlier.logged_bytes);
         self.processes.keys().eq(earlier.processes.keys())
             && self.processes.values().zip(earlier.processes.values()).all(is_idle)
-            && self.tcp_bytes.abs_diff(earlier.tcp_bytes) < IDLE_BYTES * self.processes.len() as u64
+            && moved < IDLE_BYTES * self.processes.len() as u64
+    }
+
+    fn bytes(&self) -> u64 {
+        self.processes.values().map(|process| process.bytes).fold(self.tcp_bytes, u64::wrapping_add)
     }
 }

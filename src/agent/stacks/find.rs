@@ -3,8 +3,10 @@
 use std::fs;
 
 use futures::future::{LocalBoxFuture, join_all};
+use rustix::process::Pid;
 use tokio::time::Instant;
 
+use super::python::Background;
 use super::tree::Tree;
 use super::{isolated, python};
 use crate::process::{Stat, State};
@@ -30,7 +32,9 @@ const CHILD_START: (&str, &str) = ("multiprocessing/process.py", "_bootstrap");
 
 /// A process that may be a rank.
 pub struct Found {
+    pub pid: Pid,
     pub rank: Option<u32>,
+    pub background: Background,
     pub state: State,
     pub stack: Stack,
     kind: Kind,
@@ -94,8 +98,10 @@ impl Tree {
         let read = isolated(deadline, move || python::is_python(pid).then(|| python::frames(pid))).await;
         let note = matches!(state, State::Stopped | State::DiskWait).then(|| state.in_words().to_owned());
         let without_frames = |why: &str| Stack::noting(format!("{} ({why})", self.doing()));
+        let background =
+            if let Some(Some(Ok((_, threads)))) = &read { *threads } else { Background::default() };
         let (kind, stack) = match read {
-            Some(Some(Ok(frames))) if !frames.is_empty() => {
+            Some(Some(Ok((frames, _)))) if !frames.is_empty() => {
                 (Kind::Python, Stack { frames, note, exit_code: None })
             }
             Some(Some(Ok(_))) => (Kind::Python, Stack::python_ending()),
@@ -112,7 +118,7 @@ impl Tree {
             None if state == State::DiskWait => (Kind::Other, without_frames("could not be read")),
             None => (Kind::Other, Stack::unread()),
         };
-        Found { rank: self.rank, state, stack, kind, resident_pages }
+        Found { pid, rank: self.rank, background, state, stack, kind, resident_pages }
     }
 
     /// Such as `sleep: sleeping in hrtimer_nanosleep`.

@@ -23,20 +23,35 @@ pub fn is_python(pid: Pid) -> bool {
     files.any(|file| file.starts_with("python") || file.starts_with("libpython"))
 }
 
+/// What a process's other Python threads are doing.
+#[derive(Clone, Copy, Default)]
+pub struct Background {
+    /// One is in an HTTP request, which may be the upload of a checkpoint.
+    pub is_requesting: bool,
+    /// One redraws a progress bar of Rich's, ten times a second, whether or not the training moves.
+    pub is_drawing: bool,
+}
+
 /// The main thread's frames, the innermost first.
-pub fn frames(pid: Pid) -> Result<Vec<Frame>> {
+pub fn frames(pid: Pid) -> Result<(Vec<Frame>, Background)> {
     let (blocking, full_filenames, collect_thread_names) = (LockingStrategy::NonBlocking, true, false);
     let config = Config { blocking, full_filenames, collect_thread_names, ..Config::default() };
     let mut spy = PythonSpy::retry_new(pid.as_raw_pid(), &config, 2)?;
     let folder = fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_default();
     let folder = format!("{}/", folder.display());
-    let mut samples = Vec::new();
+    let (mut samples, mut background) = (Vec::new(), Background::default());
     for _ in 0..SAMPLES {
         // A process that runs can change a frame while it is being read.
         if let Ok(threads) = spy.get_stack_traces() {
             // Before 3.11 Python keeps no thread ids, and lists its oldest thread last.
             let main =
                 threads.iter().find(|thread| thread.os_thread_id == u64::try_from(pid.as_raw_pid()).ok());
+            let is_in = |file| {
+                let mut frames = threads.iter().flat_map(|thread| &thread.frames);
+                frames.any(|frame| library_path(&frame.filename) == Some(file))
+            };
+            background.is_requesting |= is_in("http/client.py");
+            background.is_drawing |= is_in("rich/live.py");
             let frames = main.or(threads.last()).into_iter().flat_map(|thread| &thread.frames);
             samples.push(shortened(frames.map(|frame| convert(frame, &folder)).collect()));
         }
@@ -44,7 +59,7 @@ pub fn frames(pid: Pid) -> Result<Vec<Frame>> {
     }
     let likeliest =
         samples.iter().max_by_key(|sample| samples.iter().filter(|other| other == sample).count());
-    likeliest.cloned().context("its stack keeps changing")
+    Ok((likeliest.cloned().context("its stack keeps changing")?, background))
 }
 
 /// Keeps the innermost frames, and the outermost one, which shows whether the program is exiting.

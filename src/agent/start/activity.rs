@@ -32,7 +32,7 @@ impl Start {
             return None;
         }
         let reader = self.clone();
-        let mut reading = spawn_local(async move { reader.read_stacks().await });
+        let mut reading = spawn_local(async move { Some(reader.grouped(reader.find_ranks().await?)) });
         let in_time = match timeout(PATIENCE, &mut reading).await {
             Ok(stacks) => Some(stacks.ok()??),
             Err(_) => self.recent_inspection(),
@@ -50,10 +50,8 @@ impl Start {
                 sleep(WINDOW).await;
                 let usage = self.usage().await;
                 let activity = match (&usage, earlier) {
-                    (Some(usage), Some(earlier))
-                        if usage.is_idle_since(&earlier) && !self.has_stepped_since(signal_time).await =>
-                    {
-                        judge(&before, &self.read_stacks().await.unwrap_or_default(), usage.has_device())
+                    (Some(usage), Some(earlier)) if !self.has_stepped_since(signal_time).await => {
+                        self.activity(&before, &earlier, usage).await
                     }
                     _ => Activity::CanAct,
                 };
@@ -61,6 +59,16 @@ impl Start {
                 earlier = usage;
             }
         }))
+    }
+
+    async fn activity(&self, before: &Stacks, earlier: &Usage, usage: &Usage) -> Activity {
+        let ranks = self.find_ranks().await.unwrap_or_default();
+        let is_drawing = |pid| ranks.iter().any(|rank| rank.pid == pid && rank.background.is_drawing);
+        if ranks.iter().any(|rank| rank.background.is_requesting) || !usage.is_idle_since(earlier, is_drawing)
+        {
+            return Activity::CanAct;
+        }
+        judge(before, &self.grouped(ranks), usage.has_device())
     }
 
     /// A rank whose device sets the pace is nearly always at one line, but it goes on printing steps.
@@ -72,7 +80,8 @@ impl Start {
 
     async fn usage(&self) -> Option<Usage> {
         let devices = self.context.settings.orders.work.devices.clone();
-        threads::run("usage", move || Usage::read(&devices)).await?
+        let logged = self.output_bytes.get();
+        threads::run("usage", move || Usage::read(&devices, logged)).await?
     }
 }
 

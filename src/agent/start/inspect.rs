@@ -100,8 +100,8 @@ impl Start {
     }
 
     /// Where the ranks are just now.
-    pub(super) async fn read_stacks(&self) -> Option<Stacks> {
-        Some(self.grouped(stacks::ranks(&self.trees().await?).await))
+    pub(super) async fn find_ranks(&self) -> Option<Vec<Found>> {
+        Some(stacks::ranks(&self.trees().await?).await)
     }
 
     /// The reading that the leader asked for before it stopped the ranks, if it did.
@@ -115,7 +115,7 @@ impl Start {
         stacks::trees(Launched { ranks, daemon, first_rank: self.facts.rank }).await
     }
 
-    fn grouped(&self, found: Vec<Found>) -> Stacks {
+    pub(super) fn grouped(&self, found: Vec<Found>) -> Stacks {
         let exit_codes = self.inspection.exit_codes.borrow();
         let is_alive = |process: &Found| process.rank.is_none_or(|rank| !exit_codes.contains_key(&rank));
         let alive =

@@ -65,6 +65,8 @@ pub struct Start {
     running: Cell<u32>,
     /// When a process last wrote.
     last_output: Sender<Time>,
+    /// How much the processes have written to the log.
+    output_bytes: Cell<u64>,
     /// Has a receiver for each process whose output has not been read to its end.
     unread: Sender<()>,
     /// While the last values are being read, silence is no hang.
@@ -87,6 +89,7 @@ impl Start {
             locks: Locks::from_now().into(),
             running: Cell::new(0),
             last_output: Sender::default(),
+            output_bytes: Cell::new(0),
             unread: Sender::default(),
             awaits_result: Cell::new(false),
             stopping: Cell::new(false),
@@ -240,6 +243,7 @@ impl Start {
         let (mut drawn, unread) = (Drawn::default(), self.unread.subscribe());
         let observe = move |stream, bytes: &[u8]| {
             let _held = &unread;
+            start.output_bytes.update(|count| count + bytes.len() as u64);
             if drawn.is_news(bytes) {
                 start.last_output.send_replace(now());
                 start.note_output(rank, bytes);
