@@ -15,7 +15,7 @@ use crate::agent::coordination::{Activity, Input, Time, ToLeader};
 use crate::agent::processes::Usage;
 use crate::agent::threads;
 use crate::process;
-use crate::protocol::{Group, Stacks};
+use crate::protocol::{Group, Stack, Stacks};
 
 /// How long the signal waits for the stacks from before it.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -89,7 +89,7 @@ impl Start {
 fn judge(before: &Stacks, now: &Stacks, has_device: bool) -> Activity {
     let alive = Vec::from_iter(now.groups.iter().filter(|group| !group.stack.has_ended()));
     let has_not_moved = |group: &&Group| {
-        let earlier = before.groups.iter().filter(|earlier| earlier.stack.frames == group.stack.frames);
+        let earlier = before.groups.iter().filter(|earlier| is_same_place(&earlier.stack, &group.stack));
         let were_here = Vec::from_iter(earlier.flat_map(|earlier| &earlier.ranks).map(|it| it.rank));
         !group.stack.frames.is_empty() && group.ranks.iter().all(|it| were_here.contains(&it.rank))
     };
@@ -100,6 +100,15 @@ fn judge(before: &Stacks, now: &Stacks, has_device: bool) -> Activity {
     } else {
         Activity::Still
     }
+}
+
+/// Lightning's own handler broadcasts the signal, and so only adds a wait for the peers to where the rank was.
+fn is_same_place(before: &Stack, now: &Stack) -> bool {
+    now.frames.strip_suffix(&before.frames[..]).is_some_and(|added| {
+        let is_lightnings =
+            added.last().is_some_and(|handler| handler.file.ends_with("/signal_connector.py"));
+        added.is_empty() || (is_lightnings && now.is_waiting() && added.iter().all(|frame| frame.library))
+    })
 }
 
 #[cfg(test)]
@@ -124,6 +133,24 @@ mod tests {
             stacks.add(serde_json::from_value(group).unwrap());
         }
         stacks
+    }
+
+    #[test]
+    fn of_the_handlers_that_wait_for_peers_only_lightnings_own_has_not_moved() {
+        let stack = |files: &[&str]| {
+            let frame = |file: &&str| json!({"file": file, "library": file.contains('/')});
+            serde_json::from_value(json!({"frames": Vec::from_iter(files.iter().map(frame))})).unwrap()
+        };
+        let (collective, lightning) =
+            ("torch/distributed/distributed_c10d.py", "lightning/signal_connector.py");
+        for (now, is_same) in [
+            (&[collective, lightning, "train.py"][..], true),
+            (&[collective, "handler.py", "train.py"], false),
+            (&[collective, "handler.py", lightning, "train.py"], false),
+            (&["torch/serialization.py", lightning, "train.py"], false),
+        ] {
+            assert_eq!(is_same_place(&stack(&["train.py"]), &stack(now)), is_same, "{now:?}");
+        }
     }
 
     #[test]
