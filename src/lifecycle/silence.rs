@@ -28,11 +28,16 @@ pub fn is_leader_cut_off(roster: &Roster) -> bool {
     stranded(roster).next().is_some() && survivors(roster).all(|pod| pod.node == leader.node)
 }
 
-/// The replacements that cannot reach a leader which was there before them.
+/// The replacements that cannot reach a leader which is alive, and has led its gang at this size.
 fn stranded(roster: &Roster) -> impl Iterator<Item = u32> {
-    let gave_up =
-        roster.gang.iter().filter(|pod| pod.report.as_ref().is_some_and(|it| it.cannot_reach_leader));
-    gave_up.map(|pod| pod.replica).filter(|replica| roster.is_awaited(*replica) && !roster.is_awaited(0))
+    let leader = roster.pod(0).filter(|leader| leader.answers && !roster.is_awaited(0));
+    let led = leader.and_then(|leader| leader.report.as_ref()).filter(|report| report.started_at.is_some());
+    let is_stranded = move |pod: &Pod| {
+        roster.is_awaited(pod.replica)
+            && led.is_some_and(|report| report.seating == pod.seating)
+            && pod.report.as_ref().is_some_and(|report| report.cannot_reach_leader)
+    };
+    roster.gang.iter().filter(move |pod| is_stranded(pod)).map(|pod| pod.replica)
 }
 
 fn survivors<'a>(roster: &'a Roster) -> impl Iterator<Item = &'a Pod> {

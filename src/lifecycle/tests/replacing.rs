@@ -37,6 +37,13 @@ impl Story {
         self.pod(at).report = Some(Box::new(Report { silent, ..Report::default() }));
     }
 
+    /// The leader answers the operator, but this replacement cannot reach it.
+    fn strand(&mut self, at: usize) {
+        self.pod(at).report = Some(Box::new(Report { cannot_reach_leader: true, ..Report::default() }));
+        self.pod(0).report = Some(Box::new(Report { started_at: Some(1000), ..Report::default() }));
+        self.pod(0).answers = true;
+    }
+
     /// The attempt, and each failure's remedy.
     fn remedies(&self) -> (u32, Vec<&str>) {
         (
@@ -262,7 +269,7 @@ fn a_leader_that_no_replacement_can_reach_is_replaced_and_the_good_node_is_forgi
         assert_eq!(story.replace(1), [1]);
         (story.pod(3).node, story.pod(3).trainer) = (Some("node3".into()), Trainer::Meeting);
         story.after(30);
-        story.pod(3).report = Some(Box::new(Report { cannot_reach_leader: true, ..Report::default() }));
+        story.strand(3);
         story.after(1);
         assert_eq!((story.status().attempt, story.status().restarts), (attempt, 0));
         assert_eq!(story.status().avoided_nodes, avoided);
@@ -279,6 +286,19 @@ fn where_kueue_chooses_the_nodes_a_cut_that_outlasts_a_replacement_excludes_both
     story.misses(0, &[1]);
     assert_eq!(story.replace(1), [1]);
     (story.pod(3).node, story.pod(3).trainer) = (Some("node1".into()), Trainer::Meeting);
-    story.pod(3).report = Some(Box::new(Report { cannot_reach_leader: true, ..Report::default() }));
+    story.strand(3);
     assert_eq!(story.after(31).status().message, "Queued: again, for other nodes than node1 and node0");
+}
+
+#[test]
+fn a_replacement_is_not_blamed_for_a_leader_that_is_dead_or_has_yet_to_take_its_place() {
+    let changes: [fn(&mut Pod); 2] = [|leader| leader.answers = false, |leader| leader.report = None];
+    for change in changes {
+        let mut story = gang("");
+        story.delete(1);
+        story.replace(1);
+        story.strand(3);
+        change(story.pod(0));
+        assert_eq!(story.after(1).remedies(), (1, vec!["ReplacePod"]));
+    }
 }
