@@ -133,11 +133,13 @@ fn a_submitted_sweep_has_its_code_and_its_best_trial_runs_again_as_printed() {
     let again = format!("muster() {{ {MUSTER} \"$@\"; }}; {} --follow", ran.out.lines().last().unwrap());
     start(&test, &["sh", "-c", &again]).exits(0).says("train_loss 1.0\n");
 
-    let failing = start_muster(
-        &test,
-        &format!("submit --image {BASE_IMAGE} --sweep x=1,2,3 --set maxFailedTrials=0 --follow -- true"),
-    );
-    failing.exits(1).says("1 failed (maxFailedTrials is 0)").says("it reported no metric");
+    let submit = |command: &str| {
+        let flags = "--sweep x=1,2,3 --set maxFailedTrials=0 --follow";
+        start_muster(&test, &format!("submit --image {BASE_IMAGE} {flags} -- {command}"))
+    };
+    let (failing, silent) = (submit("false"), submit("true"));
+    failing.exits(1).says("1 failed (maxFailedTrials is 0)");
+    silent.exits(1).says("no trial has reported the objective's metric").says("it reported no metric");
 }
 
 #[test]

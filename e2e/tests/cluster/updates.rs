@@ -69,6 +69,7 @@ fn an_edit_to_what_runs_is_refused_once_a_rank_has_started() {
         ("podTemplate", "/spec/terminationGracePeriodSeconds", json!(21)),
         ("podTemplate", "/spec/nodeSelector", json!({"a": "a"})),
         ("scheduling", "/gang", json!("KAI")),
+        ("successPolicy", "", json!("RankZero")),
     ];
     for (field, within, value) in &edits {
         let mut edited = manifest.clone();
