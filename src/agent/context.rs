@@ -3,11 +3,10 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::archive::Archive;
 use super::coordination::{Input, failure};
-use super::log::Log;
+use super::output::{Archive, Log};
+use super::pod::Settings;
 use super::processes::Children;
-use super::settings::Settings;
 use super::sidecars::SidecarPorts;
 use super::training::Monitor;
 use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch};

@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 
-use super::settings::Settings;
+use super::pod::Settings;
 use crate::process;
 use crate::protocol::{ADDRESS_VARIABLE, CODE, Environment, ORDERS_VARIABLE};
 

@@ -13,18 +13,17 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
-use super::archive::Archive;
 use super::clock::{now, until};
 use super::context::{Context, Inputs};
 use super::coordination::{Action, Input, Peer, Remains, ToLeader};
-use super::fence::Fence;
-use super::log::Log;
+use super::gang::Fence;
 use super::net::{self, Connection, LookUp, ShellRequest, Tls};
+use super::output::{Archive, Log};
+use super::pod::{Settings, setup};
 use super::processes::Stop;
-use super::settings::Settings;
 use super::start::Start;
 use super::training::Monitor;
-use super::{driver, machine, setup, threads};
+use super::{driver, machine, threads};
 use crate::protocol::{Failure, Stacks};
 
 /// How long an executor that is stuck may keep the agent from exiting.
@@ -121,7 +120,7 @@ async fn get_ready(context: Context, start: CurrentStart, shells: ShellRequests)
 
 async fn describe(context: &Context, start: CurrentStart, shells: ShellRequests) -> Result<Peer, Failure> {
     let settings = &context.settings;
-    if settings.seat.is_none() {
+    if settings.saved_assignment.is_none() {
         setup::set_up(context).await?;
     }
     if settings.is_waiting_spare() {
@@ -207,7 +206,7 @@ impl Executor {
                 context.log.say("killing the ranks before their grace period is over: all are stuck where they were before SIGTERM");
             }
             // The coordinating thread does these itself.
-            Action::Tell(_) | Action::Exit(_) | Action::Reseat(_) => {}
+            Action::Tell(_) | Action::Exit(_) | Action::Reassign(_) => {}
         }
         Some(())
     }
@@ -216,8 +215,12 @@ impl Executor {
         let mut facts = machine::facts(&self.context.settings, &self.peers, restarts);
         facts.progress_url = self.context.monitor.url().into();
         let start = Start::new(self.context.clone(), self.peers.clone(), facts);
-        let ran_elsewhere =
-            self.context.settings.seat.as_ref().is_some_and(|seat| seat.past.prepared.is_some());
+        let ran_elsewhere = self
+            .context
+            .settings
+            .saved_assignment
+            .as_ref()
+            .is_some_and(|saved| saved.past.prepared.is_some());
         let is_restart = self.start.send_replace(Some(start.clone())).is_some() || ran_elsewhere;
         spawn_local(start.prepare(is_restart));
     }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use rustix::process::{Resource, Rlimit, getrlimit, getuid, setrlimit};
 
 use super::coordination::Peer;
-use super::settings::Settings;
+use super::pod::Settings;
 use crate::protocol::Facts;
 
 /// The facts of one start in this replica.

@@ -4,39 +4,28 @@
 //! [`coordination`] decides, [`run`] feeds it, and the [`executor`] carries its decisions out. A [`start`] is one
 //! launch of the ranks, [`processes`] stops them, [`training`] reads their progress, [`stacks`] reads where they
 //! are, and [`net`] connects the agents. The main thread only coordinates: files and processes have [`threads`] of
-//! their own, and the [`fence`] holds if any of them is stuck.
+//! their own, and the [`gang::Fence`] holds if any of them is stuck.
 
-mod archive;
 mod clock;
 mod context;
 pub(crate) mod coordination;
 mod driver;
 mod exec;
 mod executor;
-mod fence;
-mod follow;
-mod given;
-mod lead;
-mod log;
+mod gang;
 mod machine;
 mod memory;
 mod net;
 mod output;
+mod pod;
 mod processes;
-mod redraw;
-mod reporter;
 mod run;
-mod seat;
-mod settings;
-mod setup;
 mod sidecars;
-mod spare;
 mod stacks;
 mod start;
 mod system_calls;
 mod threads;
 mod training;
-mod uplink;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -90,7 +79,7 @@ fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
 
 fn install(path: &Path) -> Result<u8> {
     let copy = || {
-        settings::create_parent(path)?;
+        pod::create_parent(path)?;
         // An earlier copy may be running, and could not be written to.
         fs::remove_file(path).ok();
         fs::copy("/proc/self/exe", path)?;

@@ -11,23 +11,19 @@ use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_de
 use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::archive::Archive;
 use super::clock::{now, until};
 use super::coordination::{Action, Input, Member, Past, ToMember, failure, unix_seconds};
 use super::executor::{self, Handle};
-use super::fence::Fence;
-use super::given::Assignments;
-use super::log::Log;
-use super::reporter::Reporter;
-use super::settings::Settings;
-use super::uplink::Uplink;
-use super::{given, machine, memory, seat, spare};
+use super::gang::{Fence, Reporter, Uplink};
+use super::output::{Archive, Log};
+use super::pod::{Assignments, Settings, assignment, given, spare};
+use super::{machine, memory};
 use crate::protocol::{Assignment, Cause, Failure};
 
 /// How a pod's time in its present place ends.
 enum End {
     Exit(u8),
-    Reseat(Box<(Assignment, Past)>),
+    Reassign(Box<(Assignment, Past)>),
 }
 
 /// The coordinating thread's hold on the other threads.
@@ -70,8 +66,8 @@ pub async fn run() -> Result<u8> {
     let callers = if settings.replica == 0 { settings.orders.rendezvous.replicas } else { 0 };
     machine::allow_open_files(1024 + 8 * u64::from(callers) + 4 * u64::from(settings.slots()));
 
-    let member = match &settings.seat {
-        Some(seat) => Member::reseated(settings.replica, &settings.orders, seat.past.clone(), now()),
+    let member = match &settings.saved_assignment {
+        Some(saved) => Member::reassigned(settings.replica, &settings.orders, saved.past.clone(), now()),
         None => Member::new(settings.replica, &settings.orders),
     };
     let (inputs, inbox) = mpsc::unbounded_channel();
@@ -87,7 +83,7 @@ pub async fn run() -> Result<u8> {
         let Agent { settings, log, reporter, inbox, assignments, .. } = &mut agent;
         tokio::select! {
             place = spare::stand_by(settings, log, reporter, inbox, assignments) => {
-                place?.map_or(End::Exit(1), |place| End::Reseat(Box::new((place, Past::default()))))
+                place?.map_or(End::Exit(1), |place| End::Reassign(Box::new((place, Past::default()))))
             }
             () = stops.recv() => End::Exit(Failure::TERMINATED as u8),
         }
@@ -109,10 +105,10 @@ pub async fn run() -> Result<u8> {
     match end {
         End::Exit(code) => Ok(code),
         // The agent that runs next would not hear of a signal that came during the flush.
-        End::Reseat(_) if stops.recv().now_or_never().is_some() => Ok(Failure::TERMINATED as u8),
-        End::Reseat(next) => {
+        End::Reassign(_) if stops.recv().now_or_never().is_some() => Ok(Failure::TERMINATED as u8),
+        End::Reassign(next) => {
             let ((assignment, past), sample) = (*next, agent.reporter.sample.borrow().clone());
-            seat::take(&agent.settings, assignment, past, sample)
+            assignment::take(&agent.settings, assignment, past, sample)
         }
     }
 }
@@ -120,7 +116,7 @@ pub async fn run() -> Result<u8> {
 impl Agent {
     async fn take_part(&mut self, mut member: Member, mut uplink: Uplink, stops: &mut Stops) -> Result<End> {
         let settings = &self.settings;
-        if settings.seat.is_some() {
+        if settings.saved_assignment.is_some() {
             let replicas = settings.orders.rendezvous.replicas;
             self.log.say(format_args!("now replica {} of {replicas}", settings.replica));
         }
@@ -153,8 +149,8 @@ impl Agent {
                 match action {
                     Action::Tell(news) => uplink.tell(&news),
                     Action::Exit(code) => return Ok(End::Exit(code)),
-                    Action::Reseat(past) if let Some(place) = next_place.take() => {
-                        return Ok(End::Reseat(Box::new((place, *past))));
+                    Action::Reassign(past) if let Some(place) = next_place.take() => {
+                        return Ok(End::Reassign(Box::new((place, *past))));
                     }
                     action => self.executor.perform(action),
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::log::Log;
+use super::output::Log;
 use super::processes::{listening_sockets, sockets_of};
 use crate::process;
 

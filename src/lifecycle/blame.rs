@@ -174,7 +174,7 @@ fn reported(gang: &[&Arc<Pod>], policy: &Policy) -> Option<Blame> {
     // A pod that has yet to start in its place may never have met those who gave the verdict.
     let has_joined = |pod: &Pod| {
         let is_first = pod.incarnation == 0 && pod.spare.is_none();
-        verdict.is_some_and(|report| report.seating == pod.seating)
+        verdict.is_some_and(|report| report.resize_count == pod.seating)
             && (is_first || pod.trainer == Trainer::Running)
     };
     let silent =

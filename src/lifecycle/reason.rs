@@ -56,7 +56,7 @@ impl From<Cause> for Reason {
             Cause::OutOfMemory => Self::OutOfMemory,
             Cause::Hang => Self::Hang,
             Cause::Lost => Self::ReplicaLost,
-            Cause::Stopped | Cause::Reseat => Self::Stopped,
+            Cause::Stopped | Cause::Reassigned => Self::Stopped,
             Cause::Setup => Self::Setup,
             Cause::Unrunnable => Self::Unrunnable,
         }

@@ -110,7 +110,8 @@ pub fn notice_starts(roster: &Roster, status: &mut TrainingJobStatus, now: Secon
 
 /// Whether the report is of a start that had the present pods in their present places.
 pub fn tells_of_last_start(report: &Report, status: &TrainingJobStatus) -> bool {
-    report.started_at.is_some() && (report.seating, report.replacements) == (resizes(status), count(status))
+    report.started_at.is_some()
+        && (report.resize_count, report.replacements) == (resizes(status), count(status))
 }
 
 /// Notes how long the replaced pods of an ending attempt may still run. One that never heard of its deletion works
@@ -135,7 +136,7 @@ pub fn count(status: &TrainingJobStatus) -> u32 {
 pub fn replacements(status: &TrainingJobStatus) -> Replacements {
     let seats = status.progress.seats.iter();
     Replacements {
-        seating: resizes(status),
+        resize_count: resizes(status),
         incarnations: seats.clone().map(|seat| (seat.replica, seat.incarnation)).collect(),
         unconfirmed: seats.filter(|seat| seat.ended < seat.incarnation).map(|seat| seat.replica).collect(),
         paid: status.restarts.saturating_sub(ledger::agents_counters(status).restarts),

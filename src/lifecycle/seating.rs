@@ -71,7 +71,7 @@ fn corrected(pod: &Pod, first_of: Option<u32>, status: &TrainingJobStatus) -> Op
         None => Role::Unseated,
     };
     // A report of an earlier size names pods by the places that they had then.
-    let is_stale = |report: &Report| report.seating != seating && !report.silent.is_empty();
+    let is_stale = |report: &Report| report.resize_count != seating && !report.silent.is_empty();
     if role == pod.role && !pod.report.as_deref().is_some_and(is_stale) {
         return None;
     }
@@ -118,10 +118,10 @@ pub fn notice_start(inputs: Inputs, status: &mut TrainingJobStatus) -> Todo {
 
 /// Whether a pod's agent has ended the attempt for want of a peer that it had at an earlier size.
 pub fn gave_up_before_resize(pod: &Pod, status: &TrainingJobStatus) -> bool {
-    pod.report.as_ref().is_some_and(|report| report.seating < resizes(status))
+    pod.report.as_ref().is_some_and(|report| report.resize_count < resizes(status))
         && pod
             .verdict()
-            .is_some_and(|verdict| matches!(verdict.cause, Cause::Lost | Cause::Stopped | Cause::Reseat))
+            .is_some_and(|verdict| matches!(verdict.cause, Cause::Lost | Cause::Stopped | Cause::Reassigned))
 }
 
 /// Tells the pods that have a new place.

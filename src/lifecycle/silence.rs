@@ -34,7 +34,7 @@ fn stranded(roster: &Roster) -> impl Iterator<Item = u32> {
     let led = leader.and_then(|leader| leader.report.as_ref()).filter(|report| report.started_at.is_some());
     let is_stranded = move |pod: &Pod| {
         roster.is_awaited(pod.replica)
-            && led.is_some_and(|report| report.seating == pod.seating)
+            && led.is_some_and(|report| report.resize_count == pod.seating)
             && pod.report.as_ref().is_some_and(|report| report.cannot_reach_leader)
     };
     roster.gang.iter().filter(move |pod| is_stranded(pod)).map(|pod| pod.replica)

@@ -33,9 +33,9 @@ pub struct Orders {
 impl Orders {
     /// Agents meet only those that have the same, so that gangs of two attempts or of two sizes never mix.
     pub fn gang_id(&self) -> String {
-        match self.replacements.seating {
+        match self.replacements.resize_count {
             0 => self.rendezvous.attempt_id.clone(),
-            seating => format!("{}/{seating}", self.rendezvous.attempt_id),
+            resize_count => format!("{}/{resize_count}", self.rendezvous.attempt_id),
         }
     }
 }

@@ -65,7 +65,8 @@ pub enum Cause {
     /// The replica was told to stop.
     Stopped,
     /// Pods were taking new places, for a resize or as spares.
-    Reseat,
+    #[serde(rename = "Reseat")]
+    Reassigned,
     /// The replica could not get ready to start; another pod might.
     Setup,
     /// The command cannot work as written: a missing program, or ranks in the wrong replicas.
@@ -107,7 +108,7 @@ impl Policy {
     pub fn charge(&self, cause: Cause, exit_code: Option<i32>) -> Charge {
         match (cause, exit_code) {
             (Cause::Unrunnable, _) => Charge::Fatal,
-            (Cause::Stopped | Cause::Reseat, _) => Charge::Excused,
+            (Cause::Stopped | Cause::Reassigned, _) => Charge::Excused,
             (Cause::Hang | Cause::Lost | Cause::Setup, _) => Charge::Charged,
             (_, Some(code)) if self.fatal_exit_codes.contains(&code) => Charge::Fatal,
             // Whoever lists 137 as free means a kill from outside.

@@ -17,7 +17,8 @@ pub struct MemberId {
 #[serde(default)]
 pub struct Replacements {
     /// How many times the attempt had been resized. Incarnations count from 0 again after each.
-    pub seating: u32,
+    #[serde(rename = "seating")]
+    pub resize_count: u32,
     /// The incarnation of each replica that has been replaced.
     pub incarnations: BTreeMap<u32, u32>,
     /// The replicas with an earlier pod that no kubelet has seen end. Its ranks may run until their lease expires.

@@ -24,8 +24,8 @@ pub struct Report {
     #[serde(skip_serializing_if = "is_default")]
     pub alone: bool,
     /// How many resizes came before the agent's present place. `started_at` and all that names a pod are of that size.
-    #[serde(skip_serializing_if = "is_default")]
-    pub seating: u32,
+    #[serde(rename = "seating", skip_serializing_if = "is_default")]
+    pub resize_count: u32,
     /// How many pods had been replaced when the ranks last started.
     #[serde(skip_serializing_if = "is_default")]
     pub replacements: u32,

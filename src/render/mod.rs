@@ -58,8 +58,9 @@ impl Attempt {
 
     /// The place of this replica's latest pod.
     pub fn place(&self, plan: &Plan, replica: u32) -> Place {
-        let (seating, member) = (self.replacements.seating, Some(self.replacements.member(replica)));
-        Place { run: plan.identity.run, attempt: self.number, seating, member, spare: None }
+        let (resize_count, member) =
+            (self.replacements.resize_count, Some(self.replacements.member(replica)));
+        Place { run: plan.identity.run, attempt: self.number, resize_count, member, spare: None }
     }
 }
 

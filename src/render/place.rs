@@ -18,7 +18,8 @@ pub struct Place {
     pub run: u32,
     pub attempt: u32,
     /// How many resizes came before it.
-    pub seating: u32,
+    #[serde(rename = "seating")]
+    pub resize_count: u32,
     /// A spare has none while it waits.
     pub member: Option<MemberId>,
     /// The pod's number, if it was made as a spare.
@@ -47,7 +48,7 @@ impl Place {
     /// What a pod in this place has, as a merge patch. Most pods' names say all, and they need no annotation.
     pub fn metadata(&self, identity: &Identity) -> Value {
         let mut metadata = json!({"labels": Value::from_iter(self.labels(identity))});
-        if self.seating > 0 || self.spare.is_some() {
+        if self.resize_count > 0 || self.spare.is_some() {
             metadata["annotations"] = json!({PLACE_ANNOTATION: json!(self).to_string()});
         }
         metadata

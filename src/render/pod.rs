@@ -72,10 +72,11 @@ impl<'a> Pods<'a> {
 
     pub fn pod(&self, replica: u32) -> Result<Value, ResolveError> {
         let (plan, identity, attempt) = (self.plan, &self.plan.identity, &self.attempt);
-        let (seating, member) = (attempt.replacements.seating, attempt.replacements.member(replica));
+        let (resize_count, member) =
+            (attempt.replacements.resize_count, attempt.replacements.member(replica));
         // A pod that a resize has moved keeps its host name, and NCCL takes two of one name for one machine.
-        let host = if seating == 0 { replica.to_string() } else { format!("{replica}-{seating}") };
-        let name = identity.pod_after(seating, member, attempt.number);
+        let host = if resize_count == 0 { replica.to_string() } else { format!("{replica}-{resize_count}") };
+        let name = identity.pod_after(resize_count, member, attempt.number);
         let pod = merged(&[
             &self.shared,
             &self.own(attempt.place(plan, replica), &name, &host),

@@ -124,7 +124,7 @@ impl StoredPod {
 
     /// `None` for a pod that muster did not make.
     pub fn summary(&self) -> Option<Pod> {
-        let Place { run, attempt, seating, member, spare } = self.place()?;
+        let Place { run, attempt, resize_count: seating, member, spare } = self.place()?;
         let (metadata, status) = (&self.metadata, &self.status);
         let owner = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
         let trainer = status.container_statuses.iter().find(|container| container.name == MAIN_CONTAINER);

@@ -326,7 +326,7 @@ impl World {
                 pod.process = Process::Killed;
             }
             Action::Kill | Action::KillBlocked | Action::StopLaunchers => {}
-            Action::Reseat(_) => panic!("this model has no resizes"),
+            Action::Reassign(_) => panic!("this model has no resizes"),
             Action::Exit(code) => {
                 assert!(!is_alive(pod) || pod.process == Process::Killed, "left a process behind");
                 assert_eq!(code == 0, report.outcome == Outcome::Succeeded);

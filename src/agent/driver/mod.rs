@@ -27,7 +27,7 @@ pub use shell::remote_shell;
 pub use wrapper::wrap_rank;
 
 use super::net::{Connection, ShellRequest, Tls, frames, local, receive, send};
-use super::settings::Settings;
+use super::pod::Settings;
 use super::start::{Start, TOOLS};
 use crate::protocol::{Environment, HOME, RANK_WRAPPER, REMOTE_SHELL, ROOT_VARIABLE};
 

@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use super::ranks::{Instruction, RankEvent};
 use super::{Call, call, catch_signals, own_root};
 use crate::agent::net::{frames, receive, send};
-use crate::agent::settings::environment;
+use crate::agent::pod::environment;
 use crate::agent::start::{cannot_start, piped_command};
 use crate::process::exit_code;
 use crate::protocol::Command;

@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Config, Connection, Hello, Join, Socket, Tls, send};
-use crate::agent::log::Log;
+use crate::agent::output::Log;
 use crate::agent::processes::Children;
 use crate::protocol::Rendezvous;
 

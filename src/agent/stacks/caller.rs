@@ -11,7 +11,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_local;
 
 use crate::agent::net::local;
-use crate::agent::settings::Settings;
+use crate::agent::pod::Settings;
 use crate::protocol::{HOME, ROOT_VARIABLE, Stacks};
 
 const SOCKET_FILE: &str = "stacks.sock";

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::Pid;
 use tokio::time::{Instant, sleep};
 
-use crate::agent::log::Log;
+use crate::agent::output::Log;
 use crate::agent::processes::open_files;
 use crate::process;
 

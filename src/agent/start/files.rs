@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::agent::output::last_lines;
-use crate::agent::settings::{Settings, create_parent};
+use crate::agent::pod::{Settings, create_parent};
 use crate::protocol::{Facts, Failure};
 
 /// Clears away what the start before left, if there was one, and writes this start's files.

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use super::storage::Mounts;
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
-use crate::agent::settings::Settings;
+use crate::agent::pod::Settings;
 use crate::process;
 use crate::protocol::Environment;
 

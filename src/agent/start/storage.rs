@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::agent::settings::Settings;
+use crate::agent::pod::Settings;
 
 /// Each mount point, and whether only this pod can reach it. A later mount hides an earlier one at the same point.
 pub struct Mounts(Vec<(PathBuf, bool)>);

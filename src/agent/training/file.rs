@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::scanner::is_break;
-use crate::agent::settings::create_parent;
+use crate::agent::pod::create_parent;
 
 /// The most that is read at once. Of more, the older lines are passed over.
 const MAX_READ: u64 = 1 << 20;

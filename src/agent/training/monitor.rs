@@ -14,8 +14,8 @@ use super::readers::{Readers, Snapshot};
 use super::{Update, endpoint};
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
-use crate::agent::log::Log;
-use crate::agent::settings::Settings;
+use crate::agent::output::Log;
+use crate::agent::pod::Settings;
 use crate::agent::threads;
 use crate::protocol::{METRICS_FILE, Sample};
 

@@ -16,7 +16,7 @@ use super::tracker::Tracker;
 use super::{Count, Source};
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
-use crate::agent::log::Log;
+use crate::agent::output::Log;
 use crate::agent::system_calls::thread_cpu_time;
 use crate::protocol::{Metrics, Sample};
 

@@ -56,12 +56,12 @@ impl Agent {
     }
 
     pub fn reseated(replica: u32, orders: &Orders, past: Past, now: Seconds) -> Self {
-        let member = Member::reseated(replica, orders, past, Duration::from_secs(now.cast_unsigned()));
+        let member = Member::reassigned(replica, orders, past, Duration::from_secs(now.cast_unsigned()));
         Self { member, ..Self::new(replica, orders) }
     }
 
     pub fn assign(&mut self, assignment: &(u32, Orders)) {
-        if self.next.is_none() && assignment.1.replacements.seating > self.place.seating {
+        if self.next.is_none() && assignment.1.replacements.resize_count > self.place.seating {
             self.next = Some(assignment.clone());
             self.local.push_back(Input::Reassigned);
         }
@@ -275,7 +275,7 @@ impl Network<'_> {
                 Action::Terminate { .. } => node.terminate_rank(now, rng),
                 // A large process takes a moment to die.
                 Action::Kill | Action::KillBlocked => node.rank = Rank::Saving(now + 1),
-                Action::Reseat(mut past) => {
+                Action::Reassign(mut past) => {
                     if sabotage == Some(Sabotage::ForgetsItsLeaseInAResize) {
                         past.old_leases = Duration::ZERO;
                     }

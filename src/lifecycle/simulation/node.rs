@@ -91,7 +91,7 @@ impl Place {
     pub fn new(replica: u32, orders: &Orders) -> Self {
         let Orders { replacements, rendezvous, .. } = orders;
         Self {
-            seating: replacements.seating,
+            seating: replacements.resize_count,
             size: rendezvous.replicas,
             member: replacements.member(replica),
         }

@@ -178,7 +178,7 @@ impl Operator {
             replacements: replacements(&status),
             ..Attempt::first()
         };
-        let seating = attempt.replacements.seating;
+        let seating = attempt.replacements.resize_count;
         let pod = Pod {
             job_uid: job.uid.as_str().into(),
             run: status.run,
@@ -252,7 +252,7 @@ impl Operator {
                 let (pod, orders) = *wanted;
                 cluster.edit_pod(&pod.uid, |node| {
                     let Pod { replica, incarnation, .. } = *pod;
-                    let seating = orders.replacements.seating;
+                    let seating = orders.replacements.resize_count;
                     node.pod = Pod { role: Role::Replica, seating, replica, incarnation, ..node.pod.clone() };
                     node.assignment = Some((replica, orders));
                 });

@@ -97,8 +97,8 @@ async fn poll_gang(
     for (pod, Answer { report, .. }) in answers.into_iter().flatten() {
         // Any number of members may be asked in time, so only what they say of the leader is kept.
         let silent = report.silent.first().into_iter().copied().collect();
-        let Report { seating, cannot_reach_leader, .. } = report;
-        let report = Report { silent, seating, cannot_reach_leader, ..Report::default() };
+        let Report { resize_count, cannot_reach_leader, .. } = report;
+        let report = Report { silent, resize_count, cannot_reach_leader, ..Report::default() };
         changed |= cache.pods().record_report(&job, &pod.uid, report);
     }
     if let Some((_, Answer { report, sample })) = own {

@@ -45,7 +45,7 @@ pub async fn find_missing(context: Context<'_>) -> Result<()> {
         match (spare, progress.seating.as_ref().and_then(|seating| seating.pods.get(replica as usize))) {
             (Some(number), _) => identity.spare(number, attempt),
             (None, Some(first)) if member.incarnation == 0 => format!("{}-{first}", identity.name),
-            _ => identity.pod_after(replacements.seating, member, attempt),
+            _ => identity.pod_after(replacements.resize_count, member, attempt),
         }
     };
     let spares = progress

@@ -158,7 +158,7 @@ impl Leader {
             (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(policy),
             (Cause::Lost, _) => self.pause(failure, None, policy),
             (Cause::Stopped | Cause::Setup, _) => self.pause(failure, Some(member), policy),
-            (Cause::Hang | Cause::Reseat | Cause::Unrunnable | Cause::Unknown, _) => {
+            (Cause::Hang | Cause::Reassigned | Cause::Unrunnable | Cause::Unknown, _) => {
                 self.end(Some(failure), policy)
             }
         }

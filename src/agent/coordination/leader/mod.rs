@@ -81,7 +81,7 @@ pub struct Leader {
 impl Leader {
     pub fn new(orders: &Orders) -> Self {
         let (own, replicas) = (orders.replacements.member(0), orders.rendezvous.replicas);
-        let seating = orders.replacements.seating;
+        let resize_count = orders.replacements.resize_count;
         Self {
             own,
             replicas,
@@ -96,10 +96,10 @@ impl Leader {
             },
             diagnosis: Diagnosis::default(),
             phase: Phase::Gathering { restart: None, unhalted: Set::new() },
-            report: Report { counters: orders.counters, seating, ..Report::default() },
+            report: Report { counters: orders.counters, resize_count, ..Report::default() },
             members: Members::new(orders),
             lease: Lease::new(replicas),
-            takeover: (own.incarnation > 0 || seating > 0).then(Takeover::default),
+            takeover: (own.incarnation > 0 || resize_count > 0).then(Takeover::default),
             blocked: Blocked::default(),
             unsuccessful: None,
             gave_up_in: None,
@@ -234,7 +234,8 @@ impl Leader {
 
     /// Stops the ranks until the gang is whole again, or ends the attempt if no pod would be replaced.
     fn pause(&mut self, failure: Failure, leaver: Option<MemberId>, policy: PolicyFn) {
-        let has_run = self.report.started_at.is_some() || self.own.incarnation > 0 || self.report.seating > 0;
+        let has_run =
+            self.report.started_at.is_some() || self.own.incarnation > 0 || self.report.resize_count > 0;
         if !(self.disbands || self.replaceable && has_run && policy().in_place) {
             return self.end(Some(failure), policy);
         }
@@ -266,7 +267,7 @@ impl Leader {
         self.disbands = true;
         self.stop_counting(policy);
         if !matches!(self.phase, Phase::Saving { .. } | Phase::Gathering { .. }) {
-            self.save(failure_of(self.own, Cause::Reseat, self.now), None);
+            self.save(failure_of(self.own, Cause::Reassigned, self.now), None);
         }
     }
 

@@ -69,7 +69,7 @@ pub enum Action {
     KillBlocked,
     Exit(u8),
     /// Leave this gang for good, and take the new place.
-    Reseat(Box<Past>),
+    Reassign(Box<Past>),
 }
 
 /// Its session with a leader.
@@ -129,7 +129,7 @@ impl Member {
     pub fn new(replica: u32, orders: &Orders) -> Self {
         let replacements = &orders.replacements;
         let earlier_pods_ended = !replacements.unconfirmed.contains(&replica);
-        let (counters, paid, seating) = (orders.counters, replacements.paid, replacements.seating);
+        let (counters, paid, resize_count) = (orders.counters, replacements.paid, replacements.resize_count);
         Self {
             own: replacements.member(replica),
             orders: orders.clone(),
@@ -142,13 +142,13 @@ impl Member {
             lease: Holding::default(),
             history: History { earlier_pods_ended, ..History::default() },
             give_up_at: None,
-            report: Report { counters, paid, seating, ..Report::default() },
+            report: Report { counters, paid, resize_count, ..Report::default() },
             actions: Vec::new(),
         }
     }
 
     /// The member of a pod that has been given this place since it was made.
-    pub fn reseated(replica: u32, orders: &Orders, past: Past, now: Time) -> Self {
+    pub fn reassigned(replica: u32, orders: &Orders, past: Past, now: Time) -> Self {
         let mut member = Self::new(replica, orders);
         let Past { report, prepared, is_survivor, old_leases } = past;
         // The ranks of the gang that it comes from may run until their leases end.
@@ -161,7 +161,7 @@ impl Member {
         }
         // A gang that has never run has its start timeout instead.
         if prepared.is_some() || !is_survivor {
-            member.report.pause = Some(failure_of(member.own, Cause::Reseat, now));
+            member.report.pause = Some(failure_of(member.own, Cause::Reassigned, now));
             member.give_up_at = Some(now + REPLACEMENT_PATIENCE + orders.policy.grace());
         }
         member
@@ -348,7 +348,7 @@ impl Member {
 
     /// Stops the processes after a failure of this cause, or after the ranks' success.
     fn stop(&mut self, cause: Option<Cause>, stage: Stage, now: Time, policy: PolicyFn) {
-        let is_failure = !matches!(cause, None | Some(Cause::Stopped | Cause::Reseat));
+        let is_failure = !matches!(cause, None | Some(Cause::Stopped | Cause::Reassigned));
         let has_ranks = cause.is_some() || self.orders.work.ends_with_rank_zero;
         let kill_at = now + if has_ranks { policy().grace() } else { GRACE_AFTER_SUCCESS };
         self.actions.extend(self.ranks.stop(stage, kill_at, is_failure));
@@ -396,7 +396,7 @@ impl Member {
     /// Stops the ranks together with the others', and then exits.
     fn leave(&mut self, report: Report, now: Time, policy: PolicyFn) {
         // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
-        let is_resizing = self.report.pause.as_ref().is_some_and(|pause| pause.cause == Cause::Reseat);
+        let is_resizing = self.report.pause.as_ref().is_some_and(|pause| pause.cause == Cause::Reassigned);
         if self.fate == Fate::Exits || is_resizing {
             self.actions.extend(self.ranks.stop(Stage::Saving, self.ranks.kill_at(), false));
         } else {
@@ -417,8 +417,8 @@ impl Member {
             _ if self.ranks.are_working() => self.stop(Some(Cause::Lost), Stage::Halting, now, policy),
             _ if self.ranks.are_gone() => {
                 // An original pod took part in every start so far.
-                let is_original = (self.report.seating, self.own.incarnation) == (0, 0);
-                self.actions.push(Action::Reseat(Box::new(Past {
+                let is_original = (self.report.resize_count, self.own.incarnation) == (0, 0);
+                self.actions.push(Action::Reassign(Box::new(Past {
                     report: Some(self.report.clone()),
                     prepared: self.history.prepared,
                     is_survivor: self.history.is_survivor || is_original,

@@ -9,10 +9,10 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::context::Inputs;
-use super::coordination::{Input, VERSION, heartbeat_period};
-use super::net::{self, Dialer, Join, Joins, Session, Welcome};
-use super::settings::Settings;
+use crate::agent::context::Inputs;
+use crate::agent::coordination::{Input, VERSION, heartbeat_period};
+use crate::agent::net::{self, Dialer, Join, Joins, Session, Welcome};
+use crate::agent::pod::Settings;
 use crate::protocol::MemberId;
 
 /// How long to wait after a leader has turned this member away.

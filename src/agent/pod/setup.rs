@@ -8,13 +8,12 @@ use anyhow::{Context as _, Result};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::time::timeout;
 
-use super::context::Context;
-use super::coordination::failure;
-use super::log::Author;
-use super::machine;
-use super::output::{Output, Sink, Unfinished};
 use super::settings::Settings;
-use super::start::{cannot_start, piped_command};
+use crate::agent::context::Context;
+use crate::agent::coordination::failure;
+use crate::agent::machine;
+use crate::agent::output::{Author, Output, Sink, Unfinished};
+use crate::agent::start::{cannot_start, piped_command};
 use crate::code;
 use crate::process::exit_code;
 use crate::protocol::{CODE, CODE_PARTS, Cause, Code, Command, Failure, Setup};

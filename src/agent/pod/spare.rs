@@ -3,12 +3,12 @@
 use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 
-use super::coordination::Input;
 use super::given::Assignments;
-use super::log::Log;
-use super::net;
-use super::reporter::Reporter;
 use super::settings::Settings;
+use crate::agent::coordination::Input;
+use crate::agent::gang::Reporter;
+use crate::agent::net;
+use crate::agent::output::Log;
 use crate::protocol::{Assignment, Report};
 
 /// Returns the place that the pod is given, or none if its setup has failed.

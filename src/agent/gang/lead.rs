@@ -8,14 +8,14 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 
-use super::clock::{now, until};
-use super::coordination::{Event, Leader, ToLeader, ToMember, VERSION, failure};
 use super::follow::connection_silence;
-use super::log::Log;
-use super::net::{Connection, Ended, Join, Session, Welcome, encode, send};
-use super::settings::Settings;
-use super::stacks::Callers;
-use super::training::Board;
+use crate::agent::clock::{now, until};
+use crate::agent::coordination::{Event, Leader, ToLeader, ToMember, VERSION, failure};
+use crate::agent::net::{Connection, Ended, Join, Session, Welcome, encode, send};
+use crate::agent::output::Log;
+use crate::agent::pod::Settings;
+use crate::agent::stacks::Callers;
+use crate::agent::training::Board;
 use crate::protocol::{Cause, MemberId, Report, Sample, Symptom};
 
 /// How many groups of equal stacks the log gets after a hang.

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::settings::Settings;
-use super::threads;
+use crate::agent::threads;
 use crate::protocol::{ASSIGNMENT_FILE, Assignment, POLICY_FILE};
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
@@ -32,9 +32,9 @@ pub fn follow(settings: Arc<Settings>) -> io::Result<Assignments> {
         if let Some(edited) = policy.read_if_changed() {
             settings.set_policy(edited);
         }
-        let seating = settings.orders.replacements.seating;
+        let resize_count = settings.orders.replacements.resize_count;
         if let Some(given) = assignment.read_if_changed::<Assignment>()
-            && (settings.is_waiting_spare() || given.orders.replacements.seating > seating)
+            && (settings.is_waiting_spare() || given.orders.replacements.resize_count > resize_count)
         {
             assignments.send_replace(Some(given));
         }

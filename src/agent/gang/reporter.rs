@@ -7,11 +7,10 @@ use std::{fs, io};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-use super::clock::{now, until};
-use super::log::Log;
-use super::output::last_lines;
-use super::settings::{Settings, create_parent};
-use super::threads;
+use crate::agent::clock::{now, until};
+use crate::agent::output::{Log, last_lines};
+use crate::agent::pod::{Settings, create_parent};
+use crate::agent::threads;
 use crate::protocol::{Cause, Failure, Outcome, REPORT_FILE, Report, Sample, Suspect};
 
 /// How long a stalled disk may keep the agent from exiting. Much later, the operator would take its node for lost.
@@ -30,7 +29,7 @@ pub struct Reporter {
 impl Reporter {
     /// Starts the thread that writes the termination message.
     pub fn start(settings: Arc<Settings>, log: Log, report: Report) -> io::Result<Self> {
-        let sample = settings.seat.as_ref().map(|seat| seat.sample.clone()).unwrap_or_default();
+        let sample = settings.saved_assignment.as_ref().map(|saved| saved.sample.clone()).unwrap_or_default();
         let (report, sample) = (watch::Sender::new(report), watch::Sender::new(sample));
         let (flushes, requests) = mpsc::unbounded_channel();
         let reporter = Self { settings, log, report, sample, flushes };
@@ -143,7 +142,7 @@ fn describe(failure: &Failure) -> String {
         Cause::OutOfMemory => format!("{who} ran out of memory"),
         Cause::Hang => failure.message.lines().last().unwrap_or_default().into(),
         Cause::Lost => format!("{who} was lost"),
-        Cause::Reseat => "its pods are taking new places".into(),
+        Cause::Reassigned => "its pods are taking new places".into(),
         Cause::Stopped => format!("{who} was told to stop"),
         Cause::Setup if failure.exit_code.is_some() => format!("{who} failed its setup with code {code}"),
         Cause::Setup | Cause::Unrunnable | Cause::Unknown => format!("{who}: {}", failure.message),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use super::threads;
+use crate::agent::threads;
 
 /// How many chunks of the ranks' output may wait to be written.
 const BACKLOG: usize = 4;

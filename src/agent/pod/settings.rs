@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::watch;
 
-use super::clock::now;
-use super::coordination::Past;
+use crate::agent::clock::now;
+use crate::agent::coordination::Past;
 use crate::protocol::{
     ADDRESS_VARIABLE, Assignment, CERTIFICATE_FILE, Environment, GIVEN, KEY_FILE, Keys, Layout,
     ORDERS_VARIABLE, Orders, Policy, REPLICA_VARIABLE, ROOT_VARIABLE, SHARE_FILE, SPARE_VARIABLE, Sample,
@@ -18,7 +18,7 @@ use crate::protocol::{
 };
 
 /// Where the agent keeps its [`SavedAssignment`], for itself and for the commands that users run in the pod.
-pub const SEAT_FILE: &str = "/muster/seat.json";
+pub const SAVED_ASSIGNMENT_FILE: &str = "/muster/seat.json";
 
 /// The place that the pod has taken since it was made.
 #[derive(Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct Settings {
     pub replica: u32,
     /// Its number, if the pod was made as a spare.
     pub spare: Option<u32>,
-    pub seat: Option<SavedAssignment>,
+    pub saved_assignment: Option<SavedAssignment>,
     pub address: String,
     /// Empty in a pod.
     pub root: String,
@@ -50,13 +50,13 @@ impl Settings {
         let root = env::var(ROOT_VARIABLE).unwrap_or_default();
         // With RUST_BACKTRACE set, making an error would read half a megabyte of unwinding tables into memory.
         let spare = env::var(SPARE_VARIABLE).ok().and_then(|number| number.parse().ok());
-        let seat = fs::read(format!("{root}{SEAT_FILE}"))
+        let saved = fs::read(format!("{root}{SAVED_ASSIGNMENT_FILE}"))
             .ok()
             .map(|json| serde_json::from_slice::<SavedAssignment>(&json));
-        let seat = seat.transpose().with_context(|| format!("{SEAT_FILE} is not valid"))?;
+        let saved = saved.transpose().with_context(|| format!("{SAVED_ASSIGNMENT_FILE} is not valid"))?;
         let mut environment = environment();
         environment.remove(ORDERS_VARIABLE);
-        let (orders, replica) = if let Some(SavedAssignment { assignment, .. }) = &seat {
+        let (orders, replica) = if let Some(SavedAssignment { assignment, .. }) = &saved {
             environment.extend(assignment.env.clone());
             (assignment.orders.clone(), Some(assignment.replica))
         } else {
@@ -69,11 +69,11 @@ impl Settings {
             .filter(|replica| *replica < replicas)
             .with_context(|| format!("{REPLICA_VARIABLE} must be a number below {replicas}"))?;
         let (address, policy) = (variable(ADDRESS_VARIABLE)?, watch::Sender::new(orders.policy.clone()));
-        Ok(Self { environment, orders, replica, spare, seat, address, root, policy })
+        Ok(Self { environment, orders, replica, spare, saved_assignment: saved, address, root, policy })
     }
 
     pub fn is_waiting_spare(&self) -> bool {
-        self.spare.is_some() && self.seat.is_none()
+        self.spare.is_some() && self.saved_assignment.is_none()
     }
 
     /// The one address to listen on, where replicas share a machine.

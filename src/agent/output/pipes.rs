@@ -10,10 +10,10 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use super::archive::LogFile;
-use super::clock::{now, until};
-use super::coordination::Time;
 use super::log::{Author, Log, Permit, Stream, extend_tail};
 use super::redraw::{Cursor, is_redraw};
+use crate::agent::clock::{now, until};
+use crate::agent::coordination::Time;
 use crate::protocol::Failure;
 
 /// What a pipe holds, unless its writer asks for more.

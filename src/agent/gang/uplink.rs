@@ -8,15 +8,15 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
-use super::context::Inputs;
-use super::coordination::{Input, ToLeader, ToMember};
-use super::executor::Requests;
 use super::follow::{Route, follow};
 use super::lead::lead;
-use super::log::Log;
-use super::net::{self, Tls};
 use super::reporter::Reporter;
-use super::settings::Settings;
+use crate::agent::context::Inputs;
+use crate::agent::coordination::{Input, ToLeader, ToMember};
+use crate::agent::executor::Requests;
+use crate::agent::net::{self, Tls};
+use crate::agent::output::Log;
+use crate::agent::pod::Settings;
 
 pub struct Uplink {
     /// The sender of the session that the member is in.
@@ -45,7 +45,7 @@ impl Uplink {
         let config = net::Config { rendezvous, address: settings.own_address(), tls };
 
         let leader_address =
-            watch::Sender::new(settings.seat.as_ref().and_then(|seat| seat.assignment.leader));
+            watch::Sender::new(settings.saved_assignment.as_ref().and_then(|saved| saved.assignment.leader));
         let (joins, join_requests) = mpsc::unbounded_channel();
         let is_leader = settings.replica == 0;
         let [(polls, polled), (asks_to_wait, waits)] = [(); 2].map(watch::channel);

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::clock::now;
-use super::coordination::Time;
-use super::system_calls::kill_all_others;
-use super::threads;
+use crate::agent::clock::now;
+use crate::agent::coordination::Time;
+use crate::agent::system_calls::kill_all_others;
+use crate::agent::threads;
 use crate::process::children_of;
 
 /// These two together must stay well within the lease's margin.

@@ -13,8 +13,8 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::log::Log;
-use super::settings::create_parent;
-use super::threads;
+use crate::agent::pod::create_parent;
+use crate::agent::threads;
 
 /// How many bytes may wait to be written. Each chunk counts as a few more than it has.
 const BACKLOG: u32 = 16 << 20;

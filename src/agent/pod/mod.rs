@@ -1,0 +1,10 @@
+//! The agent's own pod: what it was given, how it gets ready, and how it takes a new place in the gang.
+
+pub mod assignment;
+pub mod given;
+mod settings;
+pub mod setup;
+pub mod spare;
+
+pub use given::Assignments;
+pub use settings::{Settings, create_parent, environment};
