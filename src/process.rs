@@ -15,8 +15,8 @@ pub struct Stat {
     pub parent: Option<Pid>,
     /// There is none if it is outside the container.
     pub group: Option<Pid>,
-    /// Tells it from a later process with the same id.
-    start_time: u64,
+    /// In clock ticks since the boot. It tells this process from a later one with the same id.
+    pub start_time: u64,
     pub ended: bool,
     pub state: State,
     pub resident_pages: u64,

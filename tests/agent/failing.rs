@@ -118,6 +118,9 @@ fn a_killed_agent_leaves_its_counters_and_ends_the_attempt() {
             .with("policy.lostTimeoutSeconds", 5)
             .start();
         gang.await_files(&["up.0", "up.1"]);
+        // The message is written on a thread that the ranks do not wait for.
+        let message = format!("{killed}/dev/termination-log");
+        eventually("the second start's message", || gang.read(&message).contains(r#""starts":2"#));
         gang.signal(killed, Signal::KILL);
         assert_eq!(gang.wait()[survivor as usize], 1);
         assert!(!gang.is_alive(&format!("pid.{survivor}")));

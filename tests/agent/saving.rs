@@ -151,6 +151,62 @@ fn where_ptrace_is_forbidden_a_launchers_ranks_still_save() {
     assert_saves(&mut gang, 2);
 }
 
+/// Keeps running a command that starts a helper.
+fn again_and_again(command: &str) -> String {
+    format!("while [ -e orders.sh ]; do {command} sleep 0.05; done")
+}
+
+/// It outlasts its SIGTERM and the start of the next, so there is no moment without one.
+const HELPER: &str = "./python -c 'trap : TERM; sleep 0.3; sleep 0.3' &";
+
+#[test]
+fn a_stop_does_not_chase_what_a_spared_parent_keeps_starting() {
+    let keep_starting = "import subprocess, threading, time
+def keep_starting():
+    while True:
+        subprocess.Popen(['./python', '-c', 'trap : TERM; sleep 0.3; sleep 0.3'], stdout=subprocess.PIPE)
+        time.sleep(0.05)
+threading.Thread(target=keep_starting, daemon=True).start()";
+
+    let launcher = under_launcher(1, "exec python3 torchrun ./python train.py");
+    let until_rank_ends = LAUNCHER.replace("os.wait()", "ranks[0].wait()");
+    launcher.write("torchrun", &format!("{keep_starting}{until_rank_ends}"));
+    assert_saves(&mut launcher.start(), 2);
+
+    // A wrapper that reads its children's output is not paused.
+    let wrapper = with_programs(Gang::new(1, 1, "exec python3 wrapper"));
+    wrapper.write(
+        "wrapper",
+        &format!("{keep_starting}\nsubprocess.run(['./python', 'train.py']); time.sleep(600)"),
+    );
+    assert_saves(&mut wrapper.start(), 1);
+
+    let orphans = again_and_again(&format!("({HELPER});"));
+    let daemon = Gang::new(1, 1, "exec ./python train.py").with("work.daemon", shell(&orphans));
+    assert_saves(&mut with_programs(daemon).start(), 1);
+
+    // With ptrace, this mpirun would wait for the first `sleep` whose exit is held.
+    let mut mpirun = under_mpirun("./python train.py");
+    mpirun.write("launch", &mpirun.read("launch").replace("wait", &again_and_again(HELPER)));
+    mpirun.start_with(0, forbid_ptrace);
+    assert_saves(&mut mpirun, 2);
+}
+
+#[test]
+fn a_ray_job_that_starts_during_the_stop_gets_its_sigterm() {
+    let node = "await late; ./ray::JobSupervisor -c 'sleep 600; touch ended'; await never";
+    let gang = Gang::new(1, 1, "./python ray job submit").with("work.daemon", shell(node));
+    let gang = with_programs(gang);
+    symlink("/bin/sh", gang.path("ray::JobSupervisor")).unwrap();
+    gang.write("ray", ". ./orders.sh; touch submitted; await ended");
+    let mut gang = gang.start();
+    gang.await_files(&["submitted"]);
+    gang.signal(0, Signal::TERM);
+    sleep(Duration::from_millis(300));
+    gang.write("late", "");
+    assert_eq!(gang.wait(), [143]);
+}
+
 #[test]
 fn a_submitted_ray_job_saves_in_any_replica_and_its_last_output_arrives() {
     for (replica, job) in [(0, "sh -c './python train.py; touch next'"), (1, "./conda job_process.py")] {
@@ -161,7 +217,7 @@ fn a_submitted_ray_job_saves_in_any_replica_and_its_last_output_arrives() {
         gang.write("place", &replica.to_string());
         gang.write(
             "supervise",
-            &format!(". ./orders.sh; await submitted; trap exit TERM; {job}; await never"),
+            &format!(". ./orders.sh; await submitted; trap exit TERM; {job} & {}", again_and_again(HELPER)),
         );
         gang.write("job_process.py", "trap : TERM; ./python train.py; true");
         gang.write("ray", ". ./orders.sh; touch submitted; await saved.0; sleep 0.2; echo the job has ended");

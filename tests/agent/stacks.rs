@@ -83,14 +83,19 @@ exec(open("train.py").read())"#;
 
 #[test]
 fn without_python_there_is_the_state_and_a_frozen_replica_is_named() {
-    let script = "[ $RANK = 1 ] && exit; echo $$ >draft$RANK; mv draft$RANK pid$RANK; exec sleep 60";
+    let script = "echo $$ >draft$RANK; mv draft$RANK pid$RANK; [ $RANK = 1 ] || exec sleep 60";
     let gang = Gang::new(3, 1, script).start();
-    gang.await_files(&["pid0", "pid2"]);
+    gang.await_files(&["pid0", "pid1", "pid2"]);
+    eventually("rank 1 to be reaped", || !gang.is_alive("pid1"));
     let [first, last] =
         ["pid0", "pid2"].map(|name| Pid::from_raw(gang.read(name).trim().parse().unwrap()).unwrap());
     eventually("sleep", || std::fs::read_to_string(format!("/proc/{first}/comm")).unwrap() == "sleep\n");
     kill_process(first, Signal::STOP).unwrap();
     gang.signal(2, Signal::STOP);
+    for process in [first, gang.pid(2)] {
+        let stat = format!("/proc/{process}/stat");
+        eventually("it to stop", || std::fs::read_to_string(&stat).unwrap().contains(") T"));
+    }
     let stacks = stacks(&gang);
     [first, last].into_iter().for_each(|rank| kill_process(rank, Signal::KILL).unwrap());
     assert_eq!(outline(&stacks), [r#"[0] "sleep: stopped (not Python)""#, r#"[1] "exited with code 0""#]);
@@ -111,9 +116,20 @@ fn a_launcher_cannot_kill_its_ranks_between_a_timeout_and_the_reading_of_their_s
 
 #[test]
 fn a_rank_that_never_comes_to_the_store_is_blamed_for_the_timeout_of_those_that_wait_there() {
+    // Neither times out before both wait, or the other would be one more suspect.
+    let store = "
+import os, time
+def wait():
+    open('up' + os.environ['RANK'], 'w')
+    for name in 'up0', 'up1', 'up2':
+        while not os.access(name, os.F_OK): time.sleep(0.1)
+    print('DistStoreError: wait timeout after 600000ms, keys: /0', flush=True)
+    time.sleep(1)
+    os._exit(1)";
     let script = "[ $RANK = 2 ] && exec python3 train.py
-        await up2; echo 'DistStoreError: wait timeout after 600000ms, keys: /0'; exit 1";
+        PYTHONPATH=$PWD/site-packages exec python3 -c 'from torch.distributed.store import wait; wait()'";
     let gang = Gang::new(3, 1, script);
+    gang.write("site-packages/torch/distributed/store.py", store);
     gang.write("train.py", PROGRAM);
     assert_has(&gang.start().ending()["suspect"], json!({"rank": 2, "blamed": true}));
 }

@@ -3,6 +3,7 @@
 //! The agent is a subreaper, so a descendant whose parent dies becomes its child. Killing its children until it
 //! has none therefore leaves no descendant.
 
+mod latecomers;
 mod launchers;
 mod memory;
 mod stop;

@@ -9,8 +9,9 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group};
 
 use super::Children;
+use super::latecomers::Latecomers;
 use super::launchers::{launchers, ranks_of, ray_jobs};
-use super::targets::{Targets, is_filter, is_mpi_launcher, is_trainer, mpi_ranks};
+use super::targets::{Targets, follows_ray_job, is_filter, is_mpi_launcher, is_trainer, mpi_ranks};
 use super::tree::Process;
 use crate::agent::clock::now;
 use crate::agent::coordination::{Remains, Time};
@@ -37,12 +38,13 @@ pub struct Stop {
     stage: Stage,
     /// The processes that have had SIGTERM and are still alive.
     awaited: Vec<Stat>,
+    late: Latecomers,
     paused: HashSet<Pid>,
     /// torchrun and its like, while the ranks save.
     frozen: HashSet<Pid>,
     /// The pipes into which the processes have been seen to write.
     pipes: BTreeSet<PathBuf>,
-    /// When an awaited process last ended.
+    /// When an awaited process last ended, or `ray job submit` was last seen.
     last_exit: Option<Time>,
     /// When MPI's launchers were allowed to see their ranks exit.
     released: Option<Time>,
@@ -64,7 +66,7 @@ impl Stop {
 
     pub fn include_launchers(&mut self, children: &Children) {
         self.stage = Stage::Launchers;
-        self.released = children.tracer.borrow_mut().release().then(now);
+        self.released = children.tracer.borrow().holds_any().then(now);
     }
 
     pub fn kill(&mut self) {
@@ -99,6 +101,7 @@ impl Stop {
         }
 
         let all = if rank_groups.is_empty() { process::descendants() } else { process::all() };
+        self.late.observe(&all);
         let is_root = |process: &&Stat| match starter {
             Starter::Wrapper(groups) => is_topmost_in(groups, process, &all),
             _ => children.includes(process),
@@ -112,10 +115,19 @@ impl Stop {
             spares_launchers && !matches!(starter, Starter::Wrapper(_) | Starter::AgentWithDaemon(_));
         if holds_exits {
             // mpirun kills the other ranks when it learns that one has ended.
-            roots.iter().for_each(|rank| children.tracer.borrow_mut().trace(rank.pid, true));
+            for rank in roots.iter().filter(|rank| !self.late.contains(&rank.stat)) {
+                children.tracer.borrow_mut().trace(rank.pid, true);
+            }
         }
         if self.stage == Stage::Ranks {
             roots = roots.into_iter().flat_map(|root| self.bypass_launchers(children, root)).collect();
+        }
+        // What is started meanwhile is stopped with the launchers. The rank wrapper's are killed, so it is not left to them.
+        if (spares_launchers || !self.frozen.is_empty())
+            && self.stage == Stage::Ranks
+            && !matches!(starter, Starter::Wrapper(_))
+        {
+            roots.retain(|root| !self.late.contains(&root.stat));
         }
         let is_awaited = |process: &Process| self.awaited.iter().any(|awaited| awaited.pid == process.pid);
         let due: Vec<_> =
@@ -124,7 +136,12 @@ impl Stop {
         let targets = self
             .choose(&due, |pid| is_launched(pid) || children.has_started(pid) || rank_groups.contains(&pid));
         self.carry_out(children, &due, &targets);
+        if due.iter().flat_map(|root| root.family()).any(follows_ray_job) {
+            self.last_exit = Some(now());
+        }
         if self.stage == Stage::Launchers {
+            // Only now that its script is paused may mpirun end, or the script would run its next command.
+            children.tracer.borrow_mut().release();
             self.thaw_launchers(children);
         }
         let ranks_gone = roots.is_empty() && self.awaited.is_empty();
@@ -163,14 +180,15 @@ impl Stop {
     /// one has started, may be a helper, so it is signalled only when every rank has ended.
     fn choose<'a>(&self, roots: &[&'a Process], is_rank: impl Fn(Pid) -> bool) -> Targets<'a> {
         let among = |wanted: &dyn Fn(&Process) -> bool| {
-            Targets::new(roots.iter().copied().filter(|root| wanted(root)))
+            Targets::new(roots.iter().copied().filter(|root| wanted(root)), &self.late)
         };
         // The ranks' trees come first at the first step, and for as long as some process is still ending.
         let ranks_first = self.last_exit.is_none() || !self.awaited.is_empty();
         let mut targets = among(&|root| ranks_first && is_rank(root.pid));
         if targets.signal.is_empty() && self.awaited.is_empty() {
             // A wrapper that has exited may have left its trainer.
-            targets = among(&|root| root.family().into_iter().any(is_trainer));
+            targets =
+                among(&|root| !self.late.contains(&root.stat) && root.family().into_iter().any(is_trainer));
         }
         if targets.signal.is_empty() && self.awaited.is_empty() {
             targets = among(&|_| true);

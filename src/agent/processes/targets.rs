@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
+use super::latecomers::Latecomers;
 use super::tree::Process;
 
 const SHELLS: [&str; 9] = ["busybox", "sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "fish"];
@@ -30,10 +31,10 @@ pub struct Targets<'a> {
 }
 
 impl<'a> Targets<'a> {
-    pub fn new(roots: impl Iterator<Item = &'a Process>) -> Self {
+    pub fn new(roots: impl Iterator<Item = &'a Process>, late: &Latecomers) -> Self {
         let mut targets = Self::default();
         for root in roots {
-            if !targets.add_trainers(root) {
+            if !targets.add_trainers(root, late) {
                 targets.add_family(root);
             }
         }
@@ -41,7 +42,7 @@ impl<'a> Targets<'a> {
     }
 
     /// Says whether it found any.
-    fn add_trainers(&mut self, process: &'a Process) -> bool {
+    fn add_trainers(&mut self, process: &'a Process, late: &Latecomers) -> bool {
         if follows_ray_job(process) {
             // It passes on the job's last output, and ends when the job does.
             self.resume.push(process);
@@ -55,8 +56,8 @@ impl<'a> Targets<'a> {
         }
         let place = self.pause.len();
         let mut found = false;
-        for child in &process.children {
-            found |= self.add_trainers(child);
+        for child in process.children.iter().filter(|child| !late.contains(&child.stat)) {
+            found |= self.add_trainers(child, late);
         }
         if found && (is_shell(process) || !may_relay_output(process)) {
             self.pause.insert(place, process);
@@ -153,7 +154,7 @@ fn is_remote_shell(process: &Process) -> bool {
 }
 
 /// Whether it is `ray job submit`. The job is stopped by the agent of the replica in which it runs.
-fn follows_ray_job(process: &Process) -> bool {
+pub fn follows_ray_job(process: &Process) -> bool {
     matches!(process.script(), "ray" | "ray.scripts.scripts")
         && process.words.windows(2).any(|pair| pair == ["job", "submit"])
 }

@@ -94,16 +94,17 @@ impl Tracer {
         self.traced.get(&pid).is_some_and(|traced| !traced.had_sigterm)
     }
 
-    /// Lets every process exit, and says whether any was waiting to.
-    pub fn release(&mut self) -> bool {
-        let mut any = false;
+    pub fn holds_any(&self) -> bool {
+        self.traced.values().any(|traced| traced.held)
+    }
+
+    /// Lets every process exit.
+    pub fn release(&mut self) {
         for (pid, traced) in &mut self.traced {
             traced.holds_exit = false;
             if std::mem::take(&mut traced.held) {
                 ptrace(*pid, Trace::Continue(0)).ok();
-                any = true;
             }
         }
-        any
     }
 }
