@@ -1288,6 +1288,9 @@ spec:
                       - name
                       type: object
                     type: array
+                  isStepOverdue:
+                    description: Whether the message says that the next step is long overdue.
+                    type: boolean
                   jobName:
                     description: >-
                       The job's name when the run finished. A copy of the job under another name has

@@ -208,6 +208,9 @@ pub struct Progress {
     pub agent: bool,
     /// When its ranks last started.
     pub running_time: Option<Time>,
+    /// Whether the message says that the next step is long overdue.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_step_overdue: bool,
     /// For how long the ranks ran in this run's earlier starts.
     pub ran_seconds: Option<u32>,
     /// When it was first seen broken, while the cause is awaited.

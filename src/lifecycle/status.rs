@@ -78,6 +78,7 @@ pub fn notice_creation(roster: &Roster, status: &mut TrainingJobStatus, has_keys
 
 pub fn show(status: &mut TrainingJobStatus, phase: Phase, message: &str) {
     status.phase = Some(phase);
+    status.progress.is_step_overdue = false;
     status.message = wording::line(message);
 }
 

@@ -251,14 +251,18 @@ fn await_start(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus, 
 /// Returns the action that brings an edit of the failure policy to the agents, if there has been one.
 fn keep_running(inputs: Inputs, roster: &Roster, status: &mut TrainingJobStatus) -> Option<Action> {
     count_unreported_start(roster, status, inputs.now);
-    let concern = wording::sidecar_down(&roster.gang).or_else(|| training::concern(roster));
+    let restart_wait = roster.pod(0).and_then(|leader| leader.report.as_ref()?.restart_wait);
+    let sidecar_down = wording::sidecar_down(&roster.gang);
+    let shows_training = restart_wait.is_none() && inputs.plan.is_ok() && sidecar_down.is_none();
+    let concern = sidecar_down.or_else(|| training::concern(roster));
     let concern = concern.or_else(|| spares::shortfall(inputs, roster, status));
-    let message = match (roster.pod(0).and_then(|leader| leader.report.as_ref()?.restart_wait), inputs.plan) {
+    let message = match (restart_wait, inputs.plan) {
         (Some(wait), _) => wording::restarting_in_place(wait, &roster.gang),
         (None, Ok(_)) => wording::running(status, concern),
         (None, Err(problems)) => wording::running_despite(problems),
     };
     show(status, Phase::Running, &message);
+    status.progress.is_step_overdue = shows_training && training::is_step_overdue(roster);
     let policy = &inputs.plan.ok()?.policy;
     let outdated = roster.gang.iter().chain(&roster.spares).filter(|pod| pod.edited_policy(policy).is_some());
     let outdated: Vec<_> = outdated.copied().cloned().collect();

@@ -71,6 +71,12 @@ pub fn concern(roster: &Roster) -> Option<String> {
     }
 }
 
+/// Whether the [`concern`] is that the next step is overdue.
+pub fn is_step_overdue(roster: &Roster) -> bool {
+    let sample = roster.pod(0).and_then(|leader| leader.sample.as_deref());
+    sample.is_some_and(|sample| sample.is_overdue && sample.exited_rank.is_none())
+}
+
 /// The history for the run after this one.
 pub fn history_with(status: &TrainingJobStatus) -> Vec<EarlierRun> {
     let mut history = status.history.clone();

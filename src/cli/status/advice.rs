@@ -27,7 +27,7 @@ pub fn next(view: &View) -> String {
         Some(_) if view.gang().iter().any(|pod| !pod.has_ended() && pod.failing_sidecar().is_some()) => {
             format!("`muster logs --failed {job}` shows the sidecar's output.")
         }
-        Some(Phase::Running) if view.status().message.contains("overdue") => {
+        Some(Phase::Running) if view.status().progress.is_step_overdue => {
             format!("`muster stacks {job}` shows where each rank is.")
         }
         Some(Phase::Running) => format!("`muster logs -f {job}` follows its output."),
