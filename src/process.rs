@@ -1,14 +1,36 @@
-//! What Linux says of a process, for the agent and for `muster run`.
+//! What `/proc` says of a process, for the agent and for `muster run`. No other file knows where `/proc` is.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 
+use procfs_core::FromRead;
 use rustix::process::{Pid, Signal, getpid};
 
-/// What is in `/proc/PID/stat`.
+use crate::protocol::ProcessState;
+
+/// Where one of a process's files is. The process is an id or `self`.
+pub fn path(process: impl Display, file: &str) -> PathBuf {
+    format!("/proc/{process}/{file}").into()
+}
+
+/// The text of one of a process's files. It is empty if the process has gone.
+pub fn read(process: impl Display, file: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path(process, file)).unwrap_or_default()).into()
+}
+
+pub fn parse<T: FromRead>(process: impl Display, file: &str) -> Option<T> {
+    T::from_read(read(process, file).as_bytes()).ok()
+}
+
+pub fn link(process: impl Display, file: &str) -> Option<PathBuf> {
+    fs::read_link(path(process, file)).ok()
+}
+
+/// What is in `/proc/PID/stat`. Reading it never waits for the process.
 #[derive(Clone, Copy)]
 pub struct Stat {
     pub pid: Pid,
@@ -18,7 +40,7 @@ pub struct Stat {
     /// In clock ticks since the boot. It tells this process from a later one with the same id.
     pub start_time: u64,
     pub ended: bool,
-    pub state: State,
+    pub state: ProcessState,
     pub resident_pages: u64,
     /// Its CPU time and that of the children that it has reaped, in hundredths of a second.
     pub cpu_ticks: u64,
@@ -30,72 +52,42 @@ pub struct Stat {
     ignores_sighup: bool,
 }
 
-/// That of a process's main thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Running,
-    Sleeping,
-    /// In a wait that no signal ends, as for a disk or a device's driver.
-    DiskWait,
-    Stopped,
-}
-
-impl State {
-    pub fn in_words(self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Sleeping => "sleeping",
-            Self::DiskWait => "waiting for a disk or a device",
-            Self::Stopped => "stopped",
-        }
-    }
-}
-
 impl Stat {
     pub fn read(pid: Pid) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let text = String::from_utf8_lossy(&bytes);
-        let rest = text.rsplit_once(')')?.1;
-        let fields: Vec<_> = rest.split_whitespace().collect();
-        // Numbered as in proc_pid_stat(5).
-        let field = |number: usize| fields.get(number - 3).copied().unwrap_or_default();
-        let has = |number, signal: Signal| {
-            field(number).parse().is_ok_and(|mask: u64| mask & (1 << (signal.as_raw() - 1)) != 0)
-        };
-        let sum =
-            |numbers: [usize; 4]| numbers.into_iter().filter_map(|at| field(at).parse::<u64>().ok()).sum();
+        let stat: procfs_core::process::Stat = parse(pid, "stat")?;
+        let has = |mask: u64, signal: Signal| mask & (1 << (signal.as_raw() - 1)) != 0;
         Some(Self {
             pid,
-            parent: parse_pid(field(4)),
-            group: parse_pid(field(5)),
-            start_time: field(22).parse().unwrap_or(0),
+            parent: to_pid(stat.ppid),
+            group: to_pid(stat.pgrp),
+            start_time: stat.starttime,
             // Other threads can outlive the first.
-            ended: matches!(field(3), "Z" | "X") && matches!(field(20), "0" | "1"),
-            state: match field(3) {
-                "R" => State::Running,
-                "D" => State::DiskWait,
-                "T" => State::Stopped,
-                _ => State::Sleeping,
+            ended: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
+            state: match stat.state {
+                'R' => ProcessState::Running,
+                'D' => ProcessState::DiskWait,
+                'T' => ProcessState::Stopped,
+                _ => ProcessState::Sleeping,
             },
-            resident_pages: field(24).parse().unwrap_or(0),
-            cpu_ticks: sum([14, 15, 16, 17]),
-            page_faults: sum([10, 11, 12, 13]),
-            blocks_sigterm: has(32, Signal::TERM),
-            ignores_sigterm: has(33, Signal::TERM),
-            catches_sigterm: has(34, Signal::TERM),
-            ignores_sighup: has(33, Signal::HUP),
+            resident_pages: stat.rss,
+            cpu_ticks: (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime),
+            page_faults: stat.minflt + stat.cminflt + stat.majflt + stat.cmajflt,
+            blocks_sigterm: has(stat.blocked, Signal::TERM),
+            ignores_sigterm: has(stat.sigignore, Signal::TERM),
+            catches_sigterm: has(stat.sigcatch, Signal::TERM),
+            ignores_sighup: has(stat.sigignore, Signal::HUP),
         })
     }
 
     pub fn any_thread_waits_for_storage(&self) -> bool {
         // A wait for a FUSE mount shows as an ordinary sleep.
         let waits_for_fuse = |thread: Pid| {
-            let call = fs::read_to_string(format!("/proc/{thread}/wchan")).unwrap_or_default();
+            let call = read(thread, "wchan");
             call.contains("fuse") || call == "request_wait_answer"
         };
         // `/proc` answers to a thread's id too, though it does not list it.
-        listed_in(format!("/proc/{}/task", self.pid))
-            .any(|thread| thread.state == State::DiskWait || waits_for_fuse(thread.pid))
+        let mut threads = ids_in(path(self.pid, "task")).filter_map(Self::read);
+        threads.any(|thread| thread.state == ProcessState::DiskWait || waits_for_fuse(thread.pid))
     }
 
     pub fn is_still_alive(&self) -> bool {
@@ -103,15 +95,15 @@ impl Stat {
     }
 }
 
-/// Every process that this one can see.
+/// Every process that this one can see, by rising id.
 pub fn all() -> Vec<Stat> {
-    listed_in("/proc").collect()
+    ids_in("/proc".into()).filter_map(Stat::read).collect()
 }
 
 /// The processes or threads whose ids name the entries of this folder.
-fn listed_in(folder: impl AsRef<Path>) -> impl Iterator<Item = Stat> {
+fn ids_in(folder: PathBuf) -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| Stat::read(parse_pid(entry.file_name().to_str()?)?))
+    entries.filter_map(|entry| to_pid(entry.file_name().to_str()?.parse().ok()?))
 }
 
 /// This process's descendants, at a cost that does not grow with the machine's other processes.
@@ -131,12 +123,11 @@ pub fn descendants() -> Vec<Stat> {
 
 pub fn children_of(parent: Pid) -> Vec<Pid> {
     // A kernel can be built without these lists.
-    if !Path::new("/proc/thread-self/children").exists() {
-        return listed_in("/proc").filter(|it| it.parent == Some(parent)).map(|child| child.pid).collect();
+    if !path("thread-self", "children").exists() {
+        return all().iter().filter(|child| child.parent == Some(parent)).map(|child| child.pid).collect();
     }
-    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
-    let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
-    lists.collect::<String>().split_whitespace().filter_map(parse_pid).collect()
+    let lists = ids_in(path(parent, "task")).map(|thread| read(parent, &format!("task/{thread}/children")));
+    lists.collect::<String>().split_whitespace().filter_map(|id| to_pid(id.parse().ok()?)).collect()
 }
 
 /// Whether this process was started with SIGHUP ignored, as `nohup` starts it.
@@ -149,6 +140,7 @@ pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
-fn parse_pid(text: &str) -> Option<Pid> {
-    Pid::from_raw(text.parse().ok().filter(|number| *number > 0)?)
+/// The kernel gives 0 or -1 where there is no such process.
+fn to_pid(number: i32) -> Option<Pid> {
+    Pid::from_raw(number.max(0))
 }

@@ -7,7 +7,6 @@ use super::coordination::{Input, failure};
 use super::output::{Archive, Log};
 use super::pod::Settings;
 use super::processes::Children;
-use super::sidecars::SidecarPorts;
 use super::training::Monitor;
 use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch};
 
@@ -21,7 +20,6 @@ pub struct Context {
     pub archive: Option<Archive>,
     pub monitor: Rc<Monitor>,
     pub children: Rc<Children>,
-    pub sidecar_ports: Rc<SidecarPorts>,
     pub inputs: Inputs,
 }
 

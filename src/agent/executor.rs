@@ -23,7 +23,7 @@ use super::pod::{Settings, setup};
 use super::processes::Stop;
 use super::start::Start;
 use super::training::Monitor;
-use super::{driver, machine, threads};
+use super::{driver, system, threads};
 use crate::protocol::{Failure, Stacks};
 
 /// How long an executor that is stuck may keep the agent from exiting.
@@ -79,13 +79,13 @@ pub fn start(
     let mut exits = signal(SignalKind::child())?;
     threads::spawn_async("executor", async move || {
         let monitor = Monitor::open(settings.clone(), log.clone());
-        let (children, sidecar_ports) = Default::default();
-        let context = Context { settings, log, archive, monitor, children, sidecar_ports, inputs };
+        let context = Context { settings, log, archive, monitor, children: Rc::default(), inputs };
         let (peers, start) = Default::default();
         let mut executor =
             Executor { context: context.clone(), fence, has_started, peers, start, stop: None };
+        let (ready, start) = (context.clone(), executor.start.subscribe());
         let getting_ready =
-            spawn_local(get_ready(context.clone(), executor.start.subscribe(), shell_requests));
+            spawn_local(async move { ready.input(Input::Described(get_ready(&ready, start, shell_requests).await)) });
         loop {
             tokio::select! {
                 biased;
@@ -111,14 +111,12 @@ pub fn start(
     Ok((Handle { actions: Some(actions), is_alive }, Requests { started, shells, look_ups }))
 }
 
-type CurrentStart = watch::Receiver<Option<Rc<Start>>>;
-type ShellRequests = mpsc::UnboundedReceiver<(ShellRequest, Connection)>;
-
-async fn get_ready(context: Context, start: CurrentStart, shells: ShellRequests) {
-    context.input(Input::Described(describe(&context, start, shells).await));
-}
-
-async fn describe(context: &Context, start: CurrentStart, shells: ShellRequests) -> Result<Peer, Failure> {
+/// Sets the pod up, and returns what its peers are to know of it.
+async fn get_ready(
+    context: &Context,
+    start: watch::Receiver<Option<Rc<Start>>>,
+    shells: mpsc::UnboundedReceiver<(ShellRequest, Connection)>,
+) -> Result<Peer, Failure> {
     let settings = &context.settings;
     if settings.saved_assignment.is_none() {
         setup::set_up(context).await?;
@@ -130,7 +128,7 @@ async fn describe(context: &Context, start: CurrentStart, shells: ShellRequests)
         if settings.has_remote_shell() {
             driver::serve(settings, Tls::new(&settings.keys()?, &settings.orders.gang_id())?, start, shells)?;
         }
-        let hostname = settings.has_remote_shell().then(machine::hostname);
+        let hostname = settings.has_remote_shell().then(system::hostname);
         Ok(Peer { address: settings.address.clone(), hostname, share: settings.share().await? })
     };
     describe.await.map_err(|error| context.setup_failure(&error))
@@ -155,12 +153,6 @@ struct Stopping {
     watcher: Option<JoinHandle<()>>,
 }
 
-impl Stopping {
-    fn new(watcher: Option<JoinHandle<()>>) -> Self {
-        Self { stop: Stop::new(), remains: Remains::Ranks, watcher }
-    }
-}
-
 impl Executor {
     async fn perform(&mut self, action: Action) -> Option<()> {
         let (context, start) = (self.context.clone(), self.start.borrow().clone());
@@ -175,8 +167,10 @@ impl Executor {
             }
             Action::Prepare { restarts } => self.prepare(restarts),
             Action::Start => {
-                if start?.launch(&self.fence) {
-                    self.has_started.send_replace(true);
+                let start = start?;
+                match start.launch(&self.fence) {
+                    Ok(()) => drop(self.has_started.send_replace(true)),
+                    Err(failure) => start.fail(failure),
                 }
             }
             Action::Tally if settings.replica == 0 => {}
@@ -191,10 +185,10 @@ impl Executor {
             }
             Action::Terminate { watches_activity } => {
                 let watcher = match start {
-                    Some(start) if watches_activity => start.watch_activity().await,
+                    Some(start) if watches_activity => start.watch_liveness().await,
                     _ => None,
                 };
-                self.stop = Some(Stopping::new(watcher));
+                self.stop = Some(Stopping { stop: Stop::new(), remains: Remains::Ranks, watcher });
             }
             Action::StopLaunchers if settings.orders.work.ranks.is_none() => {
                 self.stop.as_mut()?.stop.include_launchers(&context.children);
@@ -212,17 +206,11 @@ impl Executor {
     }
 
     fn prepare(&mut self, restarts: u32) {
-        let mut facts = machine::facts(&self.context.settings, &self.peers, restarts);
+        let mut facts = system::facts(&self.context.settings, &self.peers, restarts);
         facts.progress_url = self.context.monitor.url().into();
         let start = Start::new(self.context.clone(), self.peers.clone(), facts);
-        let ran_elsewhere = self
-            .context
-            .settings
-            .saved_assignment
-            .as_ref()
-            .is_some_and(|saved| saved.past.prepared.is_some());
-        let is_restart = self.start.send_replace(Some(start.clone())).is_some() || ran_elsewhere;
-        spawn_local(start.prepare(is_restart));
+        let before = self.start.send_replace(Some(start.clone()));
+        spawn_local(start.prepare(before));
     }
 
     async fn advance_stop(&mut self) {

@@ -2,28 +2,24 @@
 //! and needs to know no framework to start or stop one.
 //!
 //! [`coordination`] decides, [`run`] feeds it, and the [`executor`] carries its decisions out. A [`start`] is one
-//! launch of the ranks, [`processes`] stops them, [`training`] reads their progress, [`stacks`] reads where they
+//! launch of the ranks, [`processes`] stops them, [`training`] reads their progress, [`diagnosis`] reads where they
 //! are, and [`net`] connects the agents. The main thread only coordinates: files and processes have [`threads`] of
 //! their own, and the [`gang::Fence`] holds if any of them is stuck.
 
 mod clock;
 mod context;
 pub(crate) mod coordination;
+mod diagnosis;
 mod driver;
-mod exec;
 mod executor;
 mod gang;
-mod machine;
-mod memory;
 mod net;
 mod output;
 mod pod;
 mod processes;
 mod run;
-mod sidecars;
-mod stacks;
 mod start;
-mod system_calls;
+mod system;
 mod threads;
 mod training;
 
@@ -50,8 +46,8 @@ pub fn main() -> ExitCode {
         }
         [program, ..] if named(program, RANK_WRAPPER) => (block_on(driver::wrap_rank()), 1),
         [_, "run"] => (block_on(run::run()), 1),
-        [_, STACKS_COMMAND] => (block_on(stacks::print()), 1),
-        [_, EXEC_COMMAND, rank, ref command @ ..] => (exec::exec(rank, command), 1),
+        [_, STACKS_COMMAND] => (block_on(diagnosis::print()), 1),
+        [_, EXEC_COMMAND, rank, ref command @ ..] => (processes::exec(rank, command), 1),
         [_, "install", path] => (install(Path::new(path)), 1),
         [_, net::LOOK_UP, name] => (net::print_addresses(name), 1),
         [_, "--version"] => (Ok(print(concat!("muster-agent ", env!("CARGO_PKG_VERSION")))), 1),
@@ -82,7 +78,7 @@ fn install(path: &Path) -> Result<u8> {
         pod::create_parent(path)?;
         // An earlier copy may be running, and could not be written to.
         fs::remove_file(path).ok();
-        fs::copy("/proc/self/exe", path)?;
+        fs::copy(crate::process::path("self", "exe"), path)?;
         fs::set_permissions(path, fs::Permissions::from_mode(0o755))
     };
     copy().with_context(|| format!("cannot install as {}", path.display()))?;

@@ -17,7 +17,7 @@ use super::executor::{self, Handle};
 use super::gang::{Fence, Reporter, Uplink};
 use super::output::{Archive, Log};
 use super::pod::{Assignments, Settings, assignment, given, spare};
-use super::{machine, memory};
+use super::system::{self, memory};
 use crate::protocol::{Assignment, Cause, Failure};
 
 /// How a pod's time in its present place ends.
@@ -64,7 +64,7 @@ pub async fn run() -> Result<u8> {
         }
     }
     let callers = if settings.replica == 0 { settings.orders.rendezvous.replicas } else { 0 };
-    machine::allow_open_files(1024 + 8 * u64::from(callers) + 4 * u64::from(settings.slots()));
+    system::allow_open_files(1024 + 8 * u64::from(callers) + 4 * u64::from(settings.slots()));
 
     let member = match &settings.saved_assignment {
         Some(saved) => Member::reassigned(settings.replica, &settings.orders, saved.past.clone(), now()),

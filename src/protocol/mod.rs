@@ -3,6 +3,7 @@
 //! A running pod outlives the operator that made it, so a report may only ever gain fields.
 
 mod expand;
+mod frameworks;
 mod keys;
 mod layout;
 mod metrics;
@@ -17,6 +18,7 @@ mod suspect;
 mod training;
 
 pub use expand::{escape, references};
+pub use frameworks::{Landmark, TIMEOUT_NOTICES};
 pub use keys::Keys;
 pub use layout::Layout;
 pub use metrics::{Metrics, Pattern, Track};
@@ -29,7 +31,7 @@ pub use replacement::{MemberId, Replacements};
 pub use report::{Answer, Failure, Outcome, Report};
 pub use resolve::{Command, Facts, ResolveError};
 pub use restart_wait::{Awaited, RestartWait};
-pub use stacks::{Frame, Group, RankState, Stack, Stacks, ranges};
+pub use stacks::{Doing, Frame, Group, ProcessState, RankState, Stack, Stacks, ranges};
 pub use suspect::{Suspect, Symptom};
 pub use training::{
     Point, Sample, Series, Source, Update, has_diverged, is_name, loss, loss_rank, normal_name, number,

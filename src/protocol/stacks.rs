@@ -5,22 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-/// Parts of the paths in which a rank waits for its peers. DDP's gradients are summed within `backward`.
-const COLLECTIVES: [&str; 7] = [
-    "torch/distributed/",
-    "torch/nn/parallel/",
-    "torch/autograd/",
-    "torch/cuda/",
-    "deepspeed/comm/",
-    "horovod/",
-    "jax/experimental/multihost_utils",
-];
-/// A rank whose innermost frame is here waits for storage instead.
-const CHECKPOINTING: &str = "torch/distributed/checkpoint/";
-/// A rank that is in one of these is still importing PyTorch or opening its device, which needs no peer.
-const SETTING_UP: [&str; 5] = ["<module>", "_lazy_init", "set_device", "is_available", "device_count"];
-/// The outermost functions of a Python program that has not begun to exit.
-const ENTRY_POINTS: [&str; 2] = ["<module>", "_run_module_as_main"];
+use super::frameworks::Landmark;
 
 /// The ranks of some replicas, with equal stacks grouped.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -68,11 +53,36 @@ pub struct RankState {
     /// Absent for a process whose launcher gave it its rank in no variable.
     pub rank: Option<u32>,
     pub replica: u32,
-    /// Running, Sleeping, DiskWait, Stopped or Exited.
-    pub state: String,
+    pub state: ProcessState,
     pub step: Option<u64>,
     /// The time since it last wrote anything.
     pub silent_seconds: Option<u64>,
+}
+
+/// That of a process's main thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ProcessState {
+    Running,
+    Sleeping,
+    /// In a wait that no signal ends, as for a disk or a device's driver.
+    DiskWait,
+    Stopped,
+    Exited,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// What a stack shows of its rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doing {
+    Working,
+    WaitingForPeers,
+    /// Its program is over, and Python is cleaning up.
+    Exiting,
+    /// None of its code runs any more, not even at exit.
+    Ended,
+    Unread,
 }
 
 impl Stacks {
@@ -102,7 +112,7 @@ impl Group {
     /// A rank that waits for its GPU, and so for NCCL, spins at whichever line next needs a result.
     pub fn spins(&self) -> bool {
         // The state is one reading, which can catch a rank in a short sleep.
-        let running = self.ranks.iter().filter(|rank| rank.state == "Running").count();
+        let running = self.ranks.iter().filter(|rank| rank.state == ProcessState::Running).count();
         !self.stack.frames.is_empty() && running * 2 >= self.ranks.len()
     }
 
@@ -146,13 +156,16 @@ impl Stack {
     /// Such as `in load (data.py:31)`: the innermost frame of the user's own code, if there is one.
     pub fn location(&self) -> String {
         let frame = self.frames.iter().find(|frame| !frame.library).or(self.frames.first());
-        let note = self.note.clone().or(self.is_waiting().then(|| "waiting for its peers".into()));
+        let note = self
+            .note
+            .clone()
+            .or((self.classify() == Doing::WaitingForPeers).then(|| "waiting for its peers".into()));
         let parts = note.into_iter().chain(frame.map(|frame| format!("in {frame}")));
         Vec::from_iter(parts).join(", ")
     }
 
     /// A frame to a line, without the libraries' frames that are far from the top.
-    pub(super) fn outline(&self) -> String {
+    pub fn outline(&self) -> String {
         let frames = self.frames.iter().enumerate();
         let frames = frames
             .map(|(depth, frame)| if depth < 3 || !frame.library { frame.to_string() } else { "...".into() });
@@ -161,25 +174,23 @@ impl Stack {
         lines.join("\n")
     }
 
-    pub fn is_waiting(&self) -> bool {
-        let is_collective = |frame: &Frame| {
-            COLLECTIVES.iter().any(|path| frame.file.starts_with(path))
-                && !frame.file.starts_with(CHECKPOINTING)
-                && !SETTING_UP.contains(&&*frame.function)
-        };
-        self.note.is_none() && self.frames.first().is_some_and(is_collective)
-    }
-
-    pub(super) fn is_exiting(&self) -> bool {
-        match self.frames.last() {
-            Some(outermost) => outermost.library && !ENTRY_POINTS.contains(&&*outermost.function),
-            None => self.has_ended(),
+    pub fn classify(&self) -> Doing {
+        let is_collective = |frame: &Frame| frame.is(Landmark::Collective) && !frame.is(Landmark::NoPeer);
+        if *self == Self::unread() {
+            Doing::Unread
+        } else if self.exit_code.is_some() || *self == Self::python_ending() {
+            Doing::Ended
+        } else if self.note.is_none() && self.frames.first().is_some_and(is_collective) {
+            Doing::WaitingForPeers
+        } else if self.frames.last().is_some_and(|frame| frame.library && !frame.is(Landmark::EntryPoint)) {
+            Doing::Exiting
+        } else {
+            Doing::Working
         }
     }
 
-    /// Whether none of the program's code runs any more, not even at exit.
-    pub fn has_ended(&self) -> bool {
-        self.exit_code.is_some() || *self == Self::python_ending()
+    pub fn passes(&self, landmark: Landmark) -> bool {
+        self.frames.iter().any(|frame| frame.is(landmark))
     }
 
     pub fn unread() -> Self {
@@ -189,6 +200,14 @@ impl Stack {
     /// Of an interpreter that runs no Python.
     pub fn python_ending() -> Self {
         Self::noting("starting or exiting")
+    }
+}
+
+impl Frame {
+    pub fn is(&self, landmark: Landmark) -> bool {
+        // A user's file may have a library's name. But collectives count even if their framework runs from a checkout.
+        let counts = self.library || matches!(landmark, Landmark::Collective | Landmark::NoPeer);
+        counts && landmark.is_at(&self.file, &self.function)
     }
 }
 

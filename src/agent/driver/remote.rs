@@ -3,21 +3,24 @@
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::process::{ExitStatus, Stdio};
+use std::process::{Child, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
+use serde::{Deserialize, Serialize};
+use serde_with::{base64::Base64, serde_as};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::unix::pipe;
 use tokio::net::{TcpStream, UnixStream};
-use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc};
 use tokio::time::{sleep, timeout};
 
 use super::REMOTE_ROOT_VARIABLE;
 use crate::agent::coordination::{Peer, failure};
-use crate::agent::net::{Connection, Frames, Hello, ShellRequest, Socket, Tls, frame, send};
+use crate::agent::net::{Connection, Frames, Hello, ShellRequest, Socket, Tls, frame, receive, send};
+use crate::agent::processes::{Exit, Role};
 use crate::agent::start::{Start, cannot_start, piped_command};
 use crate::process::exit_code;
 use crate::protocol::{Cause, Failure};
@@ -30,43 +33,17 @@ const TO_CONNECT: Duration = Duration::from_secs(30);
 const ORPHAN_GRACE: Duration = Duration::from_secs(2);
 
 /// What passes between a remote command and its caller.
+#[serde_as]
+#[derive(Serialize, Deserialize)]
 pub enum Piece {
     /// Empty at the end of the input.
-    Input(Vec<u8>),
-    Signal(u8),
+    Input(#[serde_as(as = "Base64")] Vec<u8>),
+    Signal(i32),
     /// The command has taken the last `Input`.
     Taken,
-    Output(Vec<u8>),
-    Error(Vec<u8>),
+    Output(#[serde_as(as = "Base64")] Vec<u8>),
+    Error(#[serde_as(as = "Base64")] Vec<u8>),
     Exit(u8),
-}
-
-impl Piece {
-    pub async fn write(self, writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let (mut body, tag) = match self {
-            Self::Input(bytes) => (bytes, b'i'),
-            Self::Signal(number) => (vec![number], b's'),
-            Self::Taken => (vec![], b't'),
-            Self::Output(bytes) => (bytes, b'o'),
-            Self::Error(bytes) => (bytes, b'e'),
-            Self::Exit(code) => (vec![code], b'x'),
-        };
-        body.push(tag);
-        frame::write(writer, &frame::frame(body)).await
-    }
-
-    pub async fn read(reader: &mut Frames<impl AsyncRead + Unpin>) -> io::Result<Self> {
-        let mut body = frame::read(reader).await?.to_vec();
-        Ok(match (body.pop(), &body[..]) {
-            (Some(b'i'), _) => Self::Input(body),
-            (Some(b's'), &[number]) => Self::Signal(number),
-            (Some(b't'), []) => Self::Taken,
-            (Some(b'o'), _) => Self::Output(body),
-            (Some(b'e'), _) => Self::Error(body),
-            (Some(b'x'), &[code]) => Self::Exit(code),
-            _ => return Err(ErrorKind::InvalidData.into()),
-        })
-    }
 }
 
 /// Joins a caller in this replica to the host that it names.
@@ -119,8 +96,8 @@ fn find<'a>(peers: &'a [Peer], own: u32, host: &str) -> Option<&'a Peer> {
 }
 
 async fn refuse(mut caller: Connection, why: &str) -> io::Result<()> {
-    Piece::Error(format!("muster: {why}\n").into_bytes()).write(&mut caller.writer).await?;
-    Piece::Exit(255).write(&mut caller.writer).await?;
+    send(&mut caller.writer, &Piece::Error(format!("muster: {why}\n").into_bytes())).await?;
+    send(&mut caller.writer, &Piece::Exit(255)).await?;
     // Closing with input unread would reset the connection, and could lose the answer.
     tokio::io::copy(caller.reader.get_mut(), &mut tokio::io::sink()).await?;
     Ok(())
@@ -142,7 +119,7 @@ pub async fn execute(start: Option<Rc<Start>>, request: ShellRequest, caller: Co
             return refuse(caller, &failure.message).await;
         }
     };
-    let (group, mut ended) = (command.group, false);
+    let (group, mut ended) = (Pid::from_child(&command.0), false);
     let result = relay(&start, command, caller, &mut ended).await;
     // A command that has ended may have left a daemon on purpose. In a stopping gang, the grace period holds.
     for signal in [Signal::TERM, Signal::KILL] {
@@ -154,14 +131,7 @@ pub async fn execute(start: Option<Rc<Start>>, request: ShellRequest, caller: Co
     result
 }
 
-struct RemoteCommand {
-    group: Pid,
-    stdin: OwnedFd,
-    pipes: [OwnedFd; 2],
-    exit: oneshot::Receiver<ExitStatus>,
-}
-
-fn spawn(start: &Start, line: String) -> Result<RemoteCommand, Failure> {
+fn spawn(start: &Start, line: String) -> Result<(Child, Exit, [OwnedFd; 2]), Failure> {
     let settings = &start.context.settings;
     let mut env = start.command(&start.facts)?.env;
     if !settings.in_pod() {
@@ -170,10 +140,8 @@ fn spawn(start: &Start, line: String) -> Result<RemoteCommand, Failure> {
     let words = [SHELL.into(), "-c".into(), line];
     let spawn = || {
         let (mut command, pipes) = piped_command(&words, &env)?;
-        let (child, exit) = start.context.children.spawn(command.stdin(Stdio::piped()))?;
-        let group = Pid::from_child(&child);
-        let stdin = child.stdin.ok_or(ErrorKind::BrokenPipe)?.into();
-        io::Result::Ok(RemoteCommand { group, stdin, pipes, exit })
+        let (child, exit) = start.context.children.spawn(command.stdin(Stdio::piped()), Role::Other)?;
+        io::Result::Ok((child, exit, pipes))
     };
     spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound => {
@@ -188,27 +156,26 @@ fn spawn(start: &Start, line: String) -> Result<RemoteCommand, Failure> {
 /// Carries streams and signals until the caller hangs up.
 async fn relay(
     start: &Start,
-    command: RemoteCommand,
+    (child, exit, [stdout, stderr]): (Child, Exit, [OwnedFd; 2]),
     caller: Connection,
     ended: &mut bool,
 ) -> io::Result<()> {
-    let RemoteCommand { group, stdin, pipes: [stdout, stderr], exit } = command;
+    let group = Pid::from_child(&child);
     let Connection { mut reader, writer } = caller;
     let writer = Mutex::new(writer);
-    let reply = async |piece: Piece| piece.write(&mut *writer.lock().await).await;
+    let reply = async |piece: Piece| send(&mut *writer.lock().await, &piece).await;
     let (inputs, mut unfed) = mpsc::channel::<Vec<u8>>(1);
 
     let listen = async {
         loop {
-            match Piece::read(&mut reader).await? {
+            match receive(&mut reader).await? {
                 Piece::Input(bytes) => {
                     inputs.try_send(bytes).ok();
                 }
                 // A stop has sent its own SIGTERM.
-                Piece::Signal(number)
-                    if start.is_stopping() && i32::from(number) == Signal::TERM.as_raw() => {}
+                Piece::Signal(number) if start.is_stopping() && number == Signal::TERM.as_raw() => {}
                 Piece::Signal(number) => {
-                    if let Some(signal) = Signal::from_named_raw(number.into()) {
+                    if let Some(signal) = Signal::from_named_raw(number) {
                         kill_process_group(group, signal).ok();
                     }
                 }
@@ -217,7 +184,7 @@ async fn relay(
         }
     };
     let feed = async {
-        let mut stdin = pipe::Sender::from_owned_fd(stdin)?;
+        let mut stdin = pipe::Sender::from_owned_fd(child.stdin.ok_or(ErrorKind::BrokenPipe)?.into())?;
         while let Some(bytes) = unfed.recv().await.filter(|bytes| !bytes.is_empty()) {
             if stdin.write_all(&bytes).await.is_err() {
                 break;

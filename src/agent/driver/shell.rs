@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, Notify};
 
 use super::remote::{CHUNK, Piece};
 use super::{Call, call, catch_signals, own_root};
-use crate::agent::net::frames;
+use crate::agent::net::{frames, receive, send};
 
 /// The options of ssh that take a value.
 const WITH_VALUE: &str = "BbcDEeFIiJLlmOoPpQRSWw";
@@ -30,11 +30,11 @@ pub async fn remote_shell(words: &[&str]) -> Result<u8> {
     let (reader, writer) = agent.into_split();
     let (mut reader, writer, taken) = (frames(reader), Mutex::new(writer), Notify::new());
     // If the other end has gone, the reader finds out why.
-    let send = async |piece: Piece| piece.write(&mut *writer.lock().await).await.ok();
+    let send = async |piece: Piece| send(&mut *writer.lock().await, &piece).await.ok();
 
     let pass_signals = async {
         while let Some(signal) = signals.next().await {
-            send(Piece::Signal(signal.as_raw() as u8)).await;
+            send(Piece::Signal(signal.as_raw())).await;
         }
     };
     // One piece at a time, so that a signal never waits behind input that nobody reads.
@@ -49,7 +49,7 @@ pub async fn remote_shell(words: &[&str]) -> Result<u8> {
     let listen = async {
         let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
         loop {
-            match Piece::read(&mut reader).await.with_context(|| format!("lost the connection to {host}"))? {
+            match receive(&mut reader).await.with_context(|| format!("lost the connection to {host}"))? {
                 Piece::Output(bytes) => show(&mut stdout, &bytes).await?,
                 Piece::Error(bytes) => show(&mut stderr, &bytes).await?,
                 Piece::Taken => taken.notify_one(),

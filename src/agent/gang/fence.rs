@@ -13,7 +13,7 @@ use rustix::process::{Signal, getpid, kill_process};
 
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
-use crate::agent::system_calls::kill_all_others;
+use crate::agent::system::calls::kill_all_others;
 use crate::agent::threads;
 use crate::process::children_of;
 

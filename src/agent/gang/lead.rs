@@ -11,10 +11,10 @@ use tokio::task::spawn_local;
 use super::follow::connection_silence;
 use crate::agent::clock::{now, until};
 use crate::agent::coordination::{Event, Leader, ToLeader, ToMember, VERSION, failure};
+use crate::agent::diagnosis::Callers;
 use crate::agent::net::{Connection, Ended, Join, Session, Welcome, encode, send};
 use crate::agent::output::Log;
 use crate::agent::pod::Settings;
-use crate::agent::stacks::Callers;
 use crate::agent::training::Board;
 use crate::protocol::{Cause, MemberId, Report, Sample, Symptom};
 

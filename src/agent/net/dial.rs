@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Config, Connection, Hello, Join, Socket, Tls, send};
 use crate::agent::output::Log;
-use crate::agent::processes::Children;
+use crate::agent::processes::{Children, Role};
 use crate::protocol::Rendezvous;
 
 /// The agent's own command for looking a name up.
@@ -108,10 +108,10 @@ impl Dialer {
 
 /// Asks in another process: the C library loads the image's name modules, which can crash a static program.
 pub async fn look_up(children: &Children, (name, answer): LookUp) -> Option<()> {
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(crate::process::path("self", "exe"));
     command.arg0("muster-agent").args([LOOK_UP, &name]);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let (child, exit) = children.spawn(&mut command).ok()?;
+    let (child, exit) = children.spawn(&mut command, Role::Other).ok()?;
     exit.await.ok()?;
     let printed = io::read_to_string(child.stdout?).ok()?;
     answer.send(printed.lines().filter_map(|line| line.parse().ok()).collect()).ok()

@@ -11,9 +11,10 @@ use tokio::time::timeout;
 use super::settings::Settings;
 use crate::agent::context::Context;
 use crate::agent::coordination::failure;
-use crate::agent::machine;
 use crate::agent::output::{Author, Output, Sink, Unfinished};
+use crate::agent::processes::Role;
 use crate::agent::start::{cannot_start, piped_command};
+use crate::agent::system;
 use crate::code;
 use crate::process::exit_code;
 use crate::protocol::{CODE, CODE_PARTS, Cause, Code, Command, Failure, Setup};
@@ -63,7 +64,7 @@ async fn run(context: &Context, setup: &Setup) -> Result<(), Failure> {
     let mut inherited = settings.environment.clone();
     inherited.retain(|name, _| !setup.hidden.contains(name));
     let Command { words, env } =
-        context.resolve(&setup.launch, &machine::facts(settings, &[], 0), &inherited)?;
+        context.resolve(&setup.launch, &system::facts(settings, &[], 0), &inherited)?;
     let cannot_start = |error| {
         let failed = cannot_start(settings.replica, &words, &error);
         failure(failed.cause, settings.replica, format!("in spec.setup, {}", failed.message))
@@ -73,7 +74,7 @@ async fn run(context: &Context, setup: &Setup) -> Result<(), Failure> {
     for name in &setup.hidden {
         command.env_remove(name);
     }
-    let (child, exit) = children.spawn(command.stdin(Stdio::null())).map_err(cannot_start)?;
+    let (child, exit) = children.spawn(command.stdin(Stdio::null()), Role::Other).map_err(cannot_start)?;
     let group = ProcessGroup(Pid::from_child(&child));
     drop(command);
     let name =

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use rustix::process::Pid;
 
-use crate::process::Stat;
+use super::snapshot::Process;
 
 /// Each parent has its own cut-off, since a Ray job that is still being submitted must get its SIGTERM too.
 #[derive(Default)]
@@ -17,14 +17,15 @@ pub struct Latecomers {
 }
 
 impl Latecomers {
-    pub fn observe(&mut self, snapshot: &[Stat]) {
+    pub fn observe(&mut self, trees: &[Process]) {
+        let snapshot = Vec::from_iter(trees.iter().flat_map(Process::family).map(|process| process.stat));
         let newest = snapshot.iter().map(|process| process.start_time).max().unwrap_or(0);
         for process in snapshot {
             self.cut_offs.entry(process.parent).or_insert(newest);
         }
     }
 
-    pub fn contains(&self, process: &Stat) -> bool {
-        self.cut_offs.get(&process.parent).is_some_and(|cut_off| process.start_time > *cut_off)
+    pub fn contains(&self, process: &Process) -> bool {
+        self.cut_offs.get(&process.stat.parent).is_some_and(|cut_off| process.stat.start_time > *cut_off)
     }
 }

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group};
 
-use super::Children;
 use super::latecomers::Latecomers;
-use super::launchers::{launchers, ranks_of, ray_jobs};
-use super::targets::{Targets, follows_ray_job, is_filter, is_mpi_launcher, is_trainer, mpi_ranks};
-use super::tree::Process;
+use super::snapshot::{self, Process, Role};
+use super::targets::Targets;
+use super::tracer::Hold;
+use super::{Children, ranks};
 use crate::agent::clock::now;
 use crate::agent::coordination::{Remains, Time};
-use crate::process::{self, Stat, State};
+use crate::process::{self, Stat};
+use crate::protocol::ProcessState;
 
 /// How long `tee` and `mpirun` have to pass on the last output and end by themselves.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -24,8 +25,6 @@ const DRAIN: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy)]
 pub enum Starter<'a> {
     Agent,
-    /// The agent, beside this daemon. Like the launchers of an MPI, it stays until all ranks have ended.
-    AgentWithDaemon(Pid),
     /// A driver that the user wrote.
     Driver,
     /// The rank wrapper, in these process groups.
@@ -66,7 +65,7 @@ impl Stop {
 
     pub fn include_launchers(&mut self, children: &Children) {
         self.stage = Stage::Launchers;
-        self.released = children.tracer.borrow().holds_any().then(now);
+        self.released = (!children.tracer.borrow().held_exits().is_empty()).then(now);
     }
 
     pub fn kill(&mut self) {
@@ -91,85 +90,97 @@ impl Stop {
         if self.stage == Stage::Kill {
             return kill_all(children, rank_groups);
         }
-        let is_held = |pid| children.tracer.borrow().is_held(pid);
+        let held = children.tracer.borrow().held_exits();
         let before = self.awaited.len();
-        self.awaited.retain(|process| process.is_still_alive() && !is_held(process.pid));
+        self.awaited.retain(|process| process.is_still_alive() && !held.contains(&process.pid));
         if self.awaited.len() < before {
             self.last_exit = Some(now());
         } else if before > 0 {
             return Remains::Ranks;
         }
 
-        let all = if rank_groups.is_empty() { process::descendants() } else { process::all() };
-        self.late.observe(&all);
-        let is_root = |process: &&Stat| match starter {
-            Starter::Wrapper(groups) => is_topmost_in(groups, process, &all),
-            _ => children.includes(process),
+        let trees = match starter {
+            Starter::Wrapper(groups) => snapshot::of_groups(groups),
+            Starter::Agent | Starter::Driver => snapshot::of_children(&children.roles()),
         };
-        let trees: Vec<_> = all.iter().filter(is_root).map(|root| Process::read(root, &all)).collect();
-        let launched = if self.stage == Stage::Ranks { launched_ranks(&trees, starter) } else { None };
-        let spares_launchers = launched.is_some();
-        let mut roots = launched.unwrap_or_else(|| trees.iter().collect());
-        roots.retain(|root| !root.stat.ended && !is_held(root.pid));
-        let holds_exits =
-            spares_launchers && !matches!(starter, Starter::Wrapper(_) | Starter::AgentWithDaemon(_));
-        if holds_exits {
-            // mpirun kills the other ranks when it learns that one has ended.
-            for rank in roots.iter().filter(|rank| !self.late.contains(&rank.stat)) {
-                children.tracer.borrow_mut().trace(rank.pid, true);
-            }
-        }
-        if self.stage == Stage::Ranks {
-            roots = roots.into_iter().flat_map(|root| self.bypass_launchers(children, root)).collect();
-        }
-        // What is started meanwhile is stopped with the launchers. The rank wrapper's are killed, so it is not left to them.
-        if (spares_launchers || !self.frozen.is_empty())
-            && self.stage == Stage::Ranks
-            && !matches!(starter, Starter::Wrapper(_))
-        {
-            roots.retain(|root| !self.late.contains(&root.stat));
-        }
+        self.late.observe(&trees);
+        let (mut roots, spares_launchers) = match self.stage {
+            Stage::Ranks => self.isolate_ranks(children, &trees, starter),
+            Stage::Launchers | Stage::Kill => (trees.iter().collect(), false),
+        };
+        roots.retain(|root| !root.stat.ended && !held.contains(&root.pid));
         let is_awaited = |process: &Process| self.awaited.iter().any(|awaited| awaited.pid == process.pid);
         let due: Vec<_> =
             roots.iter().copied().filter(|root| !root.family().into_iter().any(is_awaited)).collect();
-        let is_launched = |pid| trees.iter().all(|tree| tree.pid != pid);
-        let targets = self
-            .choose(&due, |pid| is_launched(pid) || children.has_started(pid) || rank_groups.contains(&pid));
-        self.carry_out(children, &due, &targets);
-        if due.iter().flat_map(|root| root.family()).any(follows_ray_job) {
-            self.last_exit = Some(now());
-        }
+        self.carry_out(children, &due, &self.choose(&due));
         if self.stage == Stage::Launchers {
-            // Only now that its script is paused may mpirun end, or the script would run its next command.
-            children.tracer.borrow_mut().release();
-            self.thaw_launchers(children);
+            self.release_launchers(children);
         }
-        let ranks_gone = roots.is_empty() && self.awaited.is_empty();
-        match (ranks_gone, all.iter().any(|process| children.includes(process))) {
-            (true, false) => Remains::Nothing,
-            (true, true) if spares_launchers || !self.frozen.is_empty() => Remains::Launchers,
-            _ => Remains::Ranks,
+        if !roots.is_empty() || !self.awaited.is_empty() {
+            Remains::Ranks
+        } else if own_children(children).is_empty() {
+            Remains::Nothing
+        } else if spares_launchers {
+            Remains::Launchers
+        } else {
+            Remains::Ranks
         }
     }
 
+    /// Keeps the launchers from harming their ranks. Returns the trees to stop now, and whether it has left any out.
+    fn isolate_ranks<'a>(
+        &mut self,
+        children: &Children,
+        trees: &'a [Process],
+        starter: Starter,
+    ) -> (Vec<&'a Process>, bool) {
+        let is_wrapped = matches!(starter, Starter::Wrapper(_));
+        let has_daemon = trees.iter().any(|tree| tree.role == Role::Daemon);
+        let mpi_ranks = if is_wrapped || has_daemon { None } else { mpi_ranks(trees, starter) };
+        for rank in mpi_ranks.iter().flatten().filter(|rank| !self.late.contains(rank)) {
+            // mpirun kills the other ranks when it learns that one has ended.
+            children.tracer.borrow_mut().trace(rank.pid, Hold::AtExit);
+        }
+        let has_mpi = mpi_ranks.is_some();
+        let jobs = |tree: &'a Process| {
+            if tree.role == Role::Daemon { ranks::below_daemon(tree) } else { vec![tree] }
+        };
+        let roots = mpi_ranks.unwrap_or_else(|| trees.iter().flat_map(jobs).collect());
+        let mut roots =
+            Vec::from_iter(roots.into_iter().flat_map(|root| self.bypass_launchers(children, root)));
+        let spares_launchers = is_wrapped || has_daemon || has_mpi || !self.frozen.is_empty();
+        // Latecomers are stopped with the launchers. Those of wrapped ranks would then get SIGKILL, so they go now.
+        if spares_launchers && !is_wrapped {
+            roots.retain(|root| !self.late.contains(root));
+        }
+        (roots, spares_launchers)
+    }
+
     /// Freezes the launchers in a tree, and returns their ranks. A tree that has none is returned whole.
+    ///
+    /// torchrun would pass SIGTERM on to the ranks' DataLoader workers too, and kill the ranks after 30 s, or as soon
+    /// as one of them has exited.
     fn bypass_launchers<'a>(&mut self, children: &Children, root: &'a Process) -> Vec<&'a Process> {
-        let launchers = launchers(root, &self.frozen);
+        let launchers = ranks::launchers(root, &self.frozen);
         for launcher in launchers.iter().filter(|launcher| self.frozen.insert(launcher.pid)) {
             send(launcher.pid, Signal::CONT);
             // Another thread of torchrun serves the store, which ranks need to make a new group for their save.
-            if !children.tracer.borrow_mut().freeze(launcher.pid) {
+            if !children.tracer.borrow_mut().trace(launcher.pid, Hold::MainThread) {
                 self.paused.insert(launcher.pid);
                 send(launcher.pid, Signal::STOP);
             }
         }
-        if launchers.is_empty() { vec![root] } else { launchers.into_iter().flat_map(ranks_of).collect() }
+        if launchers.is_empty() {
+            vec![root]
+        } else {
+            launchers.into_iter().flat_map(ranks::below_launcher).collect()
+        }
     }
 
-    /// Call it after the signals have been sent, so that a launcher does not start its ranks again.
-    fn thaw_launchers(&mut self, children: &Children) {
+    /// Call it after the signals have been sent, so that no launcher starts its ranks again and no script goes on.
+    fn release_launchers(&mut self, children: &Children) {
+        children.tracer.borrow_mut().release();
         for launcher in self.frozen.drain() {
-            children.tracer.borrow_mut().thaw(launcher);
             if self.paused.remove(&launcher) {
                 send(launcher, Signal::CONT);
             }
@@ -178,24 +189,28 @@ impl Stop {
 
     /// One rank's steps do not wait for another's. A process outside the ranks' trees, such as a daemon that
     /// one has started, may be a helper, so it is signalled only when every rank has ended.
-    fn choose<'a>(&self, roots: &[&'a Process], is_rank: impl Fn(Pid) -> bool) -> Targets<'a> {
+    fn choose<'a>(&self, roots: &[&'a Process]) -> Targets<'a> {
         let among = |wanted: &dyn Fn(&Process) -> bool| {
             Targets::new(roots.iter().copied().filter(|root| wanted(root)), &self.late)
         };
         // The ranks' trees come first at the first step, and for as long as some process is still ending.
         let ranks_first = self.last_exit.is_none() || !self.awaited.is_empty();
-        let mut targets = among(&|root| ranks_first && is_rank(root.pid));
+        let mut targets = among(&|root| ranks_first && root.role != Role::Orphan);
         if targets.signal.is_empty() && self.awaited.is_empty() {
             // A wrapper that has exited may have left its trainer.
-            targets =
-                among(&|root| !self.late.contains(&root.stat) && root.family().into_iter().any(is_trainer));
+            targets = among(&|root| {
+                !self.late.contains(root) && root.family().into_iter().any(Process::is_trainer)
+            });
         }
         if targets.signal.is_empty() && self.awaited.is_empty() {
             targets = among(&|_| true);
         }
         let is_recent = |time: Option<Time>| time.is_some_and(|time| now() < time + DRAIN);
-        targets.signal.retain(|process| !(is_recent(self.last_exit) && is_filter(process, &self.pipes)));
-        targets.signal.retain(|process| !(is_recent(self.released) && is_mpi_launcher(process)));
+        // Like `tee`, a filter ends by itself when its input does.
+        let is_filter =
+            |it: &Process| self.pipes.contains(&it.streams[0]) && !it.is_shell() && !it.is_trainer();
+        targets.signal.retain(|process| !(is_recent(self.last_exit) && is_filter(process)));
+        targets.signal.retain(|process| !(is_recent(self.released) && process.is_mpi_launcher()));
         targets
     }
 
@@ -206,13 +221,16 @@ impl Stop {
             }
         }
         for process in roots.iter().flat_map(|root| root.family()) {
+            if process.follows_ray_job() {
+                self.last_exit = Some(now());
+            }
             self.pipes.extend(process.output_pipes().cloned());
-            if process.stat.state == State::Stopped && !self.paused.contains(&process.pid) {
+            if process.stat.state == ProcessState::Stopped && !self.paused.contains(&process.pid) {
                 send(process.pid, Signal::CONT);
             }
         }
         for rank in &targets.child_ranks {
-            children.tracer.borrow_mut().trace(rank.pid, false);
+            children.tracer.borrow_mut().trace(rank.pid, Hold::Nowhere);
             send(rank.pid, Signal::TERM);
         }
         await_delivery(children, &targets.child_ranks);
@@ -238,34 +256,24 @@ fn await_delivery(children: &Children, ranks: &[&Process]) {
     }
 }
 
-/// The ranks alone, if an MPI or a daemon is at work here and must outlast them.
-fn launched_ranks<'a>(trees: &'a [Process], starter: Starter) -> Option<Vec<&'a Process>> {
-    match starter {
-        Starter::Wrapper(_) => return Some(trees.iter().collect()),
-        Starter::AgentWithDaemon(daemon) => {
-            let ranks = |tree: &'a Process| if tree.pid == daemon { ray_jobs(tree) } else { vec![tree] };
-            return Some(trees.iter().flat_map(ranks).collect());
-        }
-        Starter::Agent | Starter::Driver => {}
-    }
-    let ranks: Vec<_> = trees.iter().flat_map(mpi_ranks).collect();
-    // A driver's ranks may all be in other replicas. Elsewhere, a daemon with no ranks is a trainer's helper.
-    let has_launcher = || trees.iter().flat_map(Process::family).any(is_mpi_launcher);
+/// The ranks alone, if an MPI is at work here and must outlast them.
+fn mpi_ranks<'a>(trees: &'a [Process], starter: Starter) -> Option<Vec<&'a Process>> {
+    let ranks: Vec<_> = trees.iter().flat_map(ranks::below_mpi).collect();
+    // A driver's ranks may all be in other replicas. Elsewhere, an MPI daemon with no ranks is a trainer's helper.
+    let has_launcher = || trees.iter().flat_map(Process::family).any(Process::is_mpi_launcher);
     (!ranks.is_empty() || (matches!(starter, Starter::Driver) && has_launcher())).then_some(ranks)
 }
 
-/// Whether a process is in one of these groups, and its parent is not. It need not descend from this agent:
-/// where replicas share a machine, replica 0's driver starts the ranks of all.
-fn is_topmost_in(groups: &[Pid], process: &Stat, all: &[Stat]) -> bool {
-    let is_in = |process: &Stat| process.group.is_some_and(|group| groups.contains(&group));
-    is_in(process) && !all.iter().any(|parent| Some(parent.pid) == process.parent && is_in(parent))
+fn own_children(children: &Children) -> Vec<Stat> {
+    let roles = children.roles();
+    process::descendants().into_iter().filter(|process| roles.of(process).is_some()).collect()
 }
 
+/// It takes no snapshot, which may have to wait for a process's memory.
 fn kill_all(children: &Children, rank_groups: &[Pid]) -> Remains {
-    children.tracer.borrow_mut().release();
     let own_group = Stat::read(getpid()).and_then(|stat| stat.group);
-    let all = process::all();
-    let mut doomed = Vec::from_iter(all.iter().filter(|child| children.includes(child)));
+    let (all, roles) = (process::all(), children.roles());
+    let mut doomed = Vec::from_iter(all.iter().filter(|child| roles.of(child).is_some()));
     // A launcher that a disk holds up is slow to die, and its ranks must not wait for that.
     for parent in 0..all.len() {
         let Some(parent) = doomed.get(parent).map(|parent| parent.pid) else { break };
@@ -276,6 +284,7 @@ fn kill_all(children: &Children, rank_groups: &[Pid]) -> Remains {
     for group in rank_groups.iter().chain(&groups) {
         kill_process_group(*group, Signal::KILL).ok();
     }
+    children.tracer.borrow_mut().release();
     if rank_groups.is_empty() && groups.is_empty() { Remains::Nothing } else { Remains::Ranks }
 }
 

@@ -5,17 +5,19 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 use tokio::sync::Mutex;
-use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{sleep, timeout};
 
 use super::Start;
 use crate::agent::clock::now;
-use crate::agent::coordination::{Time, ToLeader};
-use crate::agent::stacks::{self, Found, Launched};
-use crate::process::Stat;
-use crate::protocol::{Group, RankState, Stack, Stacks};
+use crate::agent::coordination::{Activity, Input, Time, ToLeader};
+use crate::agent::diagnosis::{self, Found, Usage, liveness, read_ranks};
+use crate::agent::processes::Process;
+use crate::agent::threads;
+use crate::process::{self, Stat};
+use crate::protocol::{Group, ProcessState, RankState, Stack, Stacks};
 
 /// All ranks that wait for one time out at about the same moment, which needs only one look.
 const TIMEOUT_SPACING: Duration = Duration::from_secs(60);
@@ -25,11 +27,15 @@ const STEPS_PATIENCE: Duration = Duration::from_millis(500);
 const RECENT: Duration = Duration::from_secs(12);
 /// For how long a reading answers further requests.
 const FRESH: Duration = Duration::from_secs(2);
+/// How long the SIGTERM after a failure waits for the stacks from before it.
+const SIGNAL_PATIENCE: Duration = Duration::from_secs(1);
+/// Time for the processes that do not catch the signal to end.
+const SETTLING: Duration = Duration::from_secs(1);
+/// For how long the processes must have been idle to count as stuck.
+const WINDOW: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Inspection {
-    /// The rank, if any, of each process that the agent has started.
-    launched: RefCell<BTreeMap<i32, Option<u32>>>,
     /// When each rank last wrote. A launcher's output is under `None`.
     output_times: RefCell<BTreeMap<Option<u32>, Time>>,
     exit_codes: RefCell<BTreeMap<u32, i32>>,
@@ -39,19 +45,18 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    pub fn note_launch(&self, pid: Pid, rank: Option<u32>) {
-        self.launched.borrow_mut().insert(pid.as_raw_pid(), rank);
-    }
-
     pub fn resume_launchers(&self) {
         for launcher in self.paused.take().into_iter().filter(Stat::is_still_alive) {
             kill_process(launcher.pid, Signal::CONT).ok();
         }
     }
 
-    fn pause(&self, launcher: Stat) {
-        if kill_process(launcher.pid, Signal::STOP).is_ok() {
-            self.paused.borrow_mut().push(launcher);
+    fn pause_launchers(&self, trees: &[Process]) {
+        for process in trees.iter().flat_map(Process::family) {
+            if process.children.iter().any(|child| child.is_placed) {
+                kill_process(process.pid, Signal::STOP).ok();
+                self.paused.borrow_mut().push(process.stat);
+            }
         }
     }
 }
@@ -73,7 +78,7 @@ impl Start {
         let (inspection, now) = (&self.inspection, now());
         inspection.output_times.borrow_mut().insert(rank, now);
         let mut last = inspection.timeout_time.borrow_mut();
-        if last.is_none_or(|last| now >= last + TIMEOUT_SPACING) && stacks::tells_of_timeout(bytes) {
+        if last.is_none_or(|last| now >= last + TIMEOUT_SPACING) && diagnosis::tells_of_timeout(bytes) {
             *last = Some(now);
             self.tell(ToLeader::TimedOut);
             let start = self.clone();
@@ -88,40 +93,89 @@ impl Start {
         if let Some((_, stacks)) = latest.as_ref().filter(|(time, _)| now() < *time + FRESH) {
             return Some(stacks.clone());
         }
-        let trees = self.trees().await?;
+        let trees = self.snapshot().await?;
         // The rank that timed out is about to exit, and its launcher would then kill the others before they are read.
         if inspection.timeout_time.borrow().is_some_and(|time| now() < time + FRESH) && !self.is_stopping() {
-            trees.iter().flat_map(stacks::Tree::launchers).for_each(|launcher| inspection.pause(launcher));
+            inspection.pause_launchers(&trees);
         }
-        let found = stacks::ranks(&trees).await;
+        let found = read_ranks(&trees).await;
         inspection.resume_launchers();
         timeout(STEPS_PATIENCE, self.progress.catch_up(false)).await.ok();
-        Some(latest.insert((now(), self.grouped(found))).1.clone())
+        Some(latest.insert((now(), self.grouped(&found))).1.clone())
     }
 
-    /// Where the ranks are just now.
-    pub(super) async fn find_ranks(&self) -> Option<Vec<Found>> {
-        Some(stacks::ranks(&self.trees().await?).await)
+    /// Notes where the ranks are before their SIGTERM. The task that it returns tells the member whether they can act.
+    pub async fn watch_liveness(self: Rc<Self>) -> Option<JoinHandle<()>> {
+        // The stacks of a daemon's workers are not read, so nothing would be known of those.
+        if !self.context.settings.orders.work.daemon.is_empty()
+            || !process::descendants().iter().any(|process| process.catches_sigterm)
+        {
+            return None;
+        }
+        let start = self.clone();
+        let mut reading =
+            spawn_local(async move { Some(start.grouped(&read_ranks(&start.snapshot().await?).await)) });
+        let in_time = match timeout(SIGNAL_PATIENCE, &mut reading).await {
+            Ok(stacks) => Some(stacks.ok()??),
+            Err(_) => self.recent_inspection(),
+        };
+        let signal_time = now();
+        Some(spawn_local(async move {
+            // Most of a slow reading is spent in finding Python, so it may show the ranks just after the signal.
+            let before = match in_time {
+                Some(stacks) => stacks,
+                None => reading.await.ok().flatten().unwrap_or_default(),
+            };
+            sleep(SETTLING).await;
+            let mut earlier = self.usage().await;
+            loop {
+                sleep(WINDOW).await;
+                let usage = self.usage().await;
+                let mut activity = Activity::CanAct;
+                if let (Some(earlier), Some(usage)) = (&earlier, &usage)
+                    && !self.has_stepped_since(signal_time).await
+                    && let Some(trees) = self.snapshot().await
+                {
+                    let ranks = read_ranks(&trees).await;
+                    activity = liveness(&ranks, [&before, &self.grouped(&ranks)], [earlier, usage]);
+                }
+                self.context.input(Input::Local(ToLeader::Stopping(activity)));
+                earlier = usage;
+            }
+        }))
     }
 
     /// The reading that the leader asked for before it stopped the ranks, if it did.
-    pub(super) fn recent_inspection(&self) -> Option<Stacks> {
+    fn recent_inspection(&self) -> Option<Stacks> {
         let (time, stacks) = self.inspection.latest.try_lock().ok()?.clone()?;
         (now() < time + RECENT).then_some(stacks)
     }
 
-    async fn trees(&self) -> Option<Vec<stacks::Tree>> {
-        let (ranks, daemon) = (self.inspection.launched.borrow().clone(), self.daemon.get());
-        stacks::trees(Launched { ranks, daemon, first_rank: self.facts.rank }).await
+    /// A rank whose device sets the pace is nearly always at one line, but it goes on printing steps.
+    async fn has_stepped_since(&self, time: Time) -> bool {
+        let elapsed = now().saturating_sub(time);
+        self.progress.catch_up(true).await;
+        self.progress.stillness().is_some_and(|stillness| stillness < elapsed)
     }
 
-    pub(super) fn grouped(&self, found: Vec<Found>) -> Stacks {
+    async fn usage(&self) -> Option<Usage> {
+        let (devices, logged) = (self.context.settings.orders.work.devices.clone(), self.output_bytes.get());
+        threads::run("usage", move || Usage::read(&devices, logged)).await?
+    }
+
+    async fn snapshot(&self) -> Option<Vec<Process>> {
+        diagnosis::numbered_snapshot(self.context.children.roles(), self.facts.rank).await
+    }
+
+    fn grouped(&self, found: &[Found]) -> Stacks {
         let exit_codes = self.inspection.exit_codes.borrow();
-        let is_alive = |process: &Found| process.rank.is_none_or(|rank| !exit_codes.contains_key(&rank));
-        let alive =
-            found.into_iter().filter(is_alive).map(|it| (it.rank, format!("{:?}", it.state), it.stack));
+        let is_alive = |it: &&Found| it.process.rank.is_none_or(|rank| !exit_codes.contains_key(&rank));
+        let alive = found
+            .iter()
+            .filter(is_alive)
+            .map(|it| (it.process.rank, it.process.stat.state, it.stack.clone()));
         let exited =
-            exit_codes.iter().map(|(rank, code)| (Some(*rank), "Exited".into(), Stack::exited(*code)));
+            exit_codes.iter().map(|(rank, code)| (Some(*rank), ProcessState::Exited, Stack::exited(*code)));
         let (mut stacks, output_times) = (Stacks::default(), self.inspection.output_times.borrow());
         for (rank, state, stack) in alive.chain(exited) {
             let output_time = output_times.get(&rank).or(output_times.get(&None));

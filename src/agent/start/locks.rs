@@ -9,10 +9,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::storage::Mounts;
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
 use crate::agent::pod::Settings;
+use crate::agent::processes::open_files;
+use crate::agent::system::mounts::Mounts;
 use crate::process;
 use crate::protocol::Environment;
 
@@ -42,14 +43,15 @@ impl Locks {
         }
         let mounts = Mounts::read(settings);
         for process in process::descendants() {
-            let folder = PathBuf::from(format!("/proc/{}", process.pid));
-            for link in fs::read_dir(folder.join("fd")).into_iter().flatten().flatten() {
-                let Ok(path) = fs::read_link(link.path()) else { continue };
+            for (descriptor, path) in open_files::all(process.pid) {
                 // Other storage is not even looked at, since a network volume may never answer.
                 if mounts.is_own(&path)
                     && let Some((file, time)) = self.new_empty_file(&path)
-                    && let Ok(info) = fs::read_to_string(folder.join("fdinfo").join(link.file_name()))
-                    && is_held_lock(&path, file.mode(), &info)
+                    && is_held_lock(
+                        &path,
+                        file.mode(),
+                        &process::read(process.pid, &format!("fdinfo/{descriptor}")),
+                    )
                 {
                     self.held.insert(path, time);
                 }
@@ -84,8 +86,10 @@ impl Locks {
 /// Whether an empty file is open as a lock, by its entry in `/proc/PID/fdinfo`.
 fn is_held_lock(path: &Path, mode: u32, info: &str) -> bool {
     let field = |name| info.lines().find_map(|line| line.strip_prefix(name));
-    let flags = field("flags:").and_then(|flags| i32::from_str_radix(flags.trim(), 8).ok());
-    let is_read_only = flags.is_some_and(|flags| flags & libc::O_ACCMODE == libc::O_RDONLY);
+    let Some(Ok(flags)) = field("flags:").map(|flags| i32::from_str_radix(flags.trim(), 8)) else {
+        return false;
+    };
+    let is_read_only = flags & libc::O_ACCMODE == libc::O_RDONLY;
     // The kernel releases an `flock` by itself.
     field("lock:").is_none() && (has_lock_name(path) || (is_read_only && has_baton_mode(mode)))
 }

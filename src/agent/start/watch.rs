@@ -23,7 +23,7 @@ impl Start {
         while !self.is_stopping() {
             self.oom_kills.borrow_mut().refresh();
             if self.context.settings.orders.work.awaits_sidecars {
-                self.context.sidecar_ports.observe();
+                self.sidecar_ports.borrow_mut().observe();
             }
             if self.awaits_result.get() {
                 self.last_output.send_replace(now());

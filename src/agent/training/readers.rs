@@ -17,7 +17,7 @@ use super::{Count, Source};
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
 use crate::agent::output::Log;
-use crate::agent::system_calls::thread_cpu_time;
+use crate::agent::system::calls::thread_cpu_time;
 use crate::protocol::{Metrics, Sample};
 
 /// What the readers knew after a pass.

@@ -12,7 +12,7 @@ pub fn draw(stacks: &Stacks) -> String {
         [
             or_dash(rank.rank.map(|rank| rank.to_string())),
             rank.replica.to_string(),
-            rank.state,
+            format!("{:?}", rank.state),
             or_dash(rank.step.map(|step| step.to_string())),
             or_dash(rank.silent_seconds.map(|seconds| span(seconds.cast_signed()) + " ago")),
             stack.map(Stack::location).unwrap_or_default(),
@@ -39,8 +39,7 @@ fn in_order(stacks: &Stacks) -> Vec<(RankState, Option<&Stack>)> {
         .groups
         .iter()
         .flat_map(|group| group.ranks.iter().map(|rank| (rank.clone(), Some(&group.stack))));
-    let unknown =
-        |replica: &u32| RankState { replica: *replica, state: "Unknown".into(), ..RankState::default() };
+    let unknown = |replica: &u32| RankState { replica: *replica, ..RankState::default() };
     let mut ranks =
         Vec::from_iter(answered.chain(stacks.unanswered.iter().map(|replica| (unknown(replica), None))));
     ranks.sort_by_key(|(rank, _)| (rank.replica, rank.rank));

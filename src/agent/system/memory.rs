@@ -3,9 +3,11 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 use rustix::process::{Resource, getrlimit};
 
-use super::system_calls::lock_once_used;
+use super::calls::lock_once_used;
+use crate::process;
 
 /// How long a kill may take to end the command. torchrun gives the other ranks 30 s.
 const RECENT: Duration = Duration::from_secs(60);
@@ -38,7 +40,7 @@ impl OomKills {
 
 /// How many of this cgroup's processes the kernel has killed for want of memory.
 fn count_oom_kills() -> Option<u64> {
-    let cgroups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let cgroups = process::read("self", "cgroup");
     let path = |controller| cgroups.lines().find_map(|line| Some(line.split_once(controller)?.1));
     let (mount, path, file) = match path(":memory:") {
         Some(path) => ("/sys/fs/cgroup/memory", path, "memory.oom_control"),
@@ -55,15 +57,16 @@ fn count_oom_kills() -> Option<u64> {
 /// Killing a rank does not free `/dev/shm`. In a pod that is full of it, the kernel would evict the agent's
 /// code as fast as it read it in, and the agent would take minutes to report the kill.
 pub fn keep_program_resident() {
-    let Ok(program) = fs::read_link("/proc/self/exe") else { return };
-    let (program, maps) =
-        (program.to_string_lossy(), fs::read_to_string("/proc/self/maps").unwrap_or_default());
-    let mut allowed = getrlimit(Resource::Memlock).current.map_or(usize::MAX, |bytes| bytes as usize);
+    let program = process::link("self", "exe").map(MMapPath::Path);
+    let Some(maps) = process::parse::<MemoryMaps>("self", "maps") else { return };
+    let mut allowed = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
     // The code first, then the constants.
-    for permissions in [" r-xp ", " r--p "] {
-        for line in maps.lines().filter(|line| line.contains(permissions) && line.ends_with(&*program)) {
-            let mut addresses = line.split(['-', ' ']).map(|text| usize::from_str_radix(text, 16));
-            let (Some(Ok(start)), Some(Ok(end))) = (addresses.next(), addresses.next()) else { continue };
+    let constants = MMPermissions::READ | MMPermissions::PRIVATE;
+    for permissions in [constants | MMPermissions::EXECUTE, constants] {
+        for map in
+            maps.iter().filter(|map| map.perms == permissions && Some(&map.pathname) == program.as_ref())
+        {
+            let (start, end) = map.address;
             let length = allowed.min(end - start);
             if lock_once_used(start, length).is_ok() {
                 allowed -= length;

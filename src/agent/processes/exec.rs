@@ -2,15 +2,16 @@
 //!
 //! It takes both from the rank's own process, so it also has what torchrun or mpirun has set.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 
-use super::pod::Settings;
+use super::ranks::Place;
+use super::snapshot::variables;
+use crate::agent::pod::Settings;
 use crate::process;
 use crate::protocol::{ADDRESS_VARIABLE, CODE, Environment, ORDERS_VARIABLE};
 
@@ -57,9 +58,9 @@ enum Closeness {
 }
 
 fn closeness(env: &Environment, rank: u32, local_rank: u32) -> Option<Closeness> {
-    let number = |name: &str| env.get(name)?.parse::<u32>().ok();
-    match (number("LOCAL_RANK"), number("OMPI_COMM_WORLD_RANK").or(number("PMI_RANK"))) {
-        (Some(given), _) if given == local_rank && number("RANK") == Some(rank) => Some(Closeness::Rank),
+    let place = Place::new(env);
+    match (place.local_rank, place.mpi_rank) {
+        (Some(given), _) if given == local_rank && place.rank == Some(rank) => Some(Closeness::Rank),
         (_, Some(given)) => (given == rank).then_some(Closeness::Placed),
         (Some(given), None) => (given == local_rank).then_some(Closeness::Placed),
         (None, None) => Some(Closeness::Replica),
@@ -68,21 +69,13 @@ fn closeness(env: &Environment, rank: u32, local_rank: u32) -> Option<Closeness>
 
 /// The variables and the folder of each process that this replica's agent has started, the oldest first.
 fn processes(settings: &Settings) -> impl Iterator<Item = (Environment, PathBuf)> {
-    let mut all = process::all();
-    all.sort_by_key(|process| process.pid.as_raw_pid());
-    all.into_iter().filter_map(|process| {
-        let variables = fs::read(format!("/proc/{}/environ", process.pid)).ok()?;
-        let pairs =
-            variables.split(|byte| *byte == 0).filter_map(|pair| str::from_utf8(pair).ok()?.split_once('='));
-        let env: Environment = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+    process::all().into_iter().filter_map(|process| {
+        let env = variables(process.pid);
         // Only the agent, and commands such as this one, have the orders.
         if env.get(ADDRESS_VARIABLE) != Some(&settings.address) || env.contains_key(ORDERS_VARIABLE) {
             return None;
         }
-        Some((
-            env,
-            fs::read_link(format!("/proc/{}/cwd", process.pid)).ok().filter(|folder| folder.is_dir())?,
-        ))
+        Some((env, process::link(process.pid, "cwd").filter(|folder| folder.is_dir())?))
     })
 }
 

@@ -1,9 +1,11 @@
 //! Tells the pod's own storage from the volumes that other pods may use too.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
+use procfs_core::process::MountInfo;
+
 use crate::agent::pod::Settings;
+use crate::process;
 
 /// Each mount point, and whether only this pod can reach it. A later mount hides an earlier one at the same point.
 pub struct Mounts(Vec<(PathBuf, bool)>);
@@ -14,17 +16,17 @@ impl Mounts {
         if !settings.in_pod() {
             return Self(vec![("/".into(), true)]);
         }
-        Self::parse(&String::from_utf8_lossy(&fs::read("/proc/self/mountinfo").unwrap_or_default()))
+        Self::parse(&process::read("self", "mountinfo"))
     }
 
     fn parse(mountinfo: &str) -> Self {
         let mount = |line: &str| {
-            let (mount, file_system) = line.split_once(" - ")?;
-            let [_, _, _, source, point, ..] = mount.split(' ').collect::<Vec<_>>()[..] else { return None };
+            let MountInfo { root, mount_point, fs_type, .. } = MountInfo::from_line(line).ok()?;
+            let point = mount_point.to_string_lossy().replace("\\040", " ");
             // An emptyDir in memory is a whole tmpfs. So is the node's own /dev/shm, which some pods mount.
-            let is_in_memory = file_system.starts_with("tmpfs ") && source == "/" && point != "/dev/shm";
-            let is_own = point == "/" || source.contains("/kubernetes.io~empty-dir/") || is_in_memory;
-            Some((point.replace("\\040", " ").into(), is_own))
+            let is_in_memory = fs_type == "tmpfs" && root == "/" && point != "/dev/shm";
+            let is_own = point == "/" || root.contains("/kubernetes.io~empty-dir/") || is_in_memory;
+            Some((point.into(), is_own))
         };
         Self(mountinfo.lines().filter_map(mount).collect())
     }

@@ -1,6 +1,5 @@
 //! Reads a Python process's stack from its memory, without stopping it.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,7 +7,8 @@ use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy};
 use rustix::process::Pid;
 
-use crate::protocol::Frame;
+use crate::process;
+use crate::protocol::{Frame, Landmark};
 
 const MAX_FRAMES: usize = 100;
 const MAX_NAME: usize = 160;
@@ -17,18 +17,15 @@ const SAMPLES: usize = 3;
 const SAMPLE_GAP: Duration = Duration::from_millis(10);
 
 pub fn is_python(pid: Pid) -> bool {
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    let maps = String::from_utf8_lossy(&maps);
+    let maps = process::read(pid, "maps");
     let mut files = maps.lines().filter_map(|line| Some(line.rsplit_once('/')?.1));
     files.any(|file| file.starts_with("python") || file.starts_with("libpython"))
 }
 
-/// What a process's other Python threads are doing.
+/// Whether any Python thread of a process is at [`Landmark::Request`], and at [`Landmark::Animation`].
 #[derive(Clone, Copy, Default)]
 pub struct Background {
-    /// One is in an HTTP request, which may be the upload of a checkpoint.
     pub is_requesting: bool,
-    /// One redraws a progress bar of Rich's, ten times a second, whether or not the training moves.
     pub is_drawing: bool,
 }
 
@@ -37,8 +34,7 @@ pub fn frames(pid: Pid) -> Result<(Vec<Frame>, Background)> {
     let (blocking, full_filenames, collect_thread_names) = (LockingStrategy::NonBlocking, true, false);
     let config = Config { blocking, full_filenames, collect_thread_names, ..Config::default() };
     let mut spy = PythonSpy::retry_new(pid.as_raw_pid(), &config, 2)?;
-    let folder = fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_default();
-    let folder = format!("{}/", folder.display());
+    let folder = format!("{}/", process::link(pid, "cwd").unwrap_or_default().display());
     let (mut samples, mut background) = (Vec::new(), Background::default());
     for _ in 0..SAMPLES {
         // A process that runs can change a frame while it is being read.
@@ -46,12 +42,11 @@ pub fn frames(pid: Pid) -> Result<(Vec<Frame>, Background)> {
             // Before 3.11 Python keeps no thread ids, and lists its oldest thread last.
             let main =
                 threads.iter().find(|thread| thread.os_thread_id == u64::try_from(pid.as_raw_pid()).ok());
-            let is_in = |file| {
-                let mut frames = threads.iter().flat_map(|thread| &thread.frames);
-                frames.any(|frame| library_path(&frame.filename) == Some(file))
-            };
-            background.is_requesting |= is_in("http/client.py");
-            background.is_drawing |= is_in("rich/live.py");
+            for frame in threads.iter().flat_map(|thread| &thread.frames).map(|frame| convert(frame, &folder))
+            {
+                background.is_requesting |= frame.is(Landmark::Request);
+                background.is_drawing |= frame.is(Landmark::Animation);
+            }
             let frames = main.or(threads.last()).into_iter().flat_map(|thread| &thread.frames);
             samples.push(shortened(frames.map(|frame| convert(frame, &folder)).collect()));
         }

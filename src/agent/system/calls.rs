@@ -40,7 +40,7 @@ pub fn signalled_itself(process: Pid) -> bool {
 }
 
 /// Keeps each page of a range in memory from its first use on. It reads in none.
-pub fn lock_once_used(start: usize, length: usize) -> io::Result<()> {
+pub fn lock_once_used(start: u64, length: u64) -> io::Result<()> {
     // SAFETY: the kernel checks the range, and changes nothing in it.
     check(unsafe { libc::syscall(libc::SYS_mlock2, start, length, libc::MLOCK_ONFAULT) })
 }

@@ -1,4 +1,8 @@
-//! What the agent finds out about the container that it is in.
+//! What the agent asks of the kernel and the image about its own container.
+
+pub mod calls;
+pub mod memory;
+pub mod mounts;
 
 use std::fs;
 use std::net::IpAddr;

@@ -1,12 +1,12 @@
 //! What the agent's descendants have used so far. Two readings show whether they did anything in between.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 
+use procfs_core::process::Io;
 use rustix::process::Pid;
 
 use super::traffic::tcp_bytes;
-use super::tree::open_files;
+use crate::agent::processes::open_files;
 use crate::process::{self, Stat};
 
 /// Less than this between two readings, for each process, is a thread that sends heartbeats.
@@ -36,23 +36,20 @@ impl Usage {
     pub fn read(devices: &[String], logged_bytes: u64) -> Option<Self> {
         let (mut processes, mut sockets) = (BTreeMap::new(), BTreeSet::new());
         for stat in process::descendants().into_iter().filter(|stat| !stat.ended) {
-            let io = fs::read_to_string(format!("/proc/{}/io", stat.pid)).ok()?;
-            let counter = |name| io.lines().find_map(|line| line.strip_prefix(name)?.parse::<u64>().ok());
-            let files = Vec::from_iter(open_files(stat.pid).map(|file| file.to_string_lossy().into_owned()));
-            let inode = |file: &String| file.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u32>().ok();
-            sockets.extend(files.iter().filter_map(inode));
+            let io: Io = process::parse(stat.pid, "io")?;
+            sockets.extend(open_files::sockets(stat.pid));
             let counters = Counters {
                 stat,
-                bytes: counter("rchar: ")?.wrapping_add(counter("wchar: ")?),
+                bytes: io.rchar.wrapping_add(io.wchar),
                 waits_for_storage: stat.any_thread_waits_for_storage(),
-                has_device: files.iter().any(|file| devices.iter().any(|device| file.starts_with(device))),
+                has_device: open_files::device(stat.pid, devices).is_some(),
             };
             processes.insert(stat.pid.as_raw_pid(), counters);
         }
         Some(Self {
             processes,
             logged_bytes,
-            tcp_bytes: if sockets.is_empty() { 0 } else { tcp_bytes(&sockets).ok()? },
+            tcp_bytes: if sockets.is_empty() { 0 } else { tcp_bytes(&sockets)? },
         })
     }
 

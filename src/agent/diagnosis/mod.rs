@@ -1,0 +1,103 @@
+//! What the ranks are doing: [`find`] reads their stacks, [`liveness`] says whether they can still act, and
+//! [`suspect`] picks the one that holds the others up. What a stack means is [`Stack::classify`]'s to say.
+//!
+//! Only an ancestor may read a process, so the agent does it itself, in threads that it can give up on.
+//!
+//! [`Stack::classify`]: crate::protocol::Stack::classify
+
+mod caller;
+mod find;
+mod liveness;
+mod python;
+mod suspect;
+mod traffic;
+mod usage;
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use memchr::memmem::Finder;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+
+pub use caller::{Callers, print};
+pub use find::{Found, read_ranks};
+pub use liveness::liveness;
+pub use usage::Usage;
+
+use super::processes::{Process, Role, Roles, ranks, snapshot};
+use super::threads;
+use crate::protocol::TIMEOUT_NOTICES;
+
+/// How long all the reading in one replica may take.
+const PATIENCE: Duration = Duration::from_secs(7);
+
+/// Limits the threads that read, those that have hung included.
+static READERS: Semaphore = Semaphore::const_new(16);
+
+/// Runs work that may hang or panic, as reading another process can.
+async fn isolated<T: Send + 'static>(
+    deadline: Instant,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let read = async {
+        let permit = READERS.acquire().await.ok()?;
+        threads::run("stacks", move || {
+            let _held = permit;
+            work()
+        })
+        .await
+    };
+    timeout_at(deadline, read).await.ok()?
+}
+
+/// The agent's processes with their ranks, less the daemon's. `first_rank` is that of the replica's first slot.
+pub async fn numbered_snapshot(roles: Roles, first_rank: u32) -> Option<Vec<Process>> {
+    let take = move || {
+        let mut trees = snapshot::of_children(&roles);
+        trees.retain(|tree| tree.role != Role::Daemon && !tree.stat.ended);
+        trees.iter_mut().for_each(|tree| ranks::number(tree, first_rank));
+        trees
+    };
+    isolated(Instant::now() + PATIENCE / 3, take).await
+}
+
+pub fn tells_of_timeout(output: &[u8]) -> bool {
+    static FINDERS: LazyLock<[Finder; TIMEOUT_NOTICES.len()]> =
+        LazyLock::new(|| TIMEOUT_NOTICES.map(Finder::new));
+    FINDERS.iter().any(|finder| finder.find(output).is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reader_that_panics_or_hangs_gives_no_answer_and_stops_no_other() {
+        let (_never, wait) = std::sync::mpsc::channel::<()>();
+        let after = |seconds| Instant::now() + Duration::from_secs(seconds);
+        assert_eq!(isolated(after(0), move || wait.recv().is_ok()).await, None);
+        assert_eq!(isolated(after(600), || Vec::<u8>::new()[0]).await, None);
+        assert_eq!(isolated(after(600), || 7).await, Some(7));
+    }
+
+    #[test]
+    fn a_wait_for_peers_is_told_from_other_timeouts() {
+        for line in [
+            "Timed out waiting 1800000ms for recv operation to complete",
+            "[Rank 0]: Ranks 2 failed to pass monitoredBarrier in 5000 ms",
+            "torch.distributed.DistStoreError: wait timeout after 600000ms, keys: /default_pg/0//cpu//0/0",
+            "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 2/3 clients joined.",
+            "DistNetworkError: The client socket has timed out after 600000ms while trying to connect to (a, 1).",
+            "RuntimeError: Socket Timeout",
+            "Timed out initializing process group in store based barrier on rank 1, for key: store_based_barrier_key:1",
+        ] {
+            assert!(tells_of_timeout(line.as_bytes()), "{line}");
+        }
+        for line in
+            ["Lock wait timeout exceeded", "ReadTimeoutError: Read timed out.", "socket.timeout: timed out"]
+        {
+            assert!(!tells_of_timeout(line.as_bytes()), "{line}");
+        }
+    }
+}
