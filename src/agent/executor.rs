@@ -84,8 +84,9 @@ pub fn start(
         let mut executor =
             Executor { context: context.clone(), fence, has_started, peers, start, stop: None };
         let (ready, start) = (context.clone(), executor.start.subscribe());
-        let getting_ready =
-            spawn_local(async move { ready.input(Input::Described(get_ready(&ready, start, shell_requests).await)) });
+        let getting_ready = spawn_local(async move {
+            ready.input(Input::Described(get_ready(&ready, start, shell_requests).await))
+        });
         loop {
             tokio::select! {
                 biased;

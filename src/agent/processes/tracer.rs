@@ -14,6 +14,7 @@ pub struct Tracer {
     traced: HashMap<Pid, Traced>,
 }
 
+#[derive(Default)]
 struct Traced {
     had_sigterm: bool,
     hold: Hold,
@@ -22,8 +23,9 @@ struct Traced {
 }
 
 /// Where a traced process is kept waiting until it is released.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Hold {
+    #[default]
     Nowhere,
     /// It has then ended, but keeps its files open, and its parent does not know.
     AtExit,
@@ -34,8 +36,9 @@ pub enum Hold {
 impl Tracer {
     /// Says whether it could. Only `MainThread` replaces an earlier hold.
     pub fn trace(&mut self, pid: Pid, hold: Hold) -> bool {
-        if !self.traced.contains_key(&pid) && ptrace(pid, Trace::Seize { exit: hold == Hold::AtExit }).is_ok() {
-            self.traced.insert(pid, Traced { had_sigterm: false, hold, withheld: None });
+        if !self.traced.contains_key(&pid) && ptrace(pid, Trace::Seize { exit: hold == Hold::AtExit }).is_ok()
+        {
+            self.traced.insert(pid, Traced { hold, ..Traced::default() });
         }
         let Some(traced) = self.traced.get_mut(&pid) else { return false };
         if hold == Hold::MainThread {
@@ -47,7 +50,7 @@ impl Tracer {
 
     /// Answers a traced process that has stopped to report.
     pub fn stopped(&mut self, pid: Pid, status: WaitStatus) {
-        let Some(traced) = self.traced.get_mut(&pid) else { return };
+        let traced = self.traced.entry(pid).or_default();
         let signal = status.stopping_signal().unwrap_or(0);
         let event = status.as_raw() >> 16;
         let answer = match event {
