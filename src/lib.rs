@@ -6,6 +6,7 @@
 mod agent;
 pub mod api;
 mod cli;
+mod client;
 mod code;
 mod digest;
 mod json;
@@ -15,12 +16,14 @@ mod operator;
 mod plan;
 mod process;
 mod protocol;
+mod python_repr;
 mod quantity;
 mod render;
 mod scheduling;
 mod stored;
 mod suggest;
 mod sweep;
+mod terminal_text;
 
 #[cfg(target_os = "linux")]
 #[doc(hidden)]

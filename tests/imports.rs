@@ -1,4 +1,5 @@
-//! No files of `src` import each other in a circle, a module and its own submodules aside.
+//! No files of `src` import each other in a circle, a module and its own submodules aside. And the commands know a job
+//! only through `client`.
 
 #![allow(clippy::unwrap_used)]
 
@@ -6,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
+use regex::Regex;
 use syn::visit::{self, Visit};
 use syn::{Attribute, ItemMod, ItemUse, UseTree};
 
@@ -70,14 +72,18 @@ impl Visit<'_> for Module {
     }
 }
 
+fn text_of(source: &Path, module: &[String]) -> String {
+    let stem = source.join(if module.is_empty() { "lib".into() } else { module.join("/") });
+    fs::read_to_string(stem.with_extension("rs"))
+        .or_else(|_| fs::read_to_string(stem.join("mod.rs")))
+        .unwrap()
+}
+
 fn read_modules(source: &Path) -> BTreeMap<Segments, Module> {
     let (mut modules, mut unread) = (BTreeMap::new(), vec![Segments::new()]);
     while let Some(name) = unread.pop() {
-        let stem = source.join(if name.is_empty() { "lib".into() } else { name.join("/") });
-        let text = fs::read_to_string(stem.with_extension("rs"))
-            .or_else(|_| fs::read_to_string(stem.join("mod.rs")));
         let mut module = Module::default();
-        module.visit_file(&syn::parse_file(&text.unwrap()).unwrap());
+        module.visit_file(&syn::parse_file(&text_of(source, &name)).unwrap());
         unread.extend(
             module.submodules.iter().map(|submodule| [&name[..], std::slice::from_ref(submodule)].concat()),
         );
@@ -121,6 +127,66 @@ fn circles(source: &Path) -> BTreeSet<Vec<String>> {
         reach[name].iter().filter(|other| reach[other].contains(name)).map(|other| other.join("::")).collect()
     };
     modules.keys().map(circle).filter(|circle| !circle.is_empty()).collect()
+}
+
+/// Whether code names a status's `progress` as a field, in a pattern or as a key. The training has a field of that name too.
+/// This goes by the text, since syn does not look into macros.
+fn names_status_progress(code: &str) -> bool {
+    let uses =
+        r#"\.\s*progress\b|\[\s*"progress"|/progress\b|TrainingJobStatus\s*\{[^{};]*\bprogress\s*[,:}]"#;
+    Regex::new(uses).unwrap().is_match(&code.replace("training.progress", ""))
+}
+
+/// The modules of the command line that reach past `client` to the operator's own state, each with how.
+fn commands_that_bypass_client(source: &Path) -> Vec<String> {
+    let mut found = Vec::new();
+    for (name, module) in read_modules(source) {
+        let path = name.join("::");
+        if name.first().is_none_or(|first| first != "cli") {
+            continue;
+        }
+        if names_status_progress(&text_of(source, &name)) {
+            found.push(format!("{path} reads status.progress"));
+        }
+        // `muster run` stands in for the operator, and so decides as that does.
+        let is_local_run = name.get(1).is_some_and(|command| command == "run");
+        if !is_local_run && module.paths.iter().flatten().any(|segment| segment == "lifecycle") {
+            found.push(format!("{path} uses lifecycle"));
+        }
+    }
+    found
+}
+
+#[test]
+fn the_commands_know_a_job_only_through_client() {
+    let found = commands_that_bypass_client(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+    assert!(found.is_empty(), "add what these need to JobView: {found:#?}");
+}
+
+#[test]
+fn each_way_past_client_is_found() {
+    let source = tempfile::tempdir().unwrap();
+    fs::create_dir(source.path().join("cli")).unwrap();
+    for (file, code) in [
+        ("lib.rs", "mod cli; mod client;"),
+        ("client.rs", "use crate::lifecycle::Pod; fn f() { status.progress.starts; }"),
+        ("cli/mod.rs", "mod fine; mod import; mod in_macro; mod key; mod pattern; mod run;"),
+        ("cli/fine.rs", "fn f() { row.training.progress; Training { progress }; }"),
+        ("cli/import.rs", "use crate::{api, lifecycle::Pod};"),
+        ("cli/in_macro.rs", "fn f() { json!(view.status().progress); }"),
+        ("cli/key.rs", r#"fn f() { job["status"]["progress"]; }"#),
+        ("cli/pattern.rs", "fn f(TrainingJobStatus { run, progress, .. }: TrainingJobStatus) {}"),
+        ("cli/run.rs", "use crate::lifecycle::blame;"),
+    ] {
+        fs::write(source.path().join(file), code).unwrap();
+    }
+    let expected = [
+        "cli::import uses lifecycle",
+        "cli::in_macro reads status.progress",
+        "cli::key reads status.progress",
+        "cli::pattern reads status.progress",
+    ];
+    assert_eq!(commands_that_bypass_client(source.path()), expected);
 }
 
 #[test]

@@ -96,6 +96,24 @@ impl Connection {
         self.answer(request).await?.map_err(|error| self.explain(&error))
     }
 
+    /// Hands over each object that has these labels. Only a page of them is held at a time.
+    pub async fn for_each<Kind: Resource + Clone + Debug + DeserializeOwned>(
+        &self,
+        api: &Api<Kind>,
+        labels: &str,
+        mut take: impl FnMut(Kind),
+    ) -> Result<()> {
+        let mut page = ListParams::default().labels(labels).limit(500);
+        loop {
+            let list = self.send(api.list(&page)).await?;
+            list.items.into_iter().for_each(&mut take);
+            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+            if page.continue_token.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
     /// Keeps what `keep` makes of each object that has these labels.
     pub async fn list<Kind: Resource + Clone + Debug + DeserializeOwned, Kept>(
         &self,
@@ -103,15 +121,9 @@ impl Connection {
         labels: &str,
         keep: impl Fn(Kind) -> Option<Kept>,
     ) -> Result<Vec<Kept>> {
-        let (mut kept, mut page) = (Vec::new(), ListParams::default().labels(labels).limit(500));
-        loop {
-            let list = self.send(api.list(&page)).await?;
-            kept.extend(list.items.into_iter().filter_map(&keep));
-            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-            if page.continue_token.is_none() {
-                return Ok(kept);
-            }
-        }
+        let mut kept = Vec::new();
+        self.for_each(api, labels, |object| kept.extend(keep(object))).await?;
+        Ok(kept)
     }
 
     /// The same for sweeps. It gives none if the cluster lacks their CRD, or the user may not list them.

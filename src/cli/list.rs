@@ -10,13 +10,12 @@ use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-use super::job::summary;
+use super::cluster;
 use super::output::{self, Format, span, table, with_strong_header};
-use super::parameters::{self, Parameters, differences};
+use super::parameters::differences;
 use super::plot::short;
-use super::{cluster, sweep};
 use crate::api::{Goal, Phase, SWEEP_LABEL, Training};
-use crate::lifecycle::{Seconds, seconds};
+use crate::client::{Hyperparameters, Job, JobView, Pods, Seconds, SweepView, phase_name, seconds};
 use crate::protocol::number;
 use crate::stored::{StoredJob, StoredSweep};
 use crate::suggest::one_of;
@@ -56,7 +55,7 @@ struct Row {
     message: String,
     duration_seconds: Option<Seconds>,
     training: Training,
-    hyperparameters: Parameters,
+    hyperparameters: Hyperparameters,
     #[serde(skip)]
     goal: Option<Goal>,
 }
@@ -90,33 +89,28 @@ fn readable<T>(read: Result<T>, name: &str) -> Option<T> {
     read.inspect_err(|error| output::note(format_args!("leaving out {name}: {error}"))).ok()
 }
 
-fn job_row(job: StoredJob, now: Seconds) -> Option<Row> {
-    let summary = readable(summary(&job), job.name())?;
-    let (status, spec) = (summary.status, job.read_spec());
-    let end = match status.phase {
-        // It is not known for how long a suspended job ran.
-        Some(Phase::Suspended) => None,
-        _ => seconds(&status.completion_time).or(Some(now)),
-    };
+fn job_row(stored: StoredJob, now: Seconds) -> Option<Row> {
+    let job = readable(Job::read_without_plan(&stored), stored.name())?;
+    let view = JobView::new(&job, &Pods::default());
     Some(Row {
         kind: "TrainingJob",
-        namespace: job.metadata.namespace.unwrap_or_default(),
-        name: job.metadata.name.unwrap_or_default(),
-        labels: job.metadata.labels.unwrap_or_default(),
-        creation_time: job.metadata.creation_timestamp,
-        phase: status.phase,
-        message: status.message,
-        duration_seconds: end.zip(seconds(&status.start_time)).map(|(end, start)| (end - start).max(0)),
-        training: Training { curve: Vec::new(), ..status.training.unwrap_or_default() },
-        hyperparameters: parameters::of(&spec),
-        goal: spec.metrics.and_then(|metrics| metrics.track?.goal),
+        phase: view.status.phase,
+        message: view.status.message.clone(),
+        duration_seconds: view.duration(now),
+        training: Training { curve: Vec::new(), ..view.status.training.clone().unwrap_or_default() },
+        namespace: view.namespace,
+        name: view.name,
+        labels: view.labels,
+        creation_time: view.creation_time,
+        hyperparameters: view.hyperparameters,
+        goal: view.goal,
     })
 }
 
 /// A sweep has the result and the values of its best trial.
 fn sweep_row(stored: StoredSweep, now: Seconds) -> Option<Row> {
-    let sweep::View { name, namespace, plan, status, .. } =
-        readable(sweep::View::new(&stored), &format!("tsw/{}", stored.name_any()))?;
+    let SweepView { name, namespace, plan, status, .. } =
+        readable(SweepView::new(&stored), &format!("tsw/{}", stored.name_any()))?;
     let ended = status.trials.iter().filter(|trial| !trial.state.is_active()).count();
     let metric = plan.as_ref().map(|plan| plan.metric.clone());
     let metrics =
@@ -163,7 +157,7 @@ fn sort_by_metric(rows: &mut [Row], metric: &str, reverse: bool) -> Result<()> {
 
 fn draw(rows: &[Row], options: &Options, now: Seconds) -> String {
     // Only jobs are compared with each other. A sweep shows all of its best trial's values.
-    let none = Parameters::new();
+    let none = Hyperparameters::new();
     let jobs = rows.iter().filter(|row| row.kind != SWEEP).map(|row| &row.hyperparameters);
     let mut of_jobs = differences(&Vec::from_iter(jobs)).into_iter();
     let line = |row: &Row| match row.kind {
@@ -183,7 +177,7 @@ fn draw(rows: &[Row], options: &Options, now: Seconds) -> String {
         let cells = [
             Some(row.namespace.clone()),
             Some(if row.kind == SWEEP { format!("tsw/{}", row.name) } else { row.name.clone() }),
-            Some(row.phase.map_or("Pending".into(), |phase| format!("{phase:?}"))),
+            Some(phase_name(row.phase)),
             seconds(&row.creation_time).map(|created| span(now - created)),
             row.duration_seconds.map(span),
             row.training.progress.clone(),

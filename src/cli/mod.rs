@@ -166,8 +166,3 @@ async fn dispatch(Cli { command, cluster }: Cli) -> Result<u8> {
     }
     Ok(0)
 }
-
-/// A failed job's exit status: its process's, where that says failure.
-fn failure_code(exit_code: Option<i32>) -> u8 {
-    exit_code.and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0).unwrap_or(1)
-}

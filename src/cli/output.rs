@@ -7,6 +7,8 @@ use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
 use crate::api::Phase;
+use crate::client::phase_name;
+pub use crate::terminal_text::printable;
 
 pub const STRONG: Style = Style::new().bold();
 pub const FAINT: Style = Style::new().dimmed();
@@ -31,14 +33,14 @@ pub fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
-/// A phase in its colour. There is none until the operator has seen the last change.
+/// A phase's name in its colour.
 pub fn phase(phase: Option<Phase>) -> String {
-    match phase {
-        None => paint(WARNING, "Pending"),
-        Some(phase @ (Phase::Running | Phase::Succeeded)) => paint(GOOD, format_args!("{phase:?}")),
-        Some(Phase::Failed) => paint(BAD, "Failed"),
-        Some(phase) => paint(WARNING, format_args!("{phase:?}")),
-    }
+    let style = match phase {
+        Some(Phase::Running | Phase::Succeeded) => GOOD,
+        Some(Phase::Failed) => BAD,
+        _ => WARNING,
+    };
+    paint(style, phase_name(phase))
 }
 
 /// Whether a stream is a terminal that can redraw.
@@ -86,21 +88,6 @@ pub fn note(message: impl Display) {
     print_message(STRONG, "muster", message);
 }
 
-fn drives_terminal(letter: char) -> bool {
-    letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// The text on one line, with whatever could move the cursor, reorder the line or pass for a space spelt out.
-pub fn printable(text: &str) -> String {
-    let spell = |letter: char| match letter {
-        '\t' => "    ".into(),
-        '\u{a0}' | '\u{200b}' | '\u{feff}' => letter.escape_default().to_string(),
-        _ if drives_terminal(letter) => letter.escape_default().to_string(),
-        _ => letter.to_string(),
-    };
-    text.chars().map(spell).collect()
-}
-
 /// Aligned rows, the header first, or nothing if there are none.
 pub fn table<'a>(
     header: impl IntoIterator<Item = &'a str>,
@@ -135,30 +122,6 @@ pub fn cut(text: &str, most: usize) -> String {
         return text.into();
     }
     String::from_iter(text.chars().take(most.saturating_sub(3))) + "..."
-}
-
-/// One line that bash splits into exactly these words.
-pub fn command_line(words: &[String]) -> String {
-    words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ")
-}
-
-fn quote(word: &str) -> String {
-    if !word.is_empty()
-        && word.chars().all(|letter| letter.is_alphanumeric() || "-_./:=,+@%".contains(letter))
-    {
-        return word.into();
-    }
-    if !word.contains(drives_terminal) {
-        return format!("'{}'", word.replace('\'', r"'\''"));
-    }
-    let spell = |letter: char| match letter {
-        '\n' | '\t' | '\\' | '\'' => letter.escape_default().to_string(),
-        _ if drives_terminal(letter) => {
-            letter.to_string().bytes().map(|byte| format!("\\x{byte:02x}")).collect()
-        }
-        _ => letter.to_string(),
-    };
-    format!("$'{}'", word.chars().map(spell).collect::<String>())
 }
 
 pub fn yaml(value: &impl Serialize) -> anyhow::Result<String> {
@@ -201,17 +164,6 @@ pub fn count(number: impl Display, noun: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn bash_reads_a_command_line_back() {
-        let words =
-            ["a=b", "", "it's", "$HOME `x` *", "two\nlines\\ '", "\u{1b}[2J\u{9b}1", "日本", "~", "#"];
-        let line = command_line(&words.map(String::from));
-        assert_eq!(printable(&line), line);
-        let script = format!(r"printf '%s\0' {line}");
-        let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
-        assert_eq!(String::from_utf8(output.stdout).unwrap(), words.join("\0") + "\0");
-    }
 
     #[test]
     fn spans_keep_two_units() {

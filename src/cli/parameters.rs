@@ -5,53 +5,20 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use crate::api::TrainingJobSpec;
 use crate::cli::output::cut;
+use crate::client::Hyperparameters;
 use crate::protocol::shortened;
 
 const MAX_VALUE: usize = 24;
 const MAX_LINE: usize = 72;
-
-/// By dotted key.
-pub type Parameters = BTreeMap<String, Value>;
-
-/// Those in `hyperparameters`, and those that the command spells as `--lr 0.1`, `--lr=0.1` or `lr=0.1`.
-pub fn of(spec: &TrainingJobSpec) -> Parameters {
-    let mut all = Parameters::new();
-    let mut words = spec.command.iter().chain(&spec.args).peekable();
-    while let Some(word) = words.next() {
-        let is_value = |next: &&String| !next.starts_with('-') || next.parse::<f64>().is_ok();
-        let (key, value) = match (word.split_once('='), word.starts_with("--")) {
-            (Some((key, value)), _) => (key, value),
-            (None, true) => (word.as_str(), words.next_if(is_value).map_or("true", String::as_str)),
-            (None, false) => continue,
-        };
-        let key = key.trim_start_matches(['-', '+']);
-        // A word with spaces and no dashes is a script for a shell.
-        if !key.is_empty() && (word.starts_with('-') || !word.contains(char::is_whitespace)) {
-            all.insert(key.into(), value.into());
-        }
-    }
-    spec.hyperparameters.iter().for_each(|(key, value)| flatten(key.clone(), value, &mut all));
-    all
-}
 
 /// Such as `layers=2 lr=0.1`, with nothing cut.
 pub fn in_full(values: &Map<String, Value>) -> String {
     Vec::from_iter(values.iter().map(|(key, value)| format!("{key}={}", spelt(value)))).join(" ")
 }
 
-fn flatten(key: String, value: &Value, all: &mut Parameters) {
-    match value {
-        Value::Object(fields) => {
-            fields.iter().for_each(|(inner, value)| flatten(format!("{key}.{inner}"), value, all))
-        }
-        _ => drop(all.insert(key, value.clone())),
-    }
-}
-
 /// For each job, a line of the parameters that are not the same in all. Those with the most values come first.
-pub fn differences(jobs: &[&Parameters]) -> Vec<String> {
+pub fn differences(jobs: &[&Hyperparameters]) -> Vec<String> {
     let mut values = BTreeMap::<&String, (HashSet<&Value>, usize)>::new();
     for (key, value) in jobs.iter().copied().flatten() {
         let (distinct, holders) = values.entry(key).or_default();
@@ -59,7 +26,7 @@ pub fn differences(jobs: &[&Parameters]) -> Vec<String> {
         *holders += 1;
     }
     values.retain(|_, (distinct, holders)| distinct.len() > 1 || *holders < jobs.len());
-    let line = |job: &&Parameters| {
+    let line = |job: &&Hyperparameters| {
         let mut own = Vec::from_iter(
             job.iter().filter_map(|(key, value)| Some((values.get(key)?.0.len(), key, value))),
         );
@@ -86,8 +53,10 @@ fn spelt(value: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
-    use crate::plan::fixtures::job;
+    use crate::client::fixtures::view;
 
     #[test]
     fn only_what_differs_is_shown_wherever_it_was_written() {
@@ -96,7 +65,7 @@ mod tests {
             "args: [lr=0.1, --shift, '-2', --seed, '1'], hyperparameters: {opt: {name: sgd, beta: 0.123456}}",
             "command: [sh, -c, 'A=1 x y=2'], hyperparameters: {seed: '1', opt: {name: sgd}, lr: 1.0e-5}",
         ]
-        .map(|spec| of(&job(spec).spec));
+        .map(|spec| view(spec, json!({}), []).hyperparameters);
         let expected =
             ["lr=3e-4x opt.beta=0.9 shift=-1 amp=true", "lr=0.1 opt.beta=0.1235 shift=-2", "lr=1e-5"];
         assert_eq!(differences(&jobs.each_ref()), expected);

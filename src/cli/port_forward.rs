@@ -1,6 +1,7 @@
 //! `muster port-forward`: each connection to a local port goes to the pod that stands for a replica at that time.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
@@ -56,8 +57,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
             accepted = listener.accept() => {
                 let (client, _) = accepted.context("cannot accept a connection")?;
                 // An init container that stays may serve before the trainer has started.
-                let is_up = |pod: &&crate::lifecycle::Pod| pod.node.is_some() && !pod.finished;
-                match watch.view.gang().into_iter().filter(is_up).find(|pod| pod.replica == replica) {
+                match watch.view.replica(replica).filter(|pod| pod.node.is_some() && !pod.is_finished) {
                     Some(pod) => connections.push(forward(cluster, pod.name.clone(), port, client)),
                     None => output::note(format_args!("replica {replica} has no pod now: try again soon")),
                 }
@@ -70,7 +70,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     Ok(())
 }
 
-async fn forward(cluster: &Connection, pod: Box<str>, port: u16, mut client: TcpStream) -> Result<()> {
+async fn forward(cluster: &Connection, pod: Arc<str>, port: u16, mut client: TcpStream) -> Result<()> {
     let mut forwarder = cluster.send(cluster.api::<Pod>().portforward(&pod, &[port])).await?;
     let streams = forwarder.take_stream(port).zip(forwarder.take_error(port));
     let (mut server, complaint) = streams.context("the pod's port was not opened")?;

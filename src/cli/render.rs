@@ -6,10 +6,11 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::manifest::{self, Planned};
-use super::output::{command_line, count, yaml};
+use super::output::{count, yaml};
 use super::setting::Settings;
+use crate::client::command_lines;
 use crate::plan::Plan;
-use crate::protocol::{Facts, Keys, Launch, StartMode};
+use crate::protocol::Keys;
 use crate::render::{Attempt, Pods, secret, supporting_objects, volume_claims};
 use crate::scheduling::kueue;
 use crate::sweep::{self, SweepPlan};
@@ -105,41 +106,4 @@ fn commands(plan: &Plan, out: &mut impl Write) -> Result<()> {
 pub fn summary(plan: &Plan) -> String {
     let (replicas, processes) = (count(plan.replicas, "replica"), count(plan.processes, "process"));
     format!("{}: {}, {replicas}, {processes}", plan.identity.name, plan.launcher)
-}
-
-/// Who runs what: the driver first if there is one, then the ranks or the replicas.
-pub fn command_lines(plan: &Plan) -> impl Iterator<Item = Result<(String, String)>> {
-    let (work, layout) = (&plan.work, plan.layout());
-    let facts = Facts::new(plan.identity.hosts(plan.replicas), &[]);
-    let for_rank = move |rank: u32, launch| {
-        (format!("rank {rank}"), launch, layout.replica_of(rank), layout.local_rank_of(rank))
-    };
-    let started = match work.start {
-        StartMode::EachSlot => plan.processes,
-        StartMode::EachReplica => plan.replicas,
-        StartMode::Leader => 1,
-    };
-    let own = (0..started).map(move |index| match work.start {
-        StartMode::EachSlot => for_rank(index, &work.launch),
-        StartMode::EachReplica => (format!("replica {index}"), &work.launch, index, 0),
-        StartMode::Leader => ("driver".into(), &work.launch, 0, 0),
-    });
-    let driven = work
-        .ranks
-        .iter()
-        .flat_map(move |ranks| (0..ranks.total).map(move |rank| for_rank(rank, &ranks.launch)));
-    let daemon = Launch { command: work.daemon.clone(), env: work.launch.env.clone() };
-    let daemon_facts = facts.clone();
-    let daemons = (0..if work.daemon.is_empty() { 0 } else { plan.replicas }).map(move |replica| {
-        let words = plan.process(&daemon, &daemon_facts.at(replica, 0, work.slots))?.words;
-        Ok((format!("replica {replica}"), command_line(&words)))
-    });
-    let commands =
-        own.chain(driven).map(move |(label, launch, replica, slot): (String, &Launch, u32, u32)| {
-            let line = command_line(&plan.process(launch, &facts.at(replica, slot, work.slots))?.words);
-            let entry_point =
-                if plan.container.command_words == 0 && !plan.agent { "<entry point> " } else { "" };
-            Ok((label, format!("{entry_point}{line}").trim_end().to_owned()))
-        });
-    commands.chain(daemons)
 }

@@ -4,10 +4,9 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 
 use super::cluster;
-use super::job::View;
 use super::output::{self, count};
 use super::target::Name;
-use crate::lifecycle::problems;
+use crate::client::{JobView, problems};
 use crate::plan::{Plan, Site, plan};
 use crate::suggest::one_of;
 
@@ -49,14 +48,14 @@ pub async fn run(Options { name, replicas }: &Options, cluster: &cluster::Option
 }
 
 /// What the job will do about the size in the plan.
-fn effect(view: &View, plan: &Plan) -> String {
+fn effect(view: &JobView, plan: &Plan) -> String {
     let (size, wanted) = (plan.replicas, count(plan.replicas, "replica"));
     let restart = plan.scheduling.kueue.as_ref().map(|_| format!("`muster restart {}`", view.name));
-    match (view.job.size(), restart) {
+    match (view.size, restart) {
         _ if view.is_finished() => format!("has finished, and will have {wanted} if it runs again"),
         (None, _) => format!("will start with up to {wanted}"),
         (Some(present), _) if size == present => format!("has {wanted} already"),
-        (Some(present), None) if view.gang().iter().any(|pod| pod.template_hash.is_none()) => {
+        (Some(present), None) if !view.can_resize_in_place => {
             format!(
                 "will stop now, and go from {present} to {wanted} in all new pods: its present ones cannot be resized"
             )

@@ -10,7 +10,7 @@ use crate::api::RESTART_ANNOTATION;
 
 pub async fn run(job: &Handle) -> Result<()> {
     let (view, name) = (job.get().await?, &job.name);
-    ensure!(!view.job.controls.suspend, "{name} is suspended: `muster resume {name}` starts it");
+    ensure!(!view.suspend, "{name} is suspended: `muster resume {name}` starts it");
     job.patch(json!({"metadata": {"annotations": {RESTART_ANNOTATION: Timestamp::now().to_string()}}}))
         .await?;
     let effect =

@@ -114,7 +114,7 @@ impl Setting {
         }
         let unprefixed = key.strip_prefix("spec.");
         let own = unprefixed.unwrap_or(key);
-        let in_job = own.strip_prefix("job.spec.").filter(|_| manifest.is_sweep());
+        let in_job = if manifest.is_sweep() { own.strip_prefix("job.spec.") } else { None };
         let field = in_job.unwrap_or(own);
         if let Some(within) = field.strip_prefix("hyperparameters.") {
             return Target::Hyperparameter(within.split('.').collect());

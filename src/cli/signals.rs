@@ -5,6 +5,8 @@ use std::io;
 use futures::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::client::failure_code;
+
 /// From when it is made, these no longer end the process.
 pub struct Signals(Vec<(SignalKind, Signal)>);
 
@@ -24,5 +26,5 @@ impl Signals {
 
 /// What a shell reports for a process that a signal has ended.
 pub fn exit_code(signal: SignalKind) -> u8 {
-    super::failure_code(Some(128 + signal.as_raw_value()))
+    failure_code(Some(128 + signal.as_raw_value()))
 }

@@ -8,10 +8,11 @@ use kube::api::AttachParams;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::cluster;
-use super::job::{Handle, View};
+use super::job::Handle;
 use super::output::{self, FAINT, Format, STRONG, WARNING, paint, printable};
 use super::target::Name;
 use crate::api::MAIN_CONTAINER;
+use crate::client::JobView;
 use crate::protocol::{AGENT, Group, STACKS_COMMAND, Stacks, ranges};
 
 /// The leader itself waits 10 s for the other agents.
@@ -29,19 +30,20 @@ pub struct Options {
 
 pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     let job = options.job.find(cluster).await?;
-    let stacks = fetch(&job, &job.get_with_started_pods().await?).await?;
+    let stacks = fetch(&job).await?.stacks;
     Ok(match options.output {
         Format::Text => output::print_styled(draw(&stacks)),
         Format::Json => output::print_json(&stacks),
     }?)
 }
 
-/// Has the leader ask every agent.
-pub async fn fetch(job: &Handle, view: &View) -> Result<Stacks> {
+/// The job with its ranks' stacks, for which the leader asks every agent.
+pub async fn fetch(job: &Handle) -> Result<JobView> {
+    let view = job.get_with_started_pods().await?;
     let name = &view.name;
     let no_ranks = || anyhow!("{name} has no running ranks: `muster status {name}` says why");
     let leader = view.running_pod(0).ok_or_else(no_ranks)?;
-    if leader.policy.is_none() {
+    if !leader.has_agent {
         bail!("{name} runs without the agent, which is what reads the ranks: see launcher.agent");
     }
     let answer = tokio::time::timeout(PATIENCE, ask(job, &leader.name)).await;
@@ -49,10 +51,7 @@ pub async fn fetch(job: &Handle, view: &View) -> Result<Stacks> {
         answer.map_err(|_| anyhow!("pod {} does not answer: check its node", leader.name))??;
     match serde_json::from_slice::<Stacks>(&json) {
         Ok(stacks) if stacks == Stacks::default() => Err(no_ranks()),
-        Ok(stacks) => Ok(stacks),
-        Err(_) if complaint.contains("usage:") => {
-            bail!("the agents of {name} are from an older muster: its next pods will have newer ones")
-        }
+        Ok(stacks) => Ok(view.with_stacks(stacks)),
         Err(_) => {
             bail!("pod {} gave no stacks: {}", leader.name, complaint.trim_start_matches("muster: ").trim())
         }

@@ -10,7 +10,7 @@ pub async fn run(target: &Target, suspend: bool) -> Result<()> {
     let (name, is_suspended, is_finished) = match target {
         Target::Job(job) => {
             let view = job.get().await?;
-            (&job.name, Some(view.job.controls.suspend), view.is_finished())
+            (&job.name, Some(view.suspend), view.is_finished())
         }
         Target::Sweep(sweep) => {
             let view = sweep.get().await?;

@@ -10,8 +10,8 @@ use kube::ResourceExt;
 use super::cluster::{self, Connection};
 use super::output::{self, BAD, printable};
 use super::target::{Reference, Target, reference};
-use super::{job, status, sweep};
-use crate::api::SWEEP_LABEL;
+use super::{job, sweep};
+use crate::api::{Phase, SWEEP_LABEL};
 use crate::stored::{StoredJob, StoredSweep};
 
 /// As `timeout` exits.
@@ -87,7 +87,7 @@ enum Watch<'a> {
 /// What there is to say of a job or a sweep.
 struct State<'a> {
     name: &'a str,
-    phase: String,
+    phase: Option<Phase>,
     message: &'a str,
     /// Such as `3/4 ready`.
     detail: String,
@@ -111,20 +111,16 @@ impl<'a> Watch<'a> {
 
     fn state(&self) -> State<'_> {
         match self {
-            Self::Job(watch) => {
-                let (view, (phase, message)) = (&watch.view, status::phase_and_message(&watch.view));
-                let detail = format!("{} ready", view.status().ready.as_deref().unwrap_or("0"));
-                State {
-                    name: &view.name,
-                    phase,
-                    message,
-                    detail,
-                    exit_code: view.is_finished().then(|| view.exit_code()),
-                }
-            }
+            Self::Job(watch) => State {
+                name: &watch.view.name,
+                phase: watch.view.phase,
+                message: &watch.view.message,
+                detail: format!("{} ready", watch.view.status.ready.as_deref().unwrap_or("0")),
+                exit_code: watch.view.exit_code,
+            },
             Self::Sweep(watch) => State {
                 name: &watch.view.name,
-                phase: output::phase(watch.view.status.phase),
+                phase: watch.view.status.phase,
                 message: &watch.view.status.message,
                 detail: format!("{} running", watch.view.status.running),
                 exit_code: watch.view.is_finished().then(|| watch.view.exit_code()),
@@ -145,7 +141,7 @@ async fn wait(target: &Target, Clock { began, limit }: Clock, is_alone: bool) ->
     let mut last_shown = String::new();
     loop {
         let State { name, phase, message, detail, exit_code } = watch.state();
-        let line = format!("{name}: {phase}: {}\n", printable(message));
+        let line = format!("{name}: {}: {}\n", output::phase(phase), printable(message));
         if line != last_shown {
             output::print_stderr(&line);
             last_shown = line;

@@ -44,12 +44,13 @@ pub struct EffectivePod {
 impl EffectivePod {
     pub(super) fn new(job: &TrainingJob, site_template: &Value, agent_image: &AgentImage) -> Self {
         let spec = &job.spec;
+        let working_dir = if code::working_dir(spec).is_none() { spec.working_dir.as_ref() } else { None };
         let own_fields = json!({"spec": {"volumes": spec.volumes, "containers": [{
             "name": MAIN_CONTAINER,
             "image": spec.image,
             "envFrom": Some(&spec.env_from).filter(|sources| !sources.is_empty()),
             "resources": spec.resources,
-            "workingDir": spec.working_dir.as_ref().filter(|_| code::working_dir(spec).is_none()),
+            "workingDir": working_dir,
             "volumeMounts": spec.volume_mounts,
         }]}});
         // The trainer comes first, and a container that one template names twice is merged.

@@ -77,7 +77,8 @@ pub fn refuse(
 fn conclude(status: &mut TrainingSweepStatus, phase: Phase, reason: &str, message: String, now: Seconds) {
     status.phase = Some(phase);
     status.message = lifecycle::line(&message);
-    status.completion_time = status.completion_time.take().or(time(now)).filter(|_| phase.is_finished());
+    status.completion_time =
+        if phase.is_finished() { status.completion_time.take().or(time(now)) } else { None };
     status.conditions =
         conditions_for(phase, reason, &status.message, &status.conditions, status.observed_generation, now);
 }

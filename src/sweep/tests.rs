@@ -160,7 +160,7 @@ fn nan_a_missing_metric_and_a_failure_are_never_the_best() {
 fn a_trial_whose_last_value_was_withdrawn_has_no_result_and_is_no_failure() {
     let plan = planned(&format!("{RANGE}, maxTrials: 2, maxFailedTrials: 0"));
     let status = finish(&plan, Default::default(), |index, _| {
-        let mut job = job(Phase::Succeeded, Some("9").filter(|_| index == 1), &[]);
+        let mut job = job(Phase::Succeeded, (index == 1).then_some("9"), &[]);
         (job.best, job.signals.objective) = (Some("0.1".into()), Objective::Reported);
         job
     });
@@ -364,7 +364,7 @@ proptest! {
     ) {
         let min = f64::from(digits) * 10_f64.powi(if integer { exponent.rem_euclid(13) } else { exponent });
         let max = min + (min.abs().max(1e-300) * 10_f64.powi(width)).max(f64::from(integer) * 7.0);
-        let step = steps.filter(|_| !integer).map(|steps| (max - min) / f64::from(steps));
+        let step = if integer { None } else { steps.map(|steps| (max - min) / f64::from(steps)) };
         let range = json!({"min": min, "max": if integer { max.ceil() } else { max }, "log": log, "integer": integer, "step": step});
         let Ok(plan) = try_plan(&format!("parameters: {{x: {}}}, maxTrials: 14", crate::json::without_nulls(&range))) else { return Ok(()) };
         let Axis::Range { min, max, .. } = plan.space.axes[0] else { unreachable!() };

@@ -175,6 +175,6 @@ impl TrialJob {
 
     /// A program that counts no steps has only a last value.
     pub fn value(&self, take: Take) -> Option<String> {
-        self.best.clone().filter(|_| take == Take::Best).or_else(|| self.last.clone())
+        if take == Take::Best && self.best.is_some() { self.best.clone() } else { self.last.clone() }
     }
 }

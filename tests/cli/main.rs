@@ -13,6 +13,7 @@ mod page;
 mod proxy;
 mod ran;
 mod reference;
+mod releases;
 mod render;
 mod run;
 mod submit;

@@ -36,11 +36,13 @@ pub fn differences(one: &Value, other: &Value) -> Vec<String> {
 
 /// Drops a role's part, with a note on each field in which it differs from the one that is kept.
 pub fn drop_for(other: Part, kept: &Value, kept_role: &str) {
-    for path in differences(&other.value, kept).into_iter().filter(|_| other.exists()) {
-        other.note(
-            path.trim_start_matches('.'),
-            format!("is left out: every replica is as the {kept_role} was"),
-        );
+    if other.exists() {
+        for path in differences(&other.value, kept) {
+            other.note(
+                path.trim_start_matches('.'),
+                format!("is left out: every replica is as the {kept_role} was"),
+            );
+        }
     }
     other.rest();
 }

@@ -90,7 +90,7 @@ impl Parameters {
     fn read(&mut self, mut group: Part, parents: &[&str]) -> Result<()> {
         // Hydra and its like take a group as dotted keys, and any other program takes it as one object.
         let is_flat = self.form.is_some_and(|form| form.style == Style::KeyValue);
-        let prefix = self.form.filter(|_| parents.is_empty()).map_or("", |form| form.prefix);
+        let prefix = if parents.is_empty() { self.form.map_or("", |form| form.prefix) } else { "" };
         for key in group.keys() {
             let (mut given, key) = (group.part(&key), format!("{prefix}{key}"));
             let (path, distribution) = ([parents, &[key.as_str()]].concat(), given.take("distribution"));
@@ -137,7 +137,7 @@ impl Parameters {
         if has(|value| value.as_object().is_some_and(|fields| fields.len() > 1)) {
             given.note("", "the keys of its maps are now in alphabetical order");
         }
-        let Some(form) = self.form.filter(|_| place.len() == 1) else {
+        let (Some(form), [_top_level_key]) = (self.form, place) else {
             if mixes_numbers(values) {
                 given.note("values", "its whole numbers now all have a point, or none has");
             } else if values == [Value::Null] {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::part::Part;
 use crate::api::Style;
 use crate::protocol::escape;
+use crate::python_repr::python_str;
 
 /// How the parameters reach the program.
 #[derive(Clone, Copy, PartialEq)]
@@ -94,42 +95,4 @@ pub fn is_huge_float(value: &Value) -> bool {
 /// Whether some are floats, and others are not.
 pub fn mixes_numbers(values: &[Value]) -> bool {
     values.iter().any(Value::is_f64) && !values.iter().all(Value::is_f64)
-}
-
-fn python_str(value: &Value) -> String {
-    value.as_str().map_or_else(|| python_repr(value), str::to_owned)
-}
-
-fn python_repr(value: &Value) -> String {
-    match value {
-        Value::Null => "None".into(),
-        Value::Bool(true) => "True".into(),
-        Value::Bool(false) => "False".into(),
-        Value::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
-            Some(float) => python_float(float),
-            None => number.to_string(),
-        },
-        Value::String(text) => python_quoted(text),
-        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(python_repr)).join(", ")),
-        Value::Object(fields) => {
-            let pairs =
-                fields.iter().map(|(key, value)| format!("{}: {}", python_quoted(key), python_repr(value)));
-            format!("{{{}}}", Vec::from_iter(pairs).join(", "))
-        }
-    }
-}
-
-/// Rust changes to an exponent where Python does, but gives it no sign and no second digit.
-fn python_float(float: f64) -> String {
-    let text = format!("{float:?}");
-    match text.split_once('e').map(|(digits, power)| (digits, power.parse::<i32>())) {
-        Some((digits, Ok(power))) => format!("{digits}e{power:+03}"),
-        _ => text,
-    }
-}
-
-fn python_quoted(text: &str) -> String {
-    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
-    let escaped = text.replace('\\', r"\\").replace(quote, &format!("\\{quote}"));
-    format!("{quote}{}{quote}", escaped.replace('\n', r"\n").replace('\r', r"\r").replace('\t', r"\t"))
 }

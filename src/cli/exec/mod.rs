@@ -12,12 +12,13 @@ use kube::api::{AttachParams, AttachedProcess};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use self::terminal::RawMode;
-use super::job::{Handle, View};
+use super::job::Handle;
 use super::label::{Labels, copy_labelled};
 use super::signals::{self, Signals};
 use super::target::Name;
-use super::{cluster, failure_code, output};
+use super::{cluster, output};
 use crate::api::MAIN_CONTAINER;
+use crate::client::{JobView, PodView, failure_code};
 use crate::protocol::{AGENT, EXEC_COMMAND, Layout};
 
 const CONCURRENT_RANKS: usize = 32;
@@ -62,13 +63,13 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<u8> {
 /// A command, and the job in whose pods it runs.
 struct Exec<'a> {
     job: &'a Handle,
-    view: &'a View,
+    view: &'a JobView,
     layout: Layout,
     command: &'a [String],
 }
 
 impl Exec<'_> {
-    fn pod(&self, rank: u32) -> Result<&crate::lifecycle::Pod> {
+    fn pod(&self, rank: u32) -> Result<&PodView> {
         let (name, replica) = (&self.view.name, self.layout.replica_of(rank));
         let pod = self.view.running_pod(replica);
         pod.with_context(|| {
@@ -78,11 +79,11 @@ impl Exec<'_> {
 
     async fn start(&self, rank: u32, streams: AttachParams) -> Result<kube::Result<AttachedProcess>> {
         let pod = self.pod(rank)?;
-        let words = match (&pod.policy, self.command) {
-            (Some(_), command) => [&[AGENT.into(), EXEC_COMMAND.into(), rank.to_string()], command].concat(),
+        let words = match (pod.has_agent, self.command) {
+            (true, command) => [&[AGENT.into(), EXEC_COMMAND.into(), rank.to_string()], command].concat(),
             // With no agent, the container's variables are the rank's.
-            (None, []) => vec!["sh".into()],
-            (None, command) => command.to_vec(),
+            (false, []) => vec!["sh".into()],
+            (false, command) => command.to_vec(),
         };
         let streams = streams.container(MAIN_CONTAINER).max_stdin_buf_size(BUFFER_BYTES);
         let (cluster, streams) = (&self.job.cluster, streams.max_stdout_buf_size(BUFFER_BYTES));

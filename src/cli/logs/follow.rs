@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,17 +13,19 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::LogParams;
 
 use super::reader::{self, Reader};
-use super::{Filter, Printer, has_log};
+use super::{Filter, Printer};
 use crate::cli::cluster::is_refusal;
-use crate::cli::job::{Handle, STATUS_LAG, View};
-use crate::cli::{output, status};
-use crate::lifecycle::Pod;
+use crate::cli::job::{Handle, STATUS_LAG};
+use crate::cli::output;
+use crate::client::{JobView, PodView, phase_name};
 
 /// The least time between two requests for one pod's log.
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// The replica of each pod that a resize may have moved while its log was being read.
-type Replicas = RefCell<HashMap<Box<str>, u32>>;
+/// The replica that each pod is now, by its name. A resize can change that while the pod's log is being read.
+type Replicas = RefCell<HashMap<Arc<str>, u32>>;
+/// By the pod's name.
+type Cursors = HashMap<Arc<str>, Cursor>;
 
 /// How far one pod's log has been read.
 #[derive(Clone, Copy, Default)]
@@ -46,46 +49,38 @@ enum ReadMode {
     Last,
 }
 
-/// Gives the job as it ended.
-pub async fn run(filter: &Filter, job: &Handle) -> Result<View> {
+/// Gives the code that `muster wait` would exit with.
+pub async fn run(filter: &Filter, job: &Handle) -> Result<u8> {
     let mut watch = job.watch(true).await?;
-    // Only what was written before we came is cut to a tail.
-    let tailed = Cursor { tail: filter.tail, ..Cursor::default() };
-    let cursor = |pod| Cursor { settled: is_superseded(pod, &watch.view), ..tailed };
-    let present = watch.view.own_pods().filter(|pod| has_log(pod));
-    let mut cursors: HashMap<_, _> = present.map(|pod| (pod.name.clone(), cursor(pod))).collect();
+    let mut cursors = first_cursors(&watch.view, filter.tail);
     let mut printer = Printer::new(filter, &watch.view, filter.rank, filter.replica)?;
     let limit = usize::from(filter.max_log_requests);
     let replicas = Replicas::default();
     let mut reads = FuturesUnordered::new();
-    let (mut last_shown, mut run, mut finished) = (String::new(), watch.view.status().run, false);
+    let (mut last_shown, mut run, mut finished) = (String::new(), watch.view.status.run, false);
     let mut finish_time = None;
     loop {
         if watch.view.is_finished() && !finished {
-            // The pods' own watch may lag behind the job's.
-            watch.view.pods = job.get_with_pods().await.map_or(watch.view.pods, |view| view.pods);
+            watch.catch_up_on_pods().await;
         }
         let view = &watch.view;
         finished = view.is_finished();
-        for pod in view.own_pods().filter(|pod| pod.seating > 0) {
-            replicas.borrow_mut().insert(pod.name.clone(), pod.replica);
-        }
-        if std::mem::replace(&mut run, view.status().run) != run {
+        replicas.borrow_mut().extend(view.replicas.iter().map(|pod| (pod.name.clone(), pod.replica)));
+        if std::mem::replace(&mut run, view.status.run) != run {
             printer = Printer::new(filter, view, filter.rank, filter.replica)?;
         }
         let unread = unread(view, printer, &cursors);
 
         // The final phase is printed after the last lines of the logs.
         let is_late = finished && *finish_time.get_or_insert_with(Instant::now) + STATUS_LAG < Instant::now();
-        let over = finished && unread.is_empty() && reads.is_empty() && (is_late || !view.has_lagging_pod());
-        let (phase, message) = status::phase_and_message(view);
-        let news = format!("{}: {message}", anstream::adapter::strip_str(&phase));
+        let over = finished && unread.is_empty() && reads.is_empty() && (is_late || !view.has_lagging_pod);
+        let news = format!("{}: {}", phase_name(view.phase), view.message);
         if news != last_shown && (over || !finished) {
             output::note(&news);
             last_shown = news;
         }
-        if over {
-            return Ok(watch.view);
+        if over && let Some(code) = view.exit_code {
+            return Ok(code);
         }
 
         let mode = read_mode(view, printer, limit);
@@ -104,19 +99,19 @@ pub async fn run(filter: &Filter, job: &Handle) -> Result<View> {
     }
 }
 
-/// Whether a pod has made way for newer ones, or will once the operator has seen the last change.
-fn is_superseded(pod: &Pod, view: &View) -> bool {
-    let (job, status) = (&view.job, view.status());
-    job.asks_restart(status) || (pod.run, pod.attempt) < (job.run(), status.attempt)
+/// Only the logs that exist when the command begins are cut to a tail, and those of superseded pods are skipped.
+fn first_cursors(view: &JobView, tail: Option<u32>) -> Cursors {
+    let tailed = Cursor { tail, ..Cursor::default() };
+    let pods = view.pods().filter(|pod| pod.has_log());
+    let pods = pods.map(|pod| (pod.name.clone(), Cursor { settled: pod.is_superseded, ..tailed }));
+    // A spare's log is read only if it becomes a replica.
+    let spares = view.spares.iter().filter(|spare| spare.trainer.has_log());
+    pods.chain(spares.map(|spare| (spare.name.clone(), tailed))).collect()
 }
 
 /// The pods that may have more to say and are not being read, the longest neglected first.
-fn unread<'a>(
-    view: &'a View,
-    printer: Printer,
-    cursors: &HashMap<Box<str>, Cursor>,
-) -> Vec<(&'a Pod, Cursor)> {
-    let pods = view.own_pods().filter(|pod| printer.wants(pod) && has_log(pod));
+fn unread<'a>(view: &'a JobView, printer: Printer, cursors: &Cursors) -> Vec<(&'a PodView, Cursor)> {
+    let pods = view.pods().filter(|pod| printer.wants(pod) && pod.has_log());
     let pods = pods.map(|pod| (pod, cursors.get(&pod.name).copied().unwrap_or_default()));
     let mut unread: Vec<_> = pods.filter(|(_, cursor)| !cursor.settled).collect();
     unread.sort_by_key(|(pod, cursor)| (cursor.asked, pod.replica));
@@ -124,8 +119,8 @@ fn unread<'a>(
 }
 
 /// Decided by the gang's full size. Otherwise the first pods to start would take all the connections.
-fn read_mode(view: &View, printer: Printer, limit: usize) -> ReadMode {
-    let replicas = view.plan.as_ref().map_or(view.status().progress.replicas, |plan| plan.replicas);
+fn read_mode(view: &JobView, printer: Printer, limit: usize) -> ReadMode {
+    let replicas = view.plan.as_ref().map(|plan| plan.replicas).or(view.size).unwrap_or(0);
     if view.is_finished() {
         ReadMode::Last
     } else if printer.replica.is_some() || replicas as usize <= limit {
@@ -138,12 +133,12 @@ fn read_mode(view: &View, printer: Printer, limit: usize) -> ReadMode {
 /// Prints what is new in a pod's log.
 async fn read(
     job: &Handle,
-    pod: Pod,
+    pod: PodView,
     mut cursor: Cursor,
     printer: Printer,
     mode: ReadMode,
     replicas: &Replicas,
-) -> Result<(Box<str>, Cursor)> {
+) -> Result<(Arc<str>, Cursor)> {
     let request = LogParams {
         follow: mode == ReadMode::Stream,
         // The API takes whole seconds, so some lines come twice.
@@ -177,7 +172,7 @@ async fn read(
             }
         }
         Err(Ok(error)) => {
-            if is_refusal(&error) || !(cursor.failing || pod.is_deleted()) {
+            if is_refusal(&error) || !(cursor.failing || pod.is_deleted) {
                 reader::report_unreadable(job, pod.replica, &error)?;
             }
             cursor.failing = true;

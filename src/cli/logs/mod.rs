@@ -13,11 +13,11 @@ use kube::api::LogParams;
 
 use self::reader::{Line, Reader};
 use super::cluster;
-use super::job::{Handle, View};
+use super::job::Handle;
 use super::label::{Labels, RankOutput};
 use super::output::{self, count, printable};
 use super::target::Name;
-use crate::lifecycle::{Pod, Role, Trainer, headline, suspicion};
+use crate::client::{FailureView, JobView, PodView};
 use crate::protocol::{StartMode, ranges};
 
 const MAX_LOG_REQUESTS: u16 = 50;
@@ -67,8 +67,8 @@ struct Printer {
 }
 
 impl Printer {
-    fn new(filter: &Filter, view: &View, rank: Option<u32>, replica: Option<u32>) -> Result<Self> {
-        let ranks = view.plan.as_ref().map_or(RankOutput::Mixed, RankOutput::of);
+    fn new(filter: &Filter, view: &JobView, rank: Option<u32>, replica: Option<u32>) -> Result<Self> {
+        let ranks = view.plan.as_deref().map_or(RankOutput::Mixed, RankOutput::of);
         let labels = Labels::on(&io::stdout());
         let printer = Self { ranks, replica, rank: None, timestamps: filter.timestamps, labels };
         let Some(plan) = &view.plan else {
@@ -98,12 +98,12 @@ impl Printer {
         Ok(Self { replica: Some(replica), ..printer })
     }
 
-    fn wants(&self, pod: &Pod) -> bool {
-        pod.role == Role::Replica && self.replica.is_none_or(|replica| replica == pod.replica)
+    fn wants(&self, pod: &PodView) -> bool {
+        self.replica.is_none_or(|replica| replica == pod.replica)
     }
 
     /// How many of a pod's last lines hold this many of those to print. The API server cannot tell ranks apart.
-    async fn tail(&self, job: &Handle, pod: &Pod, lines: Option<u32>) -> kube::Result<Option<i64>> {
+    async fn tail(&self, job: &Handle, pod: &PodView, lines: Option<u32>) -> kube::Result<Option<i64>> {
         let (Some(wanted @ 1..), Some(_), RankOutput::Marked) = (lines, self.rank, self.ranks) else {
             return Ok(lines.map(Into::into));
         };
@@ -132,8 +132,8 @@ impl Printer {
     }
 }
 
-/// Prints all of a job's output until it ends, and gives it as it ended.
-pub async fn follow_all(job: &Handle) -> Result<View> {
+/// Prints all of a job's output until it ends, and gives the code that `muster wait` would exit with.
+pub async fn follow_all(job: &Handle) -> Result<u8> {
     let max_log_requests = MAX_LOG_REQUESTS;
     follow::run(&Filter { rank: None, replica: None, tail: None, timestamps: false, max_log_requests }, job)
         .await
@@ -149,7 +149,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
         return failed(filter, &job, &view).await;
     }
     let printer = Printer::new(filter, &view, filter.rank, filter.replica)?;
-    let pods: Vec<_> = view.gang().into_iter().filter(|pod| printer.wants(pod) && has_log(pod)).collect();
+    let pods: Vec<_> = view.replicas.iter().filter(|pod| printer.wants(pod) && pod.has_log()).collect();
     let name = &view.name;
     ensure!(
         !pods.is_empty(),
@@ -167,7 +167,7 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
 }
 
 /// Says which replicas were left out, so that a part of the output is not taken for the whole.
-fn note_absent(view: &View, read: &[&Pod]) {
+fn note_absent(view: &JobView, read: &[&PodView]) {
     let replicas = view.plan.as_ref().map_or(0, |plan| plan.replicas);
     let is_absent = |replica: &u32| read.binary_search_by_key(replica, |pod| pod.replica).is_err();
     let absent = Vec::from_iter((0..replicas).filter(is_absent));
@@ -179,24 +179,20 @@ fn note_absent(view: &View, read: &[&Pod]) {
     }
 }
 
-fn has_log(pod: &Pod) -> bool {
-    !matches!(pod.trainer, Trainer::Waiting(_))
-}
-
-async fn failed(filter: &Filter, job: &Handle, view: &View) -> Result<()> {
-    if let Some((pod, exit)) = sidecar::failing(view) {
-        return sidecar::print(filter, job, view, pod, exit).await;
+async fn failed(filter: &Filter, job: &Handle, view: &JobView) -> Result<()> {
+    if let Some((pod, failing)) = view.failing_sidecar() {
+        return sidecar::print(filter, job, view, pod, failing).await;
     }
-    let failure =
-        view.status().failures.last().with_context(|| format!("{} has had no failure", view.name))?;
-    output::note(headline(failure));
-    failure.suspect.iter().map(suspicion).for_each(output::note);
-    let mut pods = match failure.pod.as_deref() {
-        Some(name) => view.own_pods().filter(|pod| &*pod.name == name).collect(),
+    let FailureView { record: failure, headline, suspicion, .. } =
+        view.failures.last().with_context(|| format!("{} has had no failure", view.name))?;
+    output::note(headline);
+    suspicion.iter().for_each(output::note);
+    let mut pods: Vec<_> = match failure.pod.as_deref() {
+        Some(name) => view.pods().filter(|pod| &*pod.name == name).collect(),
         // A hang is no one pod's failure.
-        None => view.gang(),
+        None => view.replicas.iter().collect(),
     };
-    pods.retain(|pod| has_log(pod));
+    pods.retain(|pod| pod.has_log());
     // The gang may have shrunk since, and then no longer has that rank.
     let printer = Printer::new(filter, view, failure.rank, failure.replica)
         .or_else(|_| Printer::new(filter, view, None, None))?;
@@ -208,7 +204,12 @@ async fn failed(filter: &Filter, job: &Handle, view: &View) -> Result<()> {
         return Ok(());
     }
     output::note("no log of it can be read; this is what the job's status kept");
-    Ok(output::print(failure.message.lines().map(|line| printable(line) + "\n").collect::<String>())?)
+    Ok(print_kept_lines(&failure.message)?)
+}
+
+/// Prints the last lines that Kubernetes or the operator has kept of a log.
+fn print_kept_lines(lines: &str) -> io::Result<()> {
+    output::print(lines.lines().map(|line| printable(line) + "\n").collect::<String>())
 }
 
 #[derive(Default)]
@@ -218,9 +219,9 @@ struct Merged {
 }
 
 /// Prints some pods' logs in order of time, holding one line of each.
-async fn merge(filter: &Filter, job: &Handle, pods: &[&Pod], printer: Printer) -> Result<Merged> {
+async fn merge(filter: &Filter, job: &Handle, pods: &[&PodView], printer: Printer) -> Result<Merged> {
     let mut merged = Merged::default();
-    let mut give_up = |pod: &Pod, error: kube::Error| {
+    let mut give_up = |pod: &PodView, error: kube::Error| {
         merged.missing += 1;
         reader::report_unreadable(job, pod.replica, &error)
     };

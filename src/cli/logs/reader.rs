@@ -8,12 +8,11 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::LogParams;
 
-use crate::api::MAIN_CONTAINER;
 use crate::cli::cluster::is_refusal;
 use crate::cli::job::Handle;
 use crate::cli::label::MAX_LINE;
 use crate::cli::output;
-use crate::lifecycle;
+use crate::client::PodView;
 
 pub struct Line {
     pub time: Timestamp,
@@ -27,10 +26,8 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub async fn open(job: &Handle, pod: &lifecycle::Pod, request: LogParams) -> kube::Result<Self> {
-        // A trainer that an init container has kept from starting has no log.
-        let usual = pod.exit().and_then(|exit| exit.init_container.clone()).unwrap_or(MAIN_CONTAINER.into());
-        let container = Some(request.container.clone().unwrap_or(usual));
+    pub async fn open(job: &Handle, pod: &PodView, request: LogParams) -> kube::Result<Self> {
+        let container = Some(request.container.clone().unwrap_or(pod.log_container.clone()));
         let request = LogParams { container, timestamps: true, ..request };
         let stream = Box::pin(job.cluster.api::<Pod>().log_stream(&pod.name, &request).await?);
         Ok(Self { stream, time: Timestamp::UNIX_EPOCH })

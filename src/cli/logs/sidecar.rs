@@ -6,26 +6,25 @@ use anyhow::Result;
 use kube::api::LogParams;
 
 use super::reader::{self, Reader};
-use super::{Filter, Printer};
-use crate::cli::job::{Handle, View};
+use super::{Filter, Printer, print_kept_lines};
+use crate::cli::job::Handle;
 use crate::cli::label::RankOutput;
-use crate::cli::output::{self, printable};
-use crate::lifecycle::{Pod, SidecarExit, seconds};
+use crate::cli::output;
+use crate::client::{FailingSidecar, JobView, PodView};
 
-/// The sidecar that failed last, unless the status has a later failure.
-pub fn failing(view: &View) -> Option<(&Pod, &SidecarExit)> {
-    let pods = view.gang().into_iter().filter(|pod| !pod.is_deleted() && !pod.has_ended());
-    let exits = pods.filter_map(|pod| Some((pod, pod.failing_sidecar()?)));
-    let recorded = view.status().failures.last().and_then(|failure| seconds(&failure.time));
-    exits.max_by_key(|(_, exit)| exit.time).filter(|(_, exit)| Some(exit.time) > recorded)
-}
-
-pub async fn print(filter: &Filter, job: &Handle, view: &View, pod: &Pod, exit: &SidecarExit) -> Result<()> {
-    output::note(format!("the sidecar {} of pod {} exited with code {}", exit.name, pod.name, exit.code));
+pub async fn print(
+    filter: &Filter,
+    job: &Handle,
+    view: &JobView,
+    pod: &PodView,
+    sidecar: &FailingSidecar,
+) -> Result<()> {
+    let FailingSidecar { name, exit_code, is_down, last_lines, .. } = sidecar;
+    output::note(format!("the sidecar {name} of pod {} exited with code {exit_code}", pod.name));
     let printer = Printer { ranks: RankOutput::Mixed, ..Printer::new(filter, view, None, None)? };
     let request = LogParams {
-        container: Some(exit.name.clone()),
-        previous: !exit.is_down,
+        container: Some(name.clone()),
+        previous: !is_down,
         tail_lines: filter.tail.map(Into::into),
         ..LogParams::default()
     };
@@ -33,9 +32,7 @@ pub async fn print(filter: &Filter, job: &Handle, view: &View, pod: &Pod, exit: 
         Ok(log) => log,
         Err(error) => {
             reader::report_unreadable(job, pod.replica, &error)?;
-            return Ok(output::print(
-                exit.last_lines.lines().map(|line| printable(line) + "\n").collect::<String>(),
-            )?);
+            return Ok(print_kept_lines(last_lines)?);
         }
     };
     let mut out = io::stdout();

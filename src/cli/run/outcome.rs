@@ -5,12 +5,15 @@ use tokio::signal::unix::SignalKind;
 use super::stops::Stop;
 use crate::api::{FailureRecord, Phase, Training, TrainingJobStatus};
 use crate::cli::output::{self, BAD, GOOD, count};
-use crate::cli::{failure_code, signals};
+use crate::cli::signals;
+use crate::client::failure_code;
 use crate::lifecycle::{Blame, Seconds, headline, suspicion, time};
 use crate::plan::Plan;
 use crate::protocol::Charge;
 use crate::render::Attempt;
 
+/// The message of a job or a sweep that a signal has ended.
+pub const STOPPED: &str = "Stopped before its end";
 const PAST_DEADLINE: &str = "the run took longer than activeDeadlineSeconds";
 
 pub enum Ending {
@@ -74,7 +77,7 @@ impl Outcome {
                 (Phase::Failed, why(blame, plan), Some(failure))
             }
             Ending::Stopped(Stop::Deadline) => (Phase::Failed, PAST_DEADLINE.into(), None),
-            Ending::Stopped(_) => (Phase::Suspended, "Stopped before its end".into(), None),
+            Ending::Stopped(_) => (Phase::Suspended, STOPPED.into(), None),
         };
         TrainingJobStatus {
             phase: Some(phase),
@@ -86,7 +89,7 @@ impl Outcome {
             restarts: self.attempt.counters.restarts,
             disruptions: self.attempt.counters.disruptions,
             start_time: time(self.start_time),
-            completion_time: time(self.end_time).filter(|_| phase.is_finished()),
+            completion_time: if phase.is_finished() { time(self.end_time) } else { None },
             training,
             failures: Vec::from_iter(failure),
             ..TrainingJobStatus::default()

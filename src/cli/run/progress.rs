@@ -59,7 +59,7 @@ impl Progress {
     /// What a sweep must hear of at once: each rung that is reached, and until the metric comes, each step.
     fn for_sweep(&self) -> (Option<usize>, Option<u64>) {
         let rungs = self.sample.series.as_ref().map(|series| series.at_steps.len());
-        (rungs, self.sample.step.filter(|_| rungs.is_none()))
+        (rungs, if rungs.is_none() { self.sample.step } else { None })
     }
 
     pub fn training(&self) -> Option<Training> {

@@ -14,11 +14,13 @@ use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
+use super::outcome::STOPPED;
 use crate::api::{Phase, TrainingJobStatus};
 use crate::cli::label::copy_labelled;
 use crate::cli::output::{self, Format};
 use crate::cli::signals::{self, Signals};
-use crate::cli::sweep::{View, screen};
+use crate::cli::sweep::screen;
+use crate::client::SweepView;
 use crate::sweep::{self, Action, Decision, Observed, SweepPlan, Switch, TrialJob};
 
 /// A trial's name and its status, or no status once its process has closed its output.
@@ -27,7 +29,7 @@ type Update = (String, Option<TrainingJobStatus>);
 pub async fn run(plan: SweepPlan, site: Option<&Path>, format: Format) -> Result<u8> {
     let plan = SweepPlan { suspend: false, ..plan };
     let (name, status, jobs) = (plan.name.clone(), Default::default(), Default::default());
-    let mut view = View { name, namespace: None, plan: Some(plan.clone()), status, jobs };
+    let mut view = SweepView { name, namespace: None, plan: Some(plan.clone()), status, jobs };
     let (mut trials, mut signals) = (Trials { site, format, ..Trials::default() }, Signals::catch()?);
     let signal = loop {
         let Decision { status, actions } =
@@ -61,7 +63,7 @@ pub async fn run(plan: SweepPlan, site: Option<&Path>, format: Format) -> Result
         }
     }
     if signal.is_some() {
-        (view.status.phase, view.status.message) = (Some(Phase::Suspended), "Stopped before its end".into());
+        (view.status.phase, view.status.message) = (Some(Phase::Suspended), STOPPED.into());
         view.jobs = trials.observed.jobs;
     }
     match format {

@@ -1,6 +1,5 @@
 //! `muster status`: one screen that says what a job is doing, and why.
 
-mod advice;
 mod failures;
 mod ranks;
 mod screen;
@@ -13,10 +12,10 @@ use anyhow::{Result, ensure};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::job::View;
 use super::output::{self, CLEAR_SCREEN, Format};
 use super::target::{AnyName, Target};
 use super::{cluster, stacks};
+use crate::client::{JobView, PodView};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -49,18 +48,17 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
         }
     };
     if options.ranks {
-        let view = job.get_with_started_pods().await?;
-        let stacks = stacks::fetch(&job, &view).await?;
+        let view = stacks::fetch(&job).await?;
         return Ok(match options.output {
-            Format::Text => output::print_styled(ranks::draw(&stacks)),
-            Format::Json => output::print_json(ranks::facts(&stacks, &view)),
+            Format::Text => output::print_styled(ranks::draw(&view.ranks)),
+            Format::Json => output::print_json(&view.ranks),
         }?);
     }
-    let show = |view: &View| match options.output {
+    let show = |view: &JobView| match options.output {
         Format::Text if options.failures => {
             output::print_styled(failures::whole(view, Timestamp::now().as_second()))
         }
-        Format::Json if options.failures => output::print_json(&view.status().failures),
+        Format::Json if options.failures => output::print_json(&view.status.failures),
         Format::Text => output::print_styled(screen::draw(view, Timestamp::now().as_second())),
         Format::Json => output::print_json(facts(view)),
     };
@@ -97,31 +95,15 @@ pub async fn run(options: &Options, cluster: &cluster::Options) -> Result<()> {
     }
 }
 
-/// The phase in its colour, and the reason for it.
-pub fn phase_and_message(view: &View) -> (String, &str) {
-    let message = match (view.phase(), view.status().phase) {
-        (Some(_), _) => &view.status().message,
-        (None, None) => "The operator has not seen this job yet",
-        (None, Some(_)) => "The operator has not seen the last change yet",
-    };
-    (output::phase(view.phase()), message)
-}
-
-fn facts(view: &View) -> Value {
-    let mut status = json!(view.status());
-    if let Value::Object(fields) = &mut status {
-        fields.remove("progress");
-    }
-    let replicas = view.gang().into_iter().map(|pod| {
-        let (state, detail) = screen::state(pod);
-        json!({"replica": pod.replica, "pod": pod.name, "node": pod.node, "state": state, "detail": detail})
-    });
+/// The part of the view that `-o json` prints.
+fn facts(view: &JobView) -> Value {
+    let replica = |PodView { replica, name, node, state, detail, .. }: &PodView| json!({"replica": replica, "pod": name, "node": node, "state": state, "detail": detail});
     json!({
         "name": view.name,
         "namespace": view.namespace,
-        "status": status,
-        "command": screen::command(view),
-        "replicas": replicas.collect::<Value>(),
-        "next": advice::next(view),
+        "status": view.status,
+        "command": view.command,
+        "replicas": view.replicas.iter().map(replica).collect::<Value>(),
+        "next": view.next,
     })
 }

@@ -3,7 +3,7 @@
 use crate::api::{EarlierRun, Training, TrainingJobStatus};
 use crate::cli::output::span;
 use crate::cli::plot::{plot, short};
-use crate::lifecycle::{Seconds, seconds};
+use crate::client::{JobView, Seconds, seconds};
 use crate::protocol::loss;
 
 const BAR_WIDTH: u64 = 20;
@@ -24,9 +24,9 @@ pub fn facts(status: &TrainingJobStatus, now: Seconds) -> Vec<(&'static str, Str
             format!("{}  {name}, {best}", plot(training.curve.iter().map(|point| &point.value))),
         ));
     }
-    let age = seconds(&training.update_time).filter(|_| !status.is_finished());
+    let update_time = if status.is_finished() { None } else { seconds(&training.update_time) };
     let values = training.metrics.iter().map(|(name, value)| format!("{name} {}", short(value)));
-    let lines = wrapped(values.chain(age.map(|time| format!("({} ago)", span(now - time)))));
+    let lines = wrapped(values.chain(update_time.map(|time| format!("({} ago)", span(now - time)))));
     if !training.metrics.is_empty() {
         facts.extend(
             lines.into_iter().enumerate().map(|(at, line)| (if at == 0 { "Metrics" } else { "" }, line)),
@@ -47,14 +47,9 @@ pub fn position(training: &Training) -> Option<String> {
 }
 
 /// Such as `the ranks ran for 97% of 2h5m`: how much of the time since the run was admitted its ranks have run.
-pub fn time_share(status: &TrainingJobStatus, now: Seconds) -> Option<String> {
-    let progress = &status.progress;
-    let earlier = progress.ran_seconds.or((progress.starts == 1).then_some(0))?;
-    let since = |time| {
-        seconds(time).map_or(0, |time| (seconds(&status.completion_time).unwrap_or(now) - time).max(0))
-    };
-    let ran = Seconds::from(earlier) + since(&progress.running_time);
-    let active = Seconds::from(progress.active_seconds) + since(&progress.active_time);
+pub fn time_share(view: &JobView, now: Seconds) -> Option<String> {
+    let end = view.end_or(now);
+    let (ran, active) = (view.running_time.as_ref()?.seconds_at(end), view.active_time.seconds_at(end));
     Some(format!("the ranks ran for {}% of {}", (ran * 100).checked_div(active)?.min(100), span(active)))
 }
 

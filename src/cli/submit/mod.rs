@@ -111,7 +111,7 @@ async fn follow(name: String, cluster: Connection, is_sweep: bool, signals: &mut
     let ended = async {
         match is_sweep {
             true => super::sweep::Handle { name, cluster }.follow().await,
-            false => Ok(logs::follow_all(&Handle { name, cluster }).await?.exit_code()),
+            false => logs::follow_all(&Handle { name, cluster }).await,
         }
     };
     tokio::select! {

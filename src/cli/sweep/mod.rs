@@ -2,14 +2,12 @@
 
 pub mod screen;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures::StreamExt;
 use futures::stream::LocalBoxStream;
-use kube::ResourceExt;
 use kube::api::Patch;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, watch_object};
@@ -17,9 +15,9 @@ use serde_json::Value;
 
 use super::cluster::{Connection, Outage, by_us};
 use super::output::{self, Format};
-use crate::api::{Phase, SWEEP_LABEL, TrainingSweepStatus};
+use crate::api::SWEEP_LABEL;
+use crate::client::{Job, JobView, Pods, SweepView};
 use crate::stored::{StoredJob, StoredSweep};
-use crate::sweep::{SweepPlan, TrialJob};
 
 /// The trials' steps are not watched, so `status --watch` asks for them this often.
 const REDRAW_INTERVAL: Duration = Duration::from_secs(5);
@@ -30,46 +28,11 @@ pub struct Handle {
     pub cluster: Connection,
 }
 
-/// A sweep as last seen.
-pub struct View {
-    pub name: String,
-    /// Absent for a sweep that runs on this machine.
-    pub namespace: Option<String>,
-    /// Absent if the spec is not valid.
-    pub plan: Option<SweepPlan>,
-    /// It has no phase until the operator has seen the last edit.
-    pub status: TrainingSweepStatus,
-    /// Those of the trials under way, if they have been asked for.
-    pub jobs: BTreeMap<String, TrialJob>,
-}
-
-impl View {
-    pub fn new(stored: &StoredSweep) -> Result<Self> {
-        let mut status = stored
-            .status()
-            .context("cannot read the sweep's status: upgrade muster to the operator's version")?;
-        if Some(status.observed_generation) < stored.metadata.generation {
-            status.phase = None;
-            status.message = "The operator has not seen this spec yet".into();
-        }
-        let (plan, jobs) = (stored.plan(&status).ok(), BTreeMap::new());
-        Ok(Self { name: stored.name_any(), namespace: stored.namespace(), plan, status, jobs })
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.status.phase.is_some_and(Phase::is_finished)
-    }
-
-    pub fn exit_code(&self) -> u8 {
-        (self.status.phase != Some(Phase::Succeeded)).into()
-    }
-}
-
 impl Handle {
-    pub async fn get(&self) -> Result<View> {
+    pub async fn get(&self) -> Result<SweepView> {
         let found = self.cluster.send(self.cluster.api::<StoredSweep>().get_opt(&self.name)).await?;
         let Self { name, cluster } = self;
-        View::new(
+        SweepView::new(
             &found.with_context(|| format!("there is no sweep {name} in namespace {}", cluster.namespace))?,
         )
     }
@@ -96,7 +59,8 @@ impl Handle {
             let text = match format {
                 Format::Json => format!("{:#}\n", screen::facts(view)),
                 Format::Text => {
-                    view.jobs = self.active_jobs(view).await?;
+                    let jobs = self.trial_jobs(view).await?;
+                    view.set_jobs(jobs);
                     screen::draw(view)
                 }
             };
@@ -113,14 +77,14 @@ impl Handle {
         }
     }
 
-    async fn active_jobs(&self, view: &View) -> Result<BTreeMap<String, TrialJob>> {
+    /// The trials' jobs, if any trial is under way. One whose status cannot be read is left out.
+    async fn trial_jobs(&self, view: &SweepView) -> Result<Vec<JobView>> {
         if view.status.running == 0 {
-            return Ok(BTreeMap::new());
+            return Ok(Vec::new());
         }
-        let (api, selector) = (self.cluster.api(), format!("{SWEEP_LABEL}={}", self.name));
-        let jobs =
-            self.cluster.list(&api, &selector, |job: StoredJob| Some((job.name_any(), job.as_trial())));
-        Ok(jobs.await?.into_iter().collect())
+        let job_view =
+            |stored: StoredJob| Some(JobView::new(&Job::read_without_plan(&stored).ok()?, &Pods::default()));
+        self.cluster.list(&self.cluster.api(), &format!("{SWEEP_LABEL}={}", self.name), job_view).await
     }
 
     /// Says what becomes of each trial, and prints them all at the end.
@@ -142,7 +106,7 @@ impl Handle {
 /// A view that follows the cluster, through outages of the API server too.
 pub struct Watch<'a> {
     handle: &'a Handle,
-    pub view: View,
+    pub view: SweepView,
     changes: LocalBoxStream<'static, watcher::Result<Option<StoredSweep>>>,
     outage: Outage,
 }
@@ -152,7 +116,7 @@ impl Watch<'_> {
     pub async fn changed(&mut self) -> Result<()> {
         match self.changes.next().await.context("the watch ended")? {
             Ok(None) => bail!("the sweep {} was deleted", self.handle.name),
-            Ok(Some(stored)) => (self.view, self.outage) = (View::new(&stored)?, Outage::default()),
+            Ok(Some(stored)) => (self.view, self.outage) = (SweepView::new(&stored)?, Outage::default()),
             Err(error) => self.outage.tolerate(error, &self.handle.cluster)?,
         }
         Ok(())

@@ -2,22 +2,25 @@
 
 use serde_json::{Value, json};
 
-use super::View;
-use crate::api::{Goal, Phase, Trial, TrialState};
+use crate::api::{Goal, Trial, TrialState};
 use crate::cli::manifest::is_spec_field;
-use crate::cli::output::{self, STRONG, command_line, cut, paint, printable, table, with_strong_header};
-use crate::cli::parameters::{Parameters, differences, in_full};
+use crate::cli::output::{self, STRONG, cut, paint, printable, table, with_strong_header};
+use crate::cli::parameters::{differences, in_full};
 use crate::cli::plot::{plot, short};
+use crate::client::{Hyperparameters, SweepView, TrialView};
 use crate::sweep::{SweepPlan, best_first};
+use crate::terminal_text::command_line;
 
 /// Of the trials that have ended. Those under way are all shown.
 const MAX_ROWS: usize = 20;
 const MAX_FAILURES: usize = 3;
 
-pub fn draw(view: &View) -> String {
+pub fn draw(view: &SweepView) -> String {
     let (status, name) = (&view.status, paint(STRONG, printable(&view.name)));
     let mut text = format!("{name}  {}\n{}\n", output::phase(status.phase), printable(&status.message));
-    if let Some(plan) = view.plan.as_ref().filter(|_| !status.trials.is_empty()) {
+    if let Some(plan) = &view.plan
+        && !status.trials.is_empty()
+    {
         text +=
             &format!("\n{}{}\n\n{}", paint(STRONG, "Search  "), printable(&search(plan)), trials(view, plan));
     }
@@ -43,14 +46,14 @@ pub fn draw(view: &View) -> String {
     text
 }
 
-pub fn facts(view: &View) -> Value {
+pub fn facts(view: &SweepView) -> Value {
     json!({"name": view.name, "namespace": view.namespace, "status": view.status, "next": next(view)})
 }
 
-fn trials(view: &View, plan: &SweepPlan) -> String {
+fn trials(view: &SweepView, plan: &SweepPlan) -> String {
     let all = &view.status.trials;
     let parameters = Vec::from_iter(
-        all.iter().map(|trial| Parameters::from_iter(plan.space.with_points(&trial.parameters))),
+        all.iter().map(|trial| Hyperparameters::from_iter(plan.space.with_points(&trial.parameters))),
     );
     let mut differing = differences(&Vec::from_iter(&parameters));
     if let ([only], [line]) = (&all[..], &mut differing[..]) {
@@ -60,16 +63,10 @@ fn trials(view: &View, plan: &SweepPlan) -> String {
     order.retain(|index| all[*index].state.is_active() || room.next().is_some());
     let row = |index: &usize| {
         let trial = &all[*index];
-        let job = view.jobs.get(&trial.trial).filter(|_| trial.state == TrialState::Running);
-        let (value, step, curve) = match job {
-            Some(job) => (job.value(plan.take), job.step, &job.curve),
-            None => (trial.value.clone(), trial.step, &trial.curve),
-        };
-        // A trial that is under way may be in a queue, or starting.
-        let state = job.and_then(|job| job.signals.phase).filter(|phase| !Phase::is_finished(*phase));
+        let TrialView { state, value, step, curve } = view.trial(trial, plan.take);
         [
             trial.trial.clone(),
-            state.map_or_else(|| format!("{:?}", trial.state), |phase| format!("{phase:?}")),
+            state,
             value.map_or("-".into(), |value| short(&value)),
             step.map_or("-".into(), |step| step.to_string()),
             if curve.len() > 1 { plot(curve.iter()) } else { String::new() },
@@ -102,7 +99,7 @@ pub fn search(plan: &SweepPlan) -> String {
 }
 
 /// A command that needs only the sweep, since the best trial's job may have been deleted.
-fn next(view: &View) -> Option<String> {
+fn next(view: &SweepView) -> Option<String> {
     let (best, plan) = (view.status.best.as_ref()?, view.plan.as_ref()?);
     let setting = |(key, value): (String, Value)| {
         let is_field = view.namespace.is_some() && is_spec_field(key.split('.').next().unwrap_or_default());
@@ -125,7 +122,7 @@ fn next(view: &View) -> Option<String> {
 }
 
 /// A line for each trial that has started, ended or been found to lack the metric since it was `known`.
-pub fn news(known: &[Trial], view: &View) -> Vec<String> {
+pub fn news(known: &[Trial], view: &SweepView) -> Vec<String> {
     let Some(plan @ SweepPlan { metric, .. }) = &view.plan else { return Vec::new() };
     let changed = view.status.trials.iter().enumerate().filter(|(index, trial)| {
         known

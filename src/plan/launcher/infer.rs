@@ -48,7 +48,7 @@ pub fn from_program(reading: &Reading, devices: &Devices, slots: u32) -> Option<
     // Whatever else a script does, one that holds torchrun must start once in each pod.
     let per_pod = || {
         let is_per_pod = |call| for_call(call, devices) == Some(PerPod) && call.place < Place::Argument;
-        reading.launchers().next().filter(|_| reading.launchers().all(is_per_pod))
+        if reading.launchers().all(is_per_pod) { reading.launchers().next() } else { None }
     };
     let call = reading.plain().or_else(per_pod)?;
     let launcher = for_call(call, devices)?;

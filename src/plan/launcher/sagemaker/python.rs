@@ -1,15 +1,17 @@
 //! Values as Python writes them, since that is how SageMaker's toolkit spells arguments and variables.
 
 use serde::de::IgnoredAny;
-use serde_json::{Number, Value};
+use serde_json::Value;
+
+use crate::python_repr::{python_repr, python_str};
 
 /// The word after `--key`.
 pub fn argument(value: &Value) -> String {
     match value {
         Value::Object(fields) => {
-            joined(fields.iter().map(|(key, value)| format!("{key}={}", text(value))), ",")
+            joined(fields.iter().map(|(key, value)| format!("{key}={}", python_str(value))), ",")
         }
-        other => text(other),
+        other => python_str(other),
     }
 }
 
@@ -35,7 +37,7 @@ pub fn encoded(value: &Value) -> String {
 /// `json.dumps`, compact and sorted.
 pub fn dumps(value: &Value) -> String {
     match value {
-        Value::Number(value) => number(value),
+        Value::Number(_) => python_repr(value),
         Value::String(_) => value.to_string().encode_utf16().fold(String::new(), |mut ascii, unit| {
             match u8::try_from(unit) {
                 Ok(byte @ ..0x7f) => ascii.push(byte.into()),
@@ -50,49 +52,6 @@ pub fn dumps(value: &Value) -> String {
             format!("{{{}}}", joined(pairs, ","))
         }
         other => other.to_string(),
-    }
-}
-
-/// `str`.
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| repr(value), str::to_owned)
-}
-
-fn repr(value: &Value) -> String {
-    match value {
-        Value::Null => "None".into(),
-        Value::Bool(true) => "True".into(),
-        Value::Bool(false) => "False".into(),
-        Value::Number(value) => number(value),
-        Value::String(text) => quoted(text),
-        Value::Array(items) => format!("[{}]", joined(items.iter().map(repr), ", ")),
-        Value::Object(fields) => {
-            format!(
-                "{{{}}}",
-                joined(fields.iter().map(|(key, value)| format!("{}: {}", quoted(key), repr(value))), ", ")
-            )
-        }
-    }
-}
-
-fn quoted(text: &str) -> String {
-    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
-    let escaped = text.chars().map(|letter| match letter {
-        '\n' | '\r' | '\t' | '\\' => letter.escape_default().to_string(),
-        _ if letter == quote => format!("\\{letter}"),
-        _ if letter.is_control() => format!("\\x{:02x}", u32::from(letter)),
-        _ => letter.to_string(),
-    });
-    format!("{quote}{}{quote}", joined(escaped, ""))
-}
-
-/// Rust and Python switch to an exponent at the same sizes, but Python gives it a sign and two digits.
-fn number(number: &Number) -> String {
-    let (true, Some(float)) = (number.is_f64(), number.as_f64()) else { return number.to_string() };
-    let shortest = format!("{float:?}");
-    match shortest.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => shortest,
     }
 }
 

@@ -1,0 +1,89 @@
+//! All that a view takes from the operator's own state: from `status.progress`, and from the places of pods.
+
+use std::cmp::Reverse;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::Serialize;
+
+use crate::lifecycle::{Job, Pod, Role, Seconds, seconds};
+
+/// A job's own pods, by what each is to the gang.
+#[derive(Default)]
+pub struct Places<'a> {
+    /// Each replica's number and its newest pod, in order. Between two attempts these are the pods of the one before,
+    /// since their states and logs say what happened.
+    pub replicas: Vec<(u32, &'a Pod)>,
+    /// The pods that newer ones have taken over from, each with the replica that it was.
+    pub leaving: Vec<(u32, &'a Pod)>,
+    pub spares: Vec<&'a Pod>,
+}
+
+pub fn places(mut pods: Vec<&Pod>) -> Places<'_> {
+    let gang_of = |pod: &Pod| (pod.run, pod.attempt, pod.seating);
+    let newest_gang = pods.iter().filter(|pod| pod.role == Role::Replica).map(|pod| gang_of(pod)).max();
+    pods.sort_by_key(|pod| (pod.replica, Reverse(pod.incarnation)));
+    let mut places = Places::default();
+    for pod in pods {
+        let has_newer_pod = places.replicas.last().is_some_and(|(replica, _)| *replica == pod.replica);
+        if pod.role != Role::Replica {
+            places.spares.push(pod);
+        } else if Some(gang_of(pod)) == newest_gang && !has_newer_pod {
+            places.replicas.push((pod.replica, pod));
+        } else {
+            places.leaving.push((pod.replica, pod));
+        }
+    }
+    places
+}
+
+/// Whether a pod's attempt has ended, or will once the operator has seen the last change.
+pub fn is_superseded(pod: &Pod, job: &Job) -> bool {
+    has_unseen_restart(job) || (pod.run, pod.attempt) < (job.run(), job.status.attempt)
+}
+
+/// Whether a restart has been asked for, and the operator has yet to act on that.
+pub fn has_unseen_restart(job: &Job) -> bool {
+    job.asks_restart(&job.status)
+}
+
+/// The present number of replicas, if the job has a gang.
+pub fn size(job: &Job) -> Option<u32> {
+    job.size()
+}
+
+pub fn is_step_overdue(job: &Job) -> bool {
+    job.status.progress.is_step_overdue
+}
+
+/// The charged restarts that `resetAfterSeconds` has given back.
+pub fn restarts_given_back(job: &Job) -> u32 {
+    job.status.progress.forgiven.unwrap_or(0)
+}
+
+/// For how long the run's ranks have run. It is not known for a job that was restarted before the operator counted it.
+pub fn running_time(job: &Job) -> Option<Stopwatch> {
+    let progress = &job.status.progress;
+    let earlier_seconds = progress.ran_seconds.or((progress.starts == 1).then_some(0))?;
+    Some(Stopwatch { earlier_seconds, since: progress.running_time.clone() })
+}
+
+/// For how long the run has been neither queued nor suspended.
+pub fn active_time(job: &Job) -> Stopwatch {
+    let progress = &job.status.progress;
+    Stopwatch { earlier_seconds: progress.active_seconds, since: progress.active_time.clone() }
+}
+
+/// A length of time that may still be growing.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Stopwatch {
+    earlier_seconds: u32,
+    /// When it was last started, unless it has been stopped.
+    since: Option<Time>,
+}
+
+impl Stopwatch {
+    pub fn seconds_at(&self, time: Seconds) -> Seconds {
+        Seconds::from(self.earlier_seconds) + seconds(&self.since).map_or(0, |since| (time - since).max(0))
+    }
+}
