@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
@@ -14,6 +15,9 @@ use crate::process;
 use crate::protocol::{CERTIFICATE_FILE, GIVEN, KEY_FILE, Keys};
 
 const AGENT: &str = "muster-agent";
+/// Ray refuses to start on a port that it keeps for its workers, which are 10002 to 19999. Higher ports than these may be
+/// handed out by the kernel before the job binds them.
+const PORTS: Range<u16> = 20_000..29_000;
 
 /// Dropping it ends every process of the run, and removes the folder.
 pub struct Machine {
@@ -97,16 +101,26 @@ impl Drop for Machine {
     }
 }
 
-/// The first of some free ports in a row. They lie below those that the kernel hands out, which could be
-/// taken before the job binds them.
+/// The first of some free ports in a row.
 pub fn free_ports(count: u32) -> Result<u16> {
     let is_free = |port: u16| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok();
-    let mut firsts = std::iter::repeat_with(|| fastrand::u16(15_000..29_000)).take(100);
+    let mut firsts = std::iter::repeat_with(|| fastrand::u16(PORTS)).take(100);
     firsts
         .find(|first| (*first..).take(count as usize).all(is_free))
-        .context("no port from 15000 to 29000 is free")
+        .with_context(|| format!("no port from {} to {} is free", PORTS.start, PORTS.end))
 }
 
 fn children() -> impl Iterator<Item = Pid> {
     process::all().into_iter().filter(|process| process.parent == Some(getpid())).map(|child| child.pid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_never_gets_a_port_of_rays_workers() {
+        fastrand::seed(1);
+        assert!((0..20).all(|_| !(10_002..=19_999).contains(&free_ports(1).unwrap())));
+    }
 }
