@@ -108,7 +108,8 @@ impl Lease {
 
     /// The holders whose answers are overdue.
     pub fn silent(&self, now: Time) -> impl Iterator<Item = MemberId> {
-        self.awaited.iter().copied().filter(move |_| now >= self.began + self.period)
+        let overdue = if now >= self.began + self.period { self.awaited.iter() } else { Default::default() };
+        overdue.copied()
     }
 
     /// From when those that have not answered are likelier dead than slow.

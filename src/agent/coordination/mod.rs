@@ -169,7 +169,7 @@ pub struct Past {
     pub report: Option<Report>,
     /// The last start that it prepared for.
     pub prepared: Option<u32>,
-    /// Whether no gang can have run without it since ranks last did, so that it knows when all their leases end.
+    /// Whether this pod was in the last gang that ran, so that it knows when that gang's leases end.
     pub is_survivor: bool,
     /// For how much longer those can last.
     pub old_leases: Duration,

@@ -69,9 +69,9 @@ pub fn respond(
     policy: &Policy,
 ) -> Response {
     let charge = policy.charge(failure.cause, failure.exit_code);
-    let restart = InPlaceRestart::new(failure, charge, report, policy).filter(|_| policy.in_place);
     let was_blamed = failure.culprit().is_some_and(|member| report.blamed.contains(&member));
-    match restart {
+    match InPlaceRestart::new(failure, charge, report, policy) {
+        _ if !policy.in_place => Response::End,
         None => Response::End,
         Some(restart) if restart.failure.charged && was_blamed && has_operator => Response::ReplacePod,
         Some(_) if is_relapse => Response::End,

@@ -276,7 +276,7 @@ impl World {
         let is_alive = |pod: &Pod| !matches!(pod.process, Process::None | Process::Succeeded);
         let is_worker = self.has_driver && at != 0;
         let pod = &mut self.pods[at];
-        let report = pod.member.report().clone();
+        let report = pod.member.report();
         match action {
             Action::Kill if self.sabotage == Some(Sabotage::HaltsWithoutWaiting) => {}
             Action::Tell(ToLeader::Failed(_)) if self.sabotage == Some(Sabotage::HidesFailures) => {}

@@ -71,7 +71,7 @@ impl Agent {
         self.next.as_ref().map(|(_, orders)| orders.rendezvous.replicas)
     }
 
-    pub fn report(&self) -> &Report {
+    pub fn report(&self) -> Report {
         self.member.report()
     }
 

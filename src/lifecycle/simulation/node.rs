@@ -343,7 +343,7 @@ impl Node {
             Container::Exited(exit) if !pod.finished => {
                 pod.trainer = Trainer::Ended(Box::new(exit.clone()));
                 pod.finished = true;
-                pod.report = self.agent.as_ref().map(|agent| Box::new(agent.report().clone()));
+                pod.report = self.agent.as_ref().map(|agent| Box::new(agent.report()));
             }
             Container::Unstarted | Container::Exited(_) => {}
         }

@@ -132,8 +132,8 @@ impl Operator {
                 if is_replacing {
                     agent.keep_waiting();
                 }
-                if (pod.replica == 0 || asks_members) && pod.report.as_deref() != Some(agent.report()) {
-                    Arc::make_mut(pod).report = Some(Box::new(agent.report().clone()));
+                if (pod.replica == 0 || asks_members) && pod.report.as_deref() != Some(&agent.report()) {
+                    Arc::make_mut(pod).report = Some(Box::new(agent.report()));
                     is_new = true;
                 }
             }

@@ -104,9 +104,9 @@ impl Leader {
     }
 
     fn note_finish(&mut self, member: MemberId, ranks: u32) {
-        self.finished_ranks = self.finished_ranks.saturating_add(ranks);
-        if let Some(unsuccessful) = &mut self.unsuccessful {
-            unsuccessful.remove(&member);
+        if let Some(tally) = &mut self.tally {
+            tally.ranks = tally.ranks.saturating_add(ranks);
+            tally.unfinished.remove(&member);
         }
     }
 
@@ -153,7 +153,7 @@ impl Leader {
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Collecting { blamed, .. }) => {
                 restart::reconsider(blamed, failure, self.has_driver, policy);
             }
-            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => self.unsuccessful = None,
+            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => self.tally = None,
             // Every lease expires when one member is silent, so the sender may well be blameless.
             (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(policy),
             (Cause::Lost, _) => self.pause(failure, None, policy),

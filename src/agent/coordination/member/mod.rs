@@ -1,19 +1,23 @@
 //! A member's half of the protocol: obey the leader, and stop by itself when it must.
 //!
-//! Its state is that of three small machines: its [`Ranks`], its [`Link`] to a leader, and its [`Fate`].
+//! Its state is that of three small machines: [`Ranks`], [`Link`] and [`Fate`]. This file has all their transitions.
 
-mod ranks;
+mod describe;
+mod io;
+mod stop;
 
 use std::time::Duration;
 
-pub use self::ranks::Remains;
-use self::ranks::{Ranks, Stage};
+pub use self::io::{Action, Input, Remains};
+use self::stop::{Stage, Stop};
 use super::lease::Holding;
 use super::{
-    Arrival, FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, ToLeader, ToMember, failure_of,
+    FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, ToLeader, ToMember, failure_of,
     note_early_kill,
 };
-use crate::protocol::{Awaited, Cause, Failure, MemberId, Orders, Outcome, Report, RestartWait};
+use crate::protocol::{
+    Awaited, Cause, Failure, MemberId, Orders, Outcome, Replacements, Report, RestartWait,
+};
 
 /// How long a member holds its devices for a replacement of which it hears nothing.
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(120);
@@ -22,78 +26,61 @@ const DISBAND_PATIENCE: Duration = Duration::from_secs(5);
 /// How long what successful ranks left running has between SIGTERM and SIGKILL.
 const GRACE_AFTER_SUCCESS: Duration = Duration::from_secs(1);
 
-#[derive(Debug)]
-pub enum Input {
-    /// What this replica's peers need to know of it, or why it cannot take part.
-    Described(Result<Peer, Failure>),
-    /// A session with this leader has begun. Any earlier leader has been given up for good.
-    Joined(MemberId),
-    /// Whether the session has a connection.
-    Connected(bool),
-    Told(ToMember),
-    /// The agent was told to stop.
-    Stop,
-    /// The operator says that a replacement is on its way.
-    Wait,
-    /// The pod has been given a place in a gang of another size. It follows `Described`.
-    Reassigned,
-    /// News from this replica, for the leader.
-    Local(ToLeader),
-    /// Follows an [`Action::Terminate`], and each change thereafter.
-    Remaining(Remains),
-    /// The [`Member::deadline`] may have passed.
-    Tick,
+/// The replica's processes.
+#[derive(Clone, Copy)]
+enum Ranks {
+    None,
+    /// They are being prepared for, run, or have exited by themselves.
+    Working(Exits),
+    Stopping(Stop),
+    /// A process has outlived SIGKILL.
+    Stuck,
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Action {
-    Tell(ToLeader),
-    Meet(Vec<Peer>),
-    Move(Vec<(u32, Peer)>),
-    Prepare {
-        restarts: u32,
-    },
-    Start,
-    Tally,
-    Inspect(u64),
-    /// Send SIGTERM to each rank.
-    Terminate {
-        /// Whether to note first where the ranks are, and to say [`ToLeader::Stopping`] until they have gone.
-        watches_activity: bool,
-    },
-    /// Follows [`Remains::Launchers`], once no rank in any replica needs them.
-    StopLaunchers,
-    /// Send SIGKILL to everything.
-    Kill,
-    /// The same before the grace period is over, which the log must explain.
-    KillBlocked,
-    Exit(u8),
-    /// Leave this gang for good, and take the new place.
-    Reassign(Box<Past>),
+/// How the processes of the present start have ended so far.
+#[derive(Clone, Copy)]
+enum Exits {
+    Pending,
+    OneFailed,
+    AllZero,
 }
 
-/// Its session with a leader.
+/// The session with a leader.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Link {
-    /// It has had none. A replacement says so in its report from this time on.
-    Searching {
-        complain_at: Option<Time>,
-    },
+    /// There has been none. A replacement has until this time to begin one.
+    Searching(Option<Time>),
+    /// That time has passed. The search goes on, and the operator is told.
+    Unreachable,
     Connected,
     /// The session has no connection just now, or has ended.
     Disconnected,
 }
 
 /// What is to become of the pod.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(PartialEq)]
 enum Fate {
     Stays,
     /// It has a place in a gang of another size. At this time it asks the leader to stop the present one.
-    Moves {
-        disband_at: Option<Time>,
+    Moves(Option<Time>),
+    /// It exits once its processes are gone.
+    Exits(Verdict),
+}
+
+#[derive(PartialEq)]
+enum Verdict {
+    Succeeded,
+    /// With `alone`, the other pods wait for this one's replacement.
+    Failed {
+        failure: Failure,
+        alone: bool,
     },
-    /// It exits once its processes are gone. The report says why.
-    Exits,
+}
+
+/// A wait for the gang to be whole again.
+struct Pause {
+    failure: Failure,
+    give_up_at: Option<Time>,
 }
 
 /// What a member knows of the gang's earlier starts, for a leader that does not.
@@ -114,35 +101,36 @@ pub struct Member {
     ranks: Ranks,
     link: Link,
     fate: Fate,
+    pause: Option<Pause>,
+    /// When the last stop's grace period ends, or ended.
+    kill_at: Time,
     leader: MemberId,
     /// Whether that leader has yet to hear that this member is ready.
     is_new: bool,
     lease: Holding,
     history: History,
-    /// When to give up waiting for the gang to be whole again.
-    give_up_at: Option<Time>,
-    report: Report,
+    /// The gang's counters and other news, which it only passes on. No transition depends on them.
+    for_operator: Report,
     actions: Vec<Action>,
 }
 
 impl Member {
     pub fn new(replica: u32, orders: &Orders) -> Self {
-        let replacements = &orders.replacements;
-        let earlier_pods_ended = !replacements.unconfirmed.contains(&replica);
-        let (counters, paid, resize_count) = (orders.counters, replacements.paid, replacements.resize_count);
+        let Replacements { resize_count, paid, ref unconfirmed, .. } = orders.replacements;
         Self {
-            own: replacements.member(replica),
+            own: orders.replacements.member(replica),
             orders: orders.clone(),
             description: None,
-            ranks: Ranks::default(),
-            link: Link::Searching { complain_at: None },
+            ranks: Ranks::None,
+            link: Link::Searching(None),
             fate: Fate::Stays,
+            pause: None,
+            kill_at: Time::ZERO,
             leader: MemberId::default(),
             is_new: false,
             lease: Holding::default(),
-            history: History { earlier_pods_ended, ..History::default() },
-            give_up_at: None,
-            report: Report { counters, paid, resize_count, ..Report::default() },
+            history: History { earlier_pods_ended: !unconfirmed.contains(&replica), ..History::default() },
+            for_operator: Report { counters: orders.counters, paid, resize_count, ..Report::default() },
             actions: Vec::new(),
         }
     }
@@ -156,19 +144,16 @@ impl Member {
         member.history = History { prepared, is_survivor, earlier_pods_ended };
         member.lease.ranks_gone_by = now + old_leases;
         if let Some(Report { counters, recovered, paid, .. }) = report {
-            member.report =
-                Report { counters, recovered, paid: paid.max(member.report.paid), ..member.report };
+            let paid = paid.max(orders.replacements.paid);
+            member.for_operator = Report { counters, recovered, paid, ..member.for_operator };
         }
         // A gang that has never run has its start timeout instead.
         if prepared.is_some() || !is_survivor {
-            member.report.pause = Some(failure_of(member.own, Cause::Reassigned, now));
-            member.give_up_at = Some(now + REPLACEMENT_PATIENCE + orders.policy.grace());
+            let give_up_at = Some(now + REPLACEMENT_PATIENCE + orders.policy.grace());
+            member.pause =
+                Some(Pause { failure: failure_of(member.own, Cause::Reassigned, now), give_up_at });
         }
         member
-    }
-
-    pub fn report(&self) -> &Report {
-        &self.report
     }
 
     pub fn is_described(&self) -> bool {
@@ -177,41 +162,30 @@ impl Member {
 
     /// Whether its ranks are saving together with the others'. Leaving its leader now would end everyone's lease.
     pub fn is_saving(&self) -> bool {
-        self.ranks.are_saving()
+        matches!(self.ranks, Ranks::Stopping(stop) if stop.is_saving())
     }
 
     /// When an [`Input::Tick`] is next due.
     pub fn deadline(&self) -> Option<Time> {
-        let of_ranks = match self.fate {
-            _ if !self.ranks.are_gone() => self.ranks.deadline(),
-            Fate::Exits => Some(self.exit_time()),
-            Fate::Stays | Fate::Moves { .. } => self.give_up_at,
+        let of_ranks = match self.ranks {
+            Ranks::Stopping(stop) if !stop.has_killed => Some(self.kill_at),
+            Ranks::Stopping(_) => Some(self.kill_at + KILL_PATIENCE),
+            Ranks::None if self.exits() => Some(self.kill_at + KILL_PATIENCE),
+            Ranks::None => self.give_up_at(),
+            Ranks::Working(_) | Ranks::Stuck => None,
         };
-        let of_link = if let Link::Searching { complain_at } = self.link { complain_at } else { None };
-        let of_fate = if let Fate::Moves { disband_at } = self.fate { disband_at } else { None };
+        let of_link = if let Link::Searching(until) = self.link { until } else { None };
+        let of_fate = if let Fate::Moves(disband_at) = self.fate { disband_at } else { None };
         [of_ranks, of_link, of_fate, self.lapse_time()].into_iter().flatten().min()
     }
 
     /// From when no process may be alive here, unless a later step says otherwise.
     pub fn fence_time(&self) -> Option<Time> {
-        if self.ranks.are_gone() {
-            return None;
+        match self.ranks {
+            Ranks::None => None,
+            Ranks::Working(_) => self.lease.expiry(),
+            Ranks::Stopping(_) | Ranks::Stuck => self.lease.expiry().into_iter().chain([self.kill_at]).min(),
         }
-        let grace_end = (!self.ranks.are_working()).then(|| self.ranks.kill_at());
-        self.lease.expiry().into_iter().chain(grace_end).min()
-    }
-
-    /// When to stop waiting for the lease to be renewed.
-    fn lapse_time(&self) -> Option<Time> {
-        Some(
-            self.lease.expiry()?
-                + if self.ranks.have_succeeded() { FINISHED_PATIENCE } else { Duration::ZERO },
-        )
-    }
-
-    /// When to exit without the leader's `Bye`.
-    fn exit_time(&self) -> Time {
-        self.ranks.kill_at() + KILL_PATIENCE
     }
 
     /// Takes in one input, and returns what to do, in order.
@@ -219,18 +193,20 @@ impl Member {
         self.check_lease(now, policy);
         self.take(input, now, policy);
         self.check_lease(now, policy);
-        // A leader that has given its verdict may exit before its `Bye` is out.
-        if self.fate == Fate::Exits && !self.report.alone && self.link != Link::Connected {
-            self.ranks.release_launchers();
-        }
-        self.actions.extend(std::iter::from_fn(|| self.ranks.advance(now)));
-        self.move_on(now, policy);
+        self.advance_stop(now);
+        self.advance_move(now, policy);
         self.give_up_if_due(now);
-        self.report_link(now);
-        match self.fate {
-            Fate::Stays => self.introduce(now),
-            Fate::Moves { .. } => {}
-            Fate::Exits => self.exit_if_due(now),
+        if matches!(self.link, Link::Searching(Some(until)) if now >= until) {
+            self.link = Link::Unreachable;
+        }
+        let is_let_go = self.link != Link::Connected || now >= self.kill_at + KILL_PATIENCE;
+        match (&self.fate, self.ranks) {
+            (Fate::Stays, Ranks::None) if self.is_new => self.introduce(now),
+            (Fate::Exits(verdict), Ranks::None) if is_let_go => {
+                self.actions.push(Action::Exit(verdict.exit_code()))
+            }
+            (Fate::Exits(verdict), Ranks::Stuck) => self.actions.push(Action::Exit(verdict.exit_code())),
+            _ => {}
         }
         std::mem::take(&mut self.actions)
     }
@@ -239,119 +215,215 @@ impl Member {
         match input {
             Input::Described(description) => {
                 self.description = Some(description);
-                if let (Link::Searching { complain_at }, 1..) = (&mut self.link, self.own.incarnation) {
-                    *complain_at = Some(now + Duration::from_secs(policy().lost_seconds().into()));
+                if matches!(self.link, Link::Searching(_)) && self.own.incarnation > 0 {
+                    self.link =
+                        Link::Searching(Some(now + Duration::from_secs(policy().lost_seconds().into())));
                 }
             }
             Input::Joined(leader) => self.join(leader, now, policy),
             Input::Connected(true) => self.link = Link::Connected,
             Input::Connected(false) => self.link = Link::Disconnected,
             Input::Told(told) => self.obey(told, now, policy),
-            Input::Stop | Input::Reassigned if self.fate == Fate::Exits => {}
+            Input::Stop | Input::Reassigned if self.exits() => {}
             Input::Stop => {
                 // The leader hears of this before any rank is signalled, so it cannot take their exits for success.
                 let failure = failure_of(self.own, Cause::Stopped, now);
                 self.tell(ToLeader::Failed(failure.clone()));
-                self.leave(self.failed(failure, true), now, policy);
+                self.leave(Verdict::Failed { failure, alone: true }, now, policy);
             }
             Input::Reassigned => {
-                let waits = self.own.replica > 0 && self.ranks.are_working();
-                self.fate =
-                    Fate::Moves { disband_at: Some(if waits { now + DISBAND_PATIENCE } else { now }) };
+                let waits = self.own.replica > 0 && matches!(self.ranks, Ranks::Working(_));
+                self.fate = Fate::Moves(Some(if waits { now + DISBAND_PATIENCE } else { now }));
             }
-            Input::Wait => self.give_up_at = self.give_up_at.and(Some(now + REPLACEMENT_PATIENCE)),
-            Input::Local(news) => {
-                if self.ranks.hear(&news) {
-                    self.tell(news);
+            Input::Wait if self.give_up_at().is_some() => self.wait_from(now),
+            Input::Local(news) => self.pass_on(news),
+            Input::Remaining(remains) => match (&mut self.ranks, remains) {
+                (Ranks::Stopping(_) | Ranks::Stuck, Remains::Nothing) => {
+                    self.ranks = Ranks::None;
+                    self.tell(ToLeader::Halted);
                 }
-            }
-            Input::Remaining(remains) => self.actions.extend(self.ranks.note_remains(remains)),
-            Input::Tick => {}
+                (Ranks::Stopping(stop), _) => stop.remains = remains,
+                _ => {}
+            },
+            Input::Wait | Input::Tick => {}
         }
     }
 
     fn join(&mut self, leader: MemberId, now: Time, policy: PolicyFn) {
         self.await_gang(now);
-        if !self.ranks.are_gone() {
-            self.stop(Some(Cause::Lost), Stage::Halting, now, policy);
+        if !matches!(self.ranks, Ranks::None) {
+            self.stop_for(Cause::Lost, Stage::Halting, now, policy);
         }
         (self.leader, self.link, self.is_new) = (leader, Link::Connected, true);
         self.lease.forget_lapse();
-        if let Fate::Moves { disband_at } = &mut self.fate {
-            *disband_at = Some(now);
+        if matches!(self.fate, Fate::Moves(_)) {
+            self.fate = Fate::Moves(Some(now));
         }
     }
 
     fn obey(&mut self, told: ToMember, now: Time, policy: PolicyFn) {
-        let (is_working, exits) = (self.ranks.are_working(), self.fate == Fate::Exits);
-        match told {
-            ToMember::Met(peers) => self.actions.push(Action::Meet(peers)),
-            ToMember::Moved(peers) => self.actions.push(Action::Move(peers)),
-            ToMember::Heartbeat { round, length } => {
+        match (told, self.ranks) {
+            (ToMember::Met(peers), _) => self.actions.push(Action::Meet(peers)),
+            (ToMember::Moved(peers), _) => self.actions.push(Action::Move(peers)),
+            (ToMember::Heartbeat { round, length }, _) => {
                 self.lease.answer(round, length, now);
                 self.tell(ToLeader::Alive(round));
             }
-            ToMember::Grant { round, length } => self.lease.accept(round, length),
-            ToMember::Prepare { .. } | ToMember::Pause(_) | ToMember::Dismiss(_) if exits => {}
-            ToMember::Prepare { .. } if !self.ranks.are_gone() => {}
-            ToMember::Prepare { .. }
+            (ToMember::Grant { round, length }, _) => self.lease.accept(round, length),
+            (ToMember::Prepare { .. } | ToMember::Pause(_) | ToMember::Dismiss(_), _) if self.exits() => {}
+            (ToMember::Prepare { .. }, Ranks::None)
                 if self.orders.rendezvous.replicas > 1 && self.lease.expiry().is_none() =>
             {
                 self.tell(ToLeader::Failed(failure_of(self.own, Cause::Lost, now)));
             }
-            ToMember::Prepare { restarts } => {
-                self.ranks.begin();
-                self.report.restart_wait = None;
+            (ToMember::Prepare { restarts }, Ranks::None) => {
+                self.ranks = Ranks::Working(Exits::Pending);
+                self.for_operator.restart_wait = None;
                 self.history =
                     History { prepared: Some(restarts), is_survivor: true, earlier_pods_ended: true };
                 self.actions.push(Action::Prepare { restarts });
             }
-            ToMember::Start(report) if is_working => {
-                self.report = *report;
-                self.give_up_at = None;
+            (ToMember::Start(report), Ranks::Working(_)) => {
+                self.for_operator = *report;
+                self.pause = None;
                 self.actions.push(Action::Start);
             }
-            ToMember::Tally if is_working => self.actions.push(Action::Tally),
-            ToMember::Inspect(round) => self.actions.push(Action::Inspect(round)),
-            ToMember::Start(_) | ToMember::Tally | ToMember::Sample(_) => {}
-            ToMember::Halt if is_working => {
-                self.stop(Some(Cause::Exit), Stage::Halting, now, policy);
-                self.report.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));
+            (ToMember::Tally, Ranks::Working(_)) => self.actions.push(Action::Tally),
+            (ToMember::Inspect(round), _) => self.actions.push(Action::Inspect(round)),
+            (ToMember::Prepare { .. } | ToMember::Start(_) | ToMember::Tally | ToMember::Sample(_), _) => {}
+            (ToMember::Halt, Ranks::Working(_)) => {
+                self.stop_for(Cause::Exit, Stage::Halting, now, policy);
+                self.for_operator.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));
             }
-            ToMember::Halt => {
-                self.ranks.release_launchers();
-                self.give_up_at = self.report.pause.is_some().then_some(now + REPLACEMENT_PATIENCE);
+            (ToMember::Halt, _) => {
+                self.release_launchers();
+                self.wait_from(now);
             }
-            ToMember::Pause(failure) => {
-                self.stop(Some(failure.cause), Stage::Saving, now, policy);
-                self.report.pause = Some(failure);
+            (ToMember::Pause(failure), _) => {
+                self.stop_for(failure.cause, Stage::Saving, now, policy);
+                self.pause = Some(Pause { failure, give_up_at: self.give_up_at() });
             }
-            ToMember::Dismiss(failure) => self.leave(self.failed(failure, true), now, policy),
-            ToMember::KillBlocked => {
-                self.report.ending.iter_mut().for_each(note_early_kill);
-                self.actions.extend(self.ranks.kill_if_blocked(now));
+            (ToMember::Dismiss(failure), _) => {
+                self.leave(Verdict::Failed { failure, alone: true }, now, policy)
             }
-            ToMember::Waiting(wait) => self.report.restart_wait = wait,
-            ToMember::Silent(members) => self.report.silent = members,
-            ToMember::End(report) => self.leave(*report, now, policy),
-            ToMember::Bye { all_halted } => {
+            (ToMember::KillBlocked, ranks) => {
+                if let Fate::Exits(Verdict::Failed { failure, .. }) = &mut self.fate {
+                    note_early_kill(failure);
+                }
+                // The leader may have decided without this member's word, having taken it for dead.
+                if matches!(ranks, Ranks::Stopping(stop) if stop.is_blocked()) {
+                    self.kill(Action::KillBlocked, now);
+                }
+            }
+            (ToMember::Waiting(wait), _) => self.for_operator.restart_wait = wait,
+            (ToMember::Silent(members), _) => self.for_operator.silent = members,
+            (ToMember::End(report), _) => {
+                let verdict = match report.outcome {
+                    Outcome::Succeeded => Verdict::Succeeded,
+                    _ => Verdict::Failed { failure: report.ending.clone().unwrap_or_default(), alone: false },
+                };
+                self.for_operator = *report;
+                self.leave(verdict, now, policy);
+            }
+            (ToMember::Bye { all_halted }, ranks) => {
                 self.link = Link::Disconnected;
                 self.lease.forget_lapse();
-                self.ranks.release_launchers();
+                self.release_launchers();
                 self.await_gang(now);
-                if all_halted && self.ranks.are_gone() {
+                if all_halted && matches!(ranks, Ranks::None) {
                     self.lease = Holding::default();
                 }
             }
         }
     }
 
-    /// Stops the processes after a failure of this cause, or after the ranks' success.
-    fn stop(&mut self, cause: Option<Cause>, stage: Stage, now: Time, policy: PolicyFn) {
-        let is_failure = !matches!(cause, None | Some(Cause::Stopped | Cause::Reassigned));
-        let has_ranks = cause.is_some() || self.orders.work.ends_with_rank_zero;
-        let kill_at = now + if has_ranks { policy().grace() } else { GRACE_AFTER_SUCCESS };
-        self.actions.extend(self.ranks.stop(stage, kill_at, is_failure));
+    /// Tells the leader news of the processes. Most is dropped during a stop, since the stop itself causes exits.
+    fn pass_on(&mut self, news: ToLeader) {
+        match (&mut self.ranks, &news) {
+            (_, ToLeader::Inspected(..) | ToLeader::Trained(_)) => {}
+            (Ranks::Stopping(stop), ToLeader::Stopping(activity)) => stop.activity = *activity,
+            (Ranks::None | Ranks::Stopping(_) | Ranks::Stuck, _) | (_, ToLeader::Stopping(_)) => return,
+            (Ranks::Working(exits), ToLeader::Failed(_)) => *exits = Exits::OneFailed,
+            (Ranks::Working(exits @ Exits::Pending), ToLeader::Finished { .. }) => *exits = Exits::AllZero,
+            (Ranks::Working(_), _) => {}
+        }
+        self.tell(news);
+    }
+
+    /// Offers itself to a new leader, once it is set up.
+    fn introduce(&mut self, now: Time) {
+        match self.description.clone() {
+            None => return,
+            Some(Err(failure)) => self.tell(ToLeader::Failed(failure)),
+            Some(Ok(peer)) => self.tell(ToLeader::Ready(self.arrival(peer, now).into())),
+        }
+        self.is_new = false;
+        self.lease.give_back();
+    }
+
+    /// Stops the processes, which get the pod's whole grace period.
+    fn stop_for(&mut self, cause: Cause, stage: Stage, now: Time, policy: PolicyFn) {
+        let is_failure = !matches!(cause, Cause::Stopped | Cause::Reassigned);
+        self.stop(stage, now + policy().grace(), is_failure);
+    }
+
+    /// Begins a stop, or changes its stage. Time that the ranks have been given before is not taken away.
+    fn stop(&mut self, stage: Stage, kill_at: Time, watches_activity: bool) {
+        match &mut self.ranks {
+            Ranks::None => {
+                self.kill_at = kill_at;
+                self.tell(ToLeader::Halted);
+            }
+            Ranks::Working(_) => {
+                (self.ranks, self.kill_at) = (Ranks::Stopping(Stop::new(stage)), kill_at);
+                self.actions.push(Action::Terminate { watches_activity });
+            }
+            Ranks::Stopping(stop) if stop.has_killed => {}
+            Ranks::Stopping(stop) => (stop.stage, self.kill_at) = (stage, self.kill_at.max(kill_at)),
+            Ranks::Stuck => self.tell(ToLeader::Stuck),
+        }
+    }
+
+    /// Lets the launchers be stopped too, once no rank of any replica needs them.
+    fn release_launchers(&mut self) {
+        if let Ranks::Stopping(stop) = &mut self.ranks
+            && stop.is_saving()
+        {
+            stop.stage = Stage::Halting;
+        }
+    }
+
+    /// Ends the grace period of a stop that is under way.
+    fn kill(&mut self, action: Action, now: Time) {
+        if let Ranks::Stopping(Stop { has_killed: has_killed @ false, .. }) = &mut self.ranks {
+            (*has_killed, self.kill_at) = (true, self.kill_at.min(now));
+            self.actions.push(action);
+        }
+    }
+
+    fn advance_stop(&mut self, now: Time) {
+        // A leader that has given its verdict may exit before its `Bye` is out.
+        let exits_alone = matches!(self.fate, Fate::Exits(Verdict::Failed { alone: true, .. }));
+        if self.exits() && !exits_alone && self.link != Link::Connected {
+            self.release_launchers();
+        }
+        if now >= self.kill_at {
+            self.kill(Action::Kill, now);
+        }
+        match &mut self.ranks {
+            Ranks::Stopping(_) if now >= self.kill_at + KILL_PATIENCE => {
+                self.ranks = Ranks::Stuck;
+                self.tell(ToLeader::Stuck);
+            }
+            Ranks::Stopping(stop) => self.actions.extend(stop.advance()),
+            _ => {}
+        }
+    }
+
+    /// When to stop waiting for the lease to be renewed.
+    fn lapse_time(&self) -> Option<Time> {
+        let has_succeeded = matches!(self.ranks, Ranks::Working(Exits::AllZero));
+        Some(self.lease.expiry()? + if has_succeeded { FINISHED_PATIENCE } else { Duration::ZERO })
     }
 
     /// Kills the ranks if their lease has expired.
@@ -360,7 +432,7 @@ impl Member {
             return;
         }
         self.lease.lapse();
-        if self.ranks.are_working() {
+        if matches!(self.ranks, Ranks::Working(_)) {
             self.tell(ToLeader::Failed(failure_of(self.own, Cause::Lost, now)));
         }
         let can_wait = self.fate != Fate::Stays || (self.orders.replaceable && policy().in_place);
@@ -368,141 +440,91 @@ impl Member {
             self.await_gang(now);
         } else {
             // If the leader is alive, it will say who is really lost.
-            self.exit_with(self.failed(failure_of(self.leader, Cause::Lost, now), false));
+            self.exit_with(Verdict::Failed {
+                failure: failure_of(self.leader, Cause::Lost, now),
+                alone: false,
+            });
         }
-        if !(can_wait && self.ranks.are_gone()) {
-            self.actions.extend(self.ranks.stop(Stage::Halting, now, false));
+        if !(can_wait && matches!(self.ranks, Ranks::None)) {
+            self.stop(Stage::Halting, now, false);
             // At once, since the input that is being taken in may offer the ranks a grace period.
-            self.actions.extend(self.ranks.kill(now));
+            self.kill(Action::Kill, now);
         }
     }
 
     /// Sets a limit to the wait for a leader. A gang that has never run has its start timeout instead.
     fn await_gang(&mut self, now: Time) {
-        if self.history.prepared.is_some() && self.fate != Fate::Exits {
-            self.report.pause.get_or_insert(failure_of(self.leader, Cause::Lost, now));
-            self.give_up_at.get_or_insert(now + REPLACEMENT_PATIENCE);
+        if self.history.prepared.is_some() && !self.exits() {
+            let lost = Pause { failure: failure_of(self.leader, Cause::Lost, now), give_up_at: None };
+            self.pause.get_or_insert(lost).give_up_at.get_or_insert(now + REPLACEMENT_PATIENCE);
         }
     }
 
-    fn failed(&self, failure: Failure, alone: bool) -> Report {
-        Report { alone, pause: None, ..self.report.clone().failed(failure) }
-    }
-
-    fn exit_with(&mut self, report: Report) {
-        (self.fate, self.report) = (Fate::Exits, report);
-    }
-
-    /// Stops the ranks together with the others', and then exits.
-    fn leave(&mut self, report: Report, now: Time, policy: PolicyFn) {
-        // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
-        let is_resizing = self.report.pause.as_ref().is_some_and(|pause| pause.cause == Cause::Reassigned);
-        if self.fate == Fate::Exits || is_resizing {
-            self.actions.extend(self.ranks.stop(Stage::Saving, self.ranks.kill_at(), false));
-        } else {
-            self.stop(report.ending.as_ref().map(|ending| ending.cause), Stage::Saving, now, policy);
-        }
-        self.exit_with(report);
-    }
-
-    /// Has the ranks stop together with the others', and takes the new place once the leader has let go.
-    fn move_on(&mut self, now: Time, policy: PolicyFn) {
-        let Fate::Moves { disband_at } = &mut self.fate else { return };
-        let is_due = disband_at.take_if(|time| now >= *time).is_some();
-        match (&self.description, self.link) {
-            (Some(Err(failure)), _) => self.leave(self.failed(failure.clone(), true), now, policy),
-            (_, Link::Connected) if is_due => self.tell(ToLeader::Disband),
-            // A leader that has not answered for a whole lease will not disband its gang.
-            (_, Link::Connected) if !self.lease.has_lapsed() => {}
-            _ if self.ranks.are_working() => self.stop(Some(Cause::Lost), Stage::Halting, now, policy),
-            _ if self.ranks.are_gone() => {
-                // An original pod took part in every start so far.
-                let is_original = (self.report.resize_count, self.own.incarnation) == (0, 0);
-                self.actions.push(Action::Reassign(Box::new(Past {
-                    report: Some(self.report.clone()),
-                    prepared: self.history.prepared,
-                    is_survivor: self.history.is_survivor || is_original,
-                    old_leases: self.lease.ranks_gone_by.saturating_sub(now),
-                })));
-            }
-            _ => {}
+    /// Counts the time limit of a pause from now.
+    fn wait_from(&mut self, now: Time) {
+        if let Some(pause) = &mut self.pause {
+            pause.give_up_at = Some(now + REPLACEMENT_PATIENCE);
         }
     }
 
-    /// Ends the attempt if the gang has not become whole again, or if a process is stuck and no leader is there to.
+    fn give_up_at(&self) -> Option<Time> {
+        self.pause.as_ref()?.give_up_at
+    }
+
+    /// Ends the attempt if the gang has not become whole again, or if a process is stuck and there is no leader.
     fn give_up_if_due(&mut self, now: Time) {
-        let has_waited = self.ranks.are_gone() && self.give_up_at.is_some_and(|time| now >= time);
-        let is_stuck_alone = self.ranks.are_stuck() && self.lease.expiry().is_none();
-        if (has_waited || is_stuck_alone)
-            && self.fate != Fate::Exits
-            && let Some(failure) = self.report.pause.clone()
-        {
-            self.exit_with(self.failed(failure, false));
+        let is_due = match self.ranks {
+            Ranks::None => self.give_up_at().is_some_and(|time| now >= time),
+            Ranks::Stuck => self.lease.expiry().is_none(),
+            Ranks::Working(_) | Ranks::Stopping(_) => false,
+        };
+        if is_due && let Some(Pause { failure, .. }) = self.pause.take() {
+            self.exit_with(Verdict::Failed { failure, alone: false });
             self.link = Link::Disconnected;
         }
     }
 
-    /// Tells the operator, through the report, of a leader that cannot be reached.
-    fn report_link(&mut self, now: Time) {
-        self.report.cannot_reach_leader = match &mut self.link {
-            Link::Searching { complain_at } => {
-                complain_at.take_if(|time| now >= *time).is_some() || self.report.cannot_reach_leader
+    /// Has the ranks stop together with the others', and takes the new place once the leader has let go.
+    fn advance_move(&mut self, now: Time, policy: PolicyFn) {
+        let Fate::Moves(disband_at) = &mut self.fate else { return };
+        let is_due = disband_at.take_if(|time| now >= *time).is_some();
+        match (&self.description, self.link, self.ranks) {
+            (Some(Err(failure)), ..) => {
+                self.leave(Verdict::Failed { failure: failure.clone(), alone: true }, now, policy)
             }
-            Link::Connected | Link::Disconnected => false,
-        };
-        // The lease also expires under a healthy leader, when another member is silent.
-        let is_silent = self.lease.has_lapsed() && self.link != Link::Connected;
-        if self.own != self.leader {
-            self.report.silent = Vec::from_iter(is_silent.then_some(self.leader));
+            (_, Link::Connected, _) if is_due => self.tell(ToLeader::Disband),
+            // A leader that has not answered for a whole lease will not disband its gang.
+            (_, Link::Connected, _) if !self.lease.has_lapsed() => {}
+            (.., Ranks::Working(_)) => self.stop_for(Cause::Lost, Stage::Halting, now, policy),
+            (.., Ranks::None) => self.actions.push(Action::Reassign(self.past(now).into())),
+            (.., Ranks::Stopping(_) | Ranks::Stuck) => {}
         }
     }
 
-    fn exit_if_due(&mut self, now: Time) {
-        let is_let_go = self.link != Link::Connected || now >= self.exit_time();
-        if self.ranks.are_stuck() || (self.ranks.are_gone() && is_let_go) {
-            self.actions.push(Action::Exit(exit_code(&self.report)));
+    /// Stops the ranks together with the others', and then exits.
+    fn leave(&mut self, verdict: Verdict, now: Time, policy: PolicyFn) {
+        // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
+        let is_resizing = self.pause.as_ref().is_some_and(|pause| pause.failure.cause == Cause::Reassigned);
+        match &verdict {
+            _ if self.exits() || is_resizing => self.stop(Stage::Saving, self.kill_at, false),
+            Verdict::Failed { failure, .. } => self.stop_for(failure.cause, Stage::Saving, now, policy),
+            Verdict::Succeeded if self.orders.work.ends_with_rank_zero => {
+                self.stop_for(Cause::Stopped, Stage::Saving, now, policy);
+            }
+            Verdict::Succeeded => self.stop(Stage::Saving, now + GRACE_AFTER_SUCCESS, false),
         }
+        self.exit_with(verdict);
     }
 
-    /// Offers itself to a new leader, once it is set up and runs nothing.
-    fn introduce(&mut self, now: Time) {
-        if !self.is_new || !self.ranks.are_gone() {
-            return;
-        }
-        let news = match self.description.clone() {
-            None => return,
-            Some(Err(failure)) => ToLeader::Failed(failure),
-            Some(Ok(peer)) => {
-                let History { prepared, is_survivor, earlier_pods_ended } = self.history;
-                let mut report = self.report.clone();
-                // The others may have begun a start that this member only prepared for.
-                let starts = prepared.map_or(0, |restarts| restarts.saturating_add(1));
-                report.counters.starts = report.counters.starts.max(starts);
-                let old_leases = self.lease.ranks_gone_by.saturating_sub(now);
-                ToLeader::Ready(Box::new(Arrival {
-                    peer,
-                    report,
-                    is_survivor,
-                    old_leases,
-                    earlier_pods_ended,
-                }))
-            }
-        };
-        self.is_new = false;
-        self.lease.give_back();
-        self.tell(news);
+    fn exit_with(&mut self, verdict: Verdict) {
+        (self.fate, self.pause) = (Fate::Exits(verdict), None);
+    }
+
+    fn exits(&self) -> bool {
+        matches!(self.fate, Fate::Exits(_))
     }
 
     fn tell(&mut self, news: ToLeader) {
         self.actions.push(Action::Tell(news));
-    }
-}
-
-fn exit_code(report: &Report) -> u8 {
-    match &report.ending {
-        _ if report.outcome == Outcome::Succeeded => 0,
-        Some(Failure { cause: Cause::Stopped, .. }) => Failure::TERMINATED as u8,
-        Some(Failure { exit_code: Some(code), .. }) => u8::try_from(*code).unwrap_or(1).max(1),
-        _ => 1,
     }
 }

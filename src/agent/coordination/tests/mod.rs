@@ -145,7 +145,7 @@ fn working(
     let (mut member, policy) = (Member::new(1, orders), orders.policy.clone());
     let mut step = move |second, input| {
         let actions = member.step(input, Time::from_secs(second), &|| policy.clone());
-        (actions, member.deadline(), member.report().clone())
+        (actions, member.deadline(), member.report())
     };
     let (round, length) = (1, Duration::from_secs(lease_seconds));
     step(0, Input::Described(Ok(Peer::default())));
