@@ -26,7 +26,7 @@ enum End {
     Reassign(Box<(Assignment, Past)>),
 }
 
-/// The coordinating thread's hold on the other threads.
+/// What the coordinating thread uses to reach the other threads.
 struct Agent {
     settings: Arc<Settings>,
     log: Log,
@@ -74,7 +74,7 @@ pub async fn run() -> Result<u8> {
     let (log, fence, assignments) = (Log::open()?, Fence::start()?, given::follow(settings.clone())?);
     let archive = settings.orders.logs.folder.as_ref().map(|folder| Archive::open(folder, log.clone()));
     let archive = archive.transpose()?;
-    let reporter = Reporter::start(settings.clone(), log.clone(), member.report().clone())?;
+    let reporter = Reporter::start(settings.clone(), log.clone(), member.report())?;
     let (executor, requests) =
         executor::start(settings.clone(), log.clone(), archive.clone(), inputs.clone(), fence.clone())?;
     let mut agent = Agent { settings, log, reporter, inbox, assignments, executor, fence };
@@ -93,7 +93,7 @@ pub async fn run() -> Result<u8> {
             Err(error) => {
                 let ending = failure(Cause::Setup, agent.settings.replica, format!("{error:#}"));
                 let ending = Failure { time: unix_seconds(now()), ..ending };
-                agent.reporter.publish(&member.report().clone().failed(ending));
+                agent.reporter.publish(&member.report().failed(ending));
                 End::Exit(1)
             }
         }
@@ -128,7 +128,6 @@ impl Agent {
                 biased;
                 () = stops.recv() => Input::Stop,
                 Some(input) = self.inbox.recv() => input,
-                Ok(()) = uplink.waits.changed() => Input::Wait,
                 Some(assignment) = self.assignments.next(), if awaits_place => {
                     next_place = Some(assignment);
                     Input::Reassigned
@@ -143,7 +142,7 @@ impl Agent {
             }
             let actions = member.step(input, now(), &|| settings.policy());
             self.fence.set(member.fence_time());
-            self.reporter.publish(member.report());
+            self.reporter.publish(&member.report());
             uplink.stay_with_leader(member.is_saving());
             for action in actions {
                 match action {

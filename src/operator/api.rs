@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, Stream, StreamExt, TryStreamExt};
+use futures::{AsyncBufRead, AsyncReadExt, TryStreamExt};
 use http::header::RETRY_AFTER;
 use http_body_util::BodyExt;
 use kube::Resource;
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GetParams, ListParams, Patch, PatchParams, PostParams,
-    Preconditions, WatchEvent, WatchParams,
+    Preconditions, WatchParams,
 };
 use kube::core::{GroupVersionKind, ObjectList, Request, Status};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -54,6 +54,8 @@ pub enum Error {
     #[error("the object has changed since it was read")]
     Outdated,
     #[error("{0}")]
+    Transport(#[from] kube::Error),
+    #[error("{0}")]
     Unsendable(#[from] kube::core::request::Error),
 }
 
@@ -64,9 +66,27 @@ impl Error {
         match self {
             Self::Refused(status) => Some(status.code),
             Self::Busy { .. } => Some(429),
-            Self::Failed(_) | Self::Unsendable(_) => None,
+            Self::Failed(_) | Self::Transport(_) | Self::Unsendable(_) => None,
             Self::Outdated => Some(409),
         }
+    }
+
+    pub fn exists(&self) -> bool {
+        matches!(self, Self::Refused(status) if status.is_already_exists())
+    }
+
+    /// A full quota refuses a create before the API server checks whether the object already exists.
+    pub fn may_exist(&self) -> bool {
+        self.exists() || self.code() == Some(403)
+    }
+
+    /// Whether the object itself is at fault. An admission policy or a webhook answers with the same codes, but
+    /// names no field, and an admin can change it.
+    pub fn is_malformed(&self) -> bool {
+        let Self::Refused(status) = self else { return false };
+        let mut causes = status.details.iter().flat_map(|details| &details.causes);
+        (status.code == 400 && status.message.contains("cannot be handled as"))
+            || (status.code == 422 && causes.any(|cause| !cause.field.is_empty()))
     }
 
     /// Priority and fairness refuses in plain text, as proxies do, and then only the header says how long to wait.
@@ -85,15 +105,6 @@ impl Error {
 
     pub fn other(error: impl ToString) -> Self {
         Self::Failed(error.to_string())
-    }
-}
-
-impl From<kube::Error> for Error {
-    fn from(error: kube::Error) -> Self {
-        match error {
-            kube::Error::Api(status) => Self::Refused(status),
-            other => Self::other(other),
-        }
     }
 }
 
@@ -207,20 +218,25 @@ impl Collection<'_> {
         }
     }
 
-    /// A watch takes no slot, since it lasts.
-    pub async fn watch<T: DeserializeOwned + Clone>(
-        &self,
-        labels: &str,
-        version: &str,
-    ) -> Result<impl Stream<Item = kube::Result<WatchEvent<T>>> + use<T>> {
-        let request = self.requests.watch(&WatchParams::default().labels(labels), version)?;
-        Ok(self.api.open(request).await?.lines().map(|line| {
-            serde_json::from_str(&line.map_err(kube::Error::ReadEvents)?).map_err(kube::Error::SerdeError)
-        }))
+    /// The present resource version, from a list by a label that nothing has.
+    pub async fn version(&self) -> Result<String> {
+        self.list("muster.dev/nothing", |_: IgnoredAny| {}).await
+    }
+
+    /// Events as lines of JSON. A watch lasts, so it takes no slot.
+    pub async fn watch(&self, labels: &str, version: &str) -> Result<impl AsyncBufRead + Unpin + use<>> {
+        self.api.open(self.requests.watch(&WatchParams::default().labels(labels), version)?).await
     }
 
     pub async fn create<T: DeserializeOwned>(&self, json: String) -> Result<T> {
         self.api.send(create_strictly(&self.requests, &post_params(), json)?).await
+    }
+
+    pub async fn create_or_find<T: DeserializeOwned>(&self, name: &str, json: String) -> Result<T> {
+        match self.create(json).await {
+            Err(error) if error.may_exist() => self.find(name).await?.ok_or(error),
+            result => result,
+        }
     }
 
     /// Answers as [`Self::create`] would, and stores nothing.

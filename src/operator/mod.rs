@@ -6,6 +6,8 @@ mod events;
 #[cfg(test)]
 mod fake;
 mod job;
+mod metrics;
+mod reflector;
 mod server;
 mod sweep;
 mod thread;
@@ -26,6 +28,7 @@ use self::api::Api;
 use self::election::Election;
 #[cfg(test)]
 use self::fake::now;
+use self::metrics::Share;
 use self::thread::ControllerThread;
 use crate::plan::Site;
 
@@ -72,38 +75,30 @@ pub async fn run(options: Options, site: Site, mut config: kube::Config) -> anyh
     let scopes = watch::scopes(&options.namespaces);
     let taints = site.departure_taints();
     let plan: job::PlanFn = Arc::new(move |job, run, size| job.plan(run, size, &site));
-    let set_ready = || ready.store(true, Ordering::Relaxed);
-    let thread = ControllerThread::default();
-    let controllers = async || {
-        leading.set(1);
-        let (config, scopes, taints, plan) = (config.clone(), scopes.clone(), taints.clone(), plan.clone());
-        let (job_metrics, sweep_metrics, ready) = (job_metrics.clone(), sweep_metrics.clone(), ready.clone());
-        let control = async move || {
-            // A client's connections are served by the thread that made it.
-            let (client, on_ready) =
-                (kube::Client::try_from(config)?, || ready.store(true, Ordering::Relaxed));
-            tokio::select! {
-                () = job::control(Api::new(client.clone()), &scopes, &taints, plan, job_metrics, on_ready) => {}
-                () = sweep::control(Api::new(client), &scopes, sweep_metrics) => {}
-            }
-            anyhow::bail!("a controller stopped")
-        };
-        thread.run(control).await
+    let set_ready = move || ready.store(true, Ordering::Relaxed);
+    let on_ready = set_ready.clone();
+    let control = async move || {
+        let _leading = Share::new(leading, 1);
+        // A client's connections are served by the thread that made it.
+        let client = kube::Client::try_from(config)?;
+        tokio::select! {
+            () = job::control(Api::new(client.clone()), &scopes, &taints, plan, job_metrics, on_ready) => {}
+            () = sweep::control(Api::new(client), &scopes, sweep_metrics) => {}
+        }
+        anyhow::bail!("a controller stopped")
     };
+    let thread = ControllerThread::default();
     let mut election = options.lease.as_deref().map(|lease| Election::new(client.clone(), lease));
     let lead = async {
-        let Some(election) = &mut election else { return controllers().await };
+        let Some(election) = &mut election else { return thread.run(control).await };
         loop {
-            election.acquire(set_ready).await;
+            election.acquire(&set_ready).await;
             // Losing the Lease cancels every reconcile, and drops the caches.
             tokio::select! {
                 () = election.keep() => {}
-                result = controllers() => return result,
+                result = thread.run(control.clone()) => return result,
             }
             thread.stopped().await;
-            leading.set(0);
-            job_metrics.hide_jobs();
-            sweep_metrics.hide_sweeps();
         }
     };
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

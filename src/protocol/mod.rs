@@ -34,8 +34,8 @@ pub use restart_wait::{Awaited, RestartWait};
 pub use stacks::{Doing, Frame, Group, ProcessState, RankState, Stack, Stacks, ranges};
 pub use suspect::{Suspect, Symptom};
 pub use training::{
-    Point, Sample, Series, Source, Update, has_diverged, is_name, loss, loss_rank, normal_name, number,
-    shortened,
+    Point, Sample, Series, Source, Update, has_diverged, is_loss, is_name, loss, loss_rank, normal_name,
+    number, shortened,
 };
 
 /// The variable that holds the [`Orders`], as JSON. They are the same in all pods that were made together.

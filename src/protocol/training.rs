@@ -300,6 +300,11 @@ pub fn loss_rank(name: &str) -> Option<usize> {
     LOSSES.iter().position(|loss| *loss == name)
 }
 
+/// Whether a name is that of any loss, the training's or another.
+pub fn is_loss(name: &str) -> bool {
+    normal_name(name).split('_').any(|part| part == "loss")
+}
+
 /// Whether a metric may have this name.
 pub fn is_name(name: &str) -> bool {
     let is_plain = |letter: char| letter.is_alphanumeric() || "_-./@".contains(letter);

@@ -5,16 +5,14 @@ use serde_json::{Value, json};
 use super::Attempt;
 use crate::api::{ATTEMPT_LABEL, JOB_LABEL, REPLICA_LABEL, RUN_LABEL};
 use crate::plan::Identity;
+use crate::scheduling::other_nodes;
 
 /// A preference, so that a job which fits nowhere else still runs.
 pub fn avoided_nodes(attempt: &Attempt) -> Value {
-    // A node's name need not be its host name label. A rule on a field takes one value.
-    let rule = |node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
-    let rules: Vec<_> = attempt.avoided_nodes.iter().map(rule).collect();
-    if rules.is_empty() {
+    if attempt.avoided_nodes.is_empty() {
         return Value::Null;
     }
-    let preferred = json!([{"weight": 100, "preference": {"matchFields": rules}}]);
+    let preferred = json!([{"weight": 100, "preference": other_nodes(&attempt.avoided_nodes)}]);
     json!({"spec": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}})
 }
 

@@ -41,7 +41,7 @@ impl Place {
                 INCARNATION_LABEL,
                 text(self.member.map(|member| member.incarnation).filter(|count| *count > 0)),
             ),
-            (SPARE_LABEL, text(self.spare.filter(|_| self.member.is_none()))),
+            (SPARE_LABEL, if self.member.is_none() { text(self.spare) } else { None }),
         ]
     }
 

@@ -12,16 +12,18 @@ use crate::scheduling::{self, pod_group};
 
 /// The Services, and the claim template and PodGroup, if the job has them.
 pub fn supporting_objects(plan: &Plan, attempt: u32) -> Vec<Value> {
-    headless_service(plan, attempt).into_iter().chain(held_objects(plan, attempt)).collect()
+    let held = held_objects(plan, attempt).into_iter().map(|(_, object)| object);
+    headless_service(plan, attempt).into_iter().chain(held).collect()
 }
 
-/// The supporting objects that are deleted when the job has no pods.
-pub fn held_objects(plan: &Plan, attempt: u32) -> impl Iterator<Item = Value> {
-    scheduling::held_with_pods(plan, attempt).into_iter().map(move |held| match held.kind {
-        HeldKind::Service => leader_service(plan, &held, &plan.identity.attempt_id(attempt)),
-        HeldKind::ClaimTemplate => claim_template(plan, &held),
-        _ => pod_group::pod_group(plan, &held),
-    })
+/// The supporting objects that are deleted when the job has no pods, each with its kind.
+pub fn held_objects(plan: &Plan, attempt: u32) -> Vec<(HeldKind, Value)> {
+    let render = |held: &Held| match held.kind {
+        HeldKind::Service => leader_service(plan, held, &plan.identity.attempt_id(attempt)),
+        HeldKind::ClaimTemplate => claim_template(plan, held),
+        _ => pod_group::pod_group(plan, held),
+    };
+    scheduling::held_with_pods(plan, attempt).iter().map(|held| (held.kind, render(held))).collect()
 }
 
 /// The `apiVersion` and `kind` of what [`volume_claims`] renders.

@@ -5,6 +5,8 @@ pub mod pod_group;
 pub mod priority;
 pub mod quota_lease;
 
+use serde_json::{Value, json};
+
 use crate::api::{Held, HeldKind};
 use crate::plan::{DeviceRequest, Plan};
 
@@ -22,6 +24,13 @@ pub fn held_with_pods(plan: &Plan, attempt: u32) -> Vec<Held> {
 /// What must exist while a job waits for Kueue, which counts a claim's devices from its template.
 pub fn held_in_queue(plan: &Plan) -> Vec<Held> {
     kueue::held(plan).into_iter().chain(claim_template(plan)).collect()
+}
+
+/// The node selector term that matches every node but these.
+pub fn other_nodes(nodes: &[String]) -> Value {
+    // A node's name need not be its host name label. A rule on a field takes one value.
+    let rule = |node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
+    json!({"matchFields": Vec::from_iter(nodes.iter().map(rule))})
 }
 
 fn claim_template(plan: &Plan) -> Option<Held> {

@@ -44,6 +44,13 @@ pub fn pod_group(plan: &Plan, held: &Held) -> Value {
     group
 }
 
+/// Moves the fields that an older scheduler lacks into a merge patch. The API server refuses to create a group with
+/// a field that it does not know, but drops one from a patch.
+pub fn split_off_newer_fields(group: &mut Value) -> Option<Value> {
+    let (name, value) = group["spec"].as_object_mut()?.remove_entry("stalenessGracePeriod")?;
+    Some(json!({"spec": {name: value}}))
+}
+
 /// What makes a pod a member of the group, as a pod template.
 pub fn membership(plan: &Plan, attempt: u32) -> Value {
     let group = name(plan, attempt);

@@ -85,7 +85,7 @@ fn an_edit_to_the_policy_counts_unless_it_is_unreadable() {
         let mut gang = Gang::new(1, 1, "touch up; await go; [ $RESTARTS = 1 ]").start();
         gang.await_files(&["up"]);
         gang.write("0/muster/given/policy", edit);
-        // The agent looks at the file many times a second, and does not say when it has.
+        // The agent looks at the file each second, and does not say when it has.
         std::thread::sleep(std::time::Duration::from_secs(2));
         gang.write("go", "");
         assert_eq!(gang.wait(), [code]);

@@ -165,12 +165,11 @@ fn a_long_message_takes_no_memory_until_it_arrives() {
 
 #[test]
 fn an_agent_of_another_version_is_told_so_and_ends_the_attempt() {
-    // Released agents give no version.
-    for (hello, version) in [(json!({"replica": 1, "version": 999}), 999), (json!({"replica": 1}), 1)] {
+    for version in [2, 999] {
         let mut gang = Gang::new(2, 1, "true");
         gang.start_replica(0);
         let mut peer = dial(&gang, 0, Some(&gang.keys), gang.orders["gang"]["id"].as_str());
-        peer.write_all(&frame(&json!({"Join": hello}))).unwrap();
+        peer.write_all(&frame(&json!({"Join": {"replica": 1, "version": version}}))).unwrap();
         assert_has(&receive(&mut peer)["End"]["ending"], json!({"cause": "Setup", "replica": 1}));
         drop(peer);
         assert!(gang.ending()["message"].as_str().unwrap().contains(&format!("protocol version {version} ")));

@@ -11,12 +11,15 @@ use tokio::time::{sleep, timeout};
 
 use crate::agent::context::Inputs;
 use crate::agent::coordination::{Input, VERSION, heartbeat_period};
-use crate::agent::net::{self, Dialer, Join, Joins, Session, Welcome};
+use crate::agent::net::{self, Connection, Dialer, Join, Session, Welcome};
 use crate::agent::pod::Settings;
 use crate::protocol::MemberId;
 
 /// How long to wait after a leader has turned this member away.
 const RETRY: Duration = Duration::from_millis(100);
+
+/// The way into a leader.
+pub type Joins = UnboundedSender<(Join, Connection)>;
 
 /// Where the leader is.
 pub enum Route {
@@ -42,7 +45,7 @@ pub async fn follow(
     let silence = connection_silence(orders.rendezvous.replicas);
     let mut join = Join {
         replica: settings.replica,
-        version: Some(VERSION),
+        version: VERSION,
         incarnation: orders.replacements.member(settings.replica).incarnation,
         process: fastrand::u64(..),
         least_leader: orders.replacements.member(0).incarnation,
@@ -51,7 +54,11 @@ pub async fn follow(
     let (_, mut session) = Session::new(silence);
     loop {
         let mut connection = match &mut route {
-            Route::InProcess(joins) => net::join_in_process(join, joins),
+            Route::InProcess(joins) => {
+                let (near, far) = tokio::io::duplex(64 << 10);
+                joins.send((join, Connection::new(Box::new(far)))).ok();
+                Connection::new(Box::new(near))
+            }
             Route::Network(dialer, only) => {
                 let address = *only.borrow_and_update();
                 tokio::select! {
@@ -66,7 +73,7 @@ pub async fn follow(
             sleep(RETRY).await;
             continue;
         };
-        if join.resumes(welcome.process) {
+        if join.received_from(welcome.process).is_some() {
             input(Input::Connected(true));
         } else {
             let (sender, fresh) = Session::new(silence);

@@ -21,8 +21,8 @@ use crate::protocol::{Cause, MemberId, Report, Sample, Symptom};
 /// How many groups of equal stacks the log gets after a hang.
 const LOGGED_GROUPS: usize = 8;
 
-/// The leader's hold on one member's session.
-struct Link {
+/// The channels to the task that [serves](serve) one member.
+struct Served {
     process: u64,
     outbox: UnboundedSender<Bytes>,
     connections: UnboundedSender<(Join, Connection)>,
@@ -48,7 +48,7 @@ pub async fn lead(
     let earlier = sample.borrow().clone();
     let whole = |latest: Sample| if earlier.is_empty() { latest } else { latest.after(&earlier) };
     let mut callers = Callers::listen(&settings);
-    let mut links = BTreeMap::<MemberId, Link>::new();
+    let mut sessions = BTreeMap::<MemberId, Served>::new();
     let (events, mut inbox) = unbounded_channel();
     while !leader.is_done() {
         let event = tokio::select! {
@@ -56,21 +56,21 @@ pub async fn lead(
             Some((join, connection)) = joins.recv() => {
                 let member = MemberId { replica: join.replica, incarnation: join.incarnation };
                 // A member that has joined a later leader has given this one up for good.
-                if !join.resumes(own.process) && own.incarnation < join.least_leader {
+                if join.received_from(own.process).is_none() && own.incarnation < join.least_leader {
                     continue;
                 }
-                if let Some(link) = links.get(&member).filter(|link| link.process == join.process) {
-                    link.connections.send((join, connection)).ok();
+                if let Some(served) = sessions.get(&member).filter(|served| served.process == join.process) {
+                    served.connections.send((join, connection)).ok();
                     continue;
                 }
                 if !leader.admits(member) {
                     continue;
                 }
-                if join.version == Some(VERSION) {
+                if join.version == VERSION {
                     let (outbox, session) = Session::new(connection_silence(orders.rendezvous.replicas));
                     let (connections, incoming) = unbounded_channel();
                     connections.send((join, connection)).ok();
-                    links.insert(member, Link { process: join.process, outbox, connections });
+                    sessions.insert(member, Served { process: join.process, outbox, connections });
                     spawn_local(serve(member, own, session, incoming, events.clone()));
                     Event::Joined(member)
                 } else {
@@ -91,13 +91,13 @@ pub async fn lead(
         for (members, message) in leader.step(event, now(), &|| settings.policy()) {
             // Any one pod's exit can be the verdict, so each must have the final values.
             if matches!(message, ToMember::End(_)) {
-                post(&links, members.iter(), &ToMember::Sample(whole(board.sample()).into()));
+                post(&sessions, members.iter(), &ToMember::Sample(whole(board.sample()).into()));
             }
             // Replica 0 comes last, so that its own work does not hold the others' messages back.
-            post(&links, members.iter().rev(), &message);
+            post(&sessions, members.iter().rev(), &message);
             if matches!(message, ToMember::Bye { .. }) {
                 for member in members.iter().rev() {
-                    links.remove(member);
+                    sessions.remove(member);
                 }
             }
         }
@@ -113,13 +113,13 @@ pub async fn lead(
 }
 
 fn post<'a>(
-    links: &BTreeMap<MemberId, Link>,
+    sessions: &BTreeMap<MemberId, Served>,
     members: impl Iterator<Item = &'a MemberId>,
     message: &ToMember,
 ) {
     let frame = encode(message);
-    for link in members.filter_map(|member| links.get(member)) {
-        link.outbox.send(frame.clone()).ok();
+    for served in members.filter_map(|member| sessions.get(member)) {
+        served.outbox.send(frame.clone()).ok();
     }
 }
 
@@ -133,8 +133,7 @@ async fn serve(
 ) {
     let mut next = incoming.recv().await;
     while let Some((join, mut connection)) = next {
-        let peer_received =
-            join.resume.filter(|_| join.resumes(own.process)).map_or(0, |(_, received)| received);
+        let peer_received = join.received_from(own.process).unwrap_or(0);
         send(&mut connection.writer, &Welcome { received: session.received(), ..own }).await.ok();
         let hear = |said| {
             events.send(Event::Said(member, said)).ok();
@@ -154,7 +153,7 @@ async fn serve(
 fn refuse(join: Join, mut connection: Connection) -> Event {
     let why = format!(
         "its agent speaks protocol version {} and replica 0's speaks {VERSION}, since muster was upgraded while the pods were being made",
-        join.version.unwrap_or(1)
+        join.version
     );
     let failure = failure(Cause::Setup, join.replica, why);
     let end = ToMember::End(Box::new(Report::default().failed(failure.clone())));

@@ -5,6 +5,7 @@ mod fence;
 mod follow;
 mod lead;
 mod reporter;
+pub mod status;
 mod uplink;
 
 pub use fence::Fence;

@@ -8,26 +8,25 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
-use super::follow::{Route, follow};
+use super::follow::{Joins, Route, follow};
 use super::lead::lead;
 use super::reporter::Reporter;
+use super::status::{self, Call};
 use crate::agent::context::Inputs;
 use crate::agent::coordination::{Input, ToLeader, ToMember};
 use crate::agent::executor::Requests;
-use crate::agent::net::{self, Tls};
+use crate::agent::net::{self, Connection, Dialer, Hello, ShellRequest, Tls};
 use crate::agent::output::Log;
 use crate::agent::pod::Settings;
 
 pub struct Uplink {
     /// The sender of the session that the member is in.
     to_leader: Option<mpsc::UnboundedSender<Bytes>>,
-    /// The senders of later sessions, of which it has yet to hear.
+    /// The senders of the sessions whose [`Input::Joined`] the member has yet to get.
     sessions: mpsc::UnboundedReceiver<mpsc::UnboundedSender<Bytes>>,
     leader_address: Option<IpAddr>,
     /// The only address to dial, if there is one.
     only_leader: watch::Sender<Option<IpAddr>>,
-    /// Changes whenever the operator says that a replacement is on its way.
-    pub waits: watch::Receiver<()>,
 }
 
 impl Uplink {
@@ -42,37 +41,37 @@ impl Uplink {
         let rendezvous = settings.orders.rendezvous.clone();
         let has_peers = rendezvous.replicas > 1 || settings.has_remote_shell();
         let tls = has_peers.then(|| Tls::new(&settings.keys()?, &settings.orders.gang_id())).transpose()?;
-        let config = net::Config { rendezvous, address: settings.own_address(), tls };
 
-        let leader_address =
-            watch::Sender::new(settings.saved_assignment.as_ref().and_then(|saved| saved.assignment.leader));
+        let assigned = settings.saved_assignment.as_ref().and_then(|saved| saved.assignment.leader);
+        let (told_address, leader_address) = watch::channel(assigned);
+        let ((polls, polled), waits) = (watch::channel(()), inputs.clone());
+        status::open(settings, reporter, requests.started, move |call| match call {
+            Call::Poll => polls.send_replace(()),
+            Call::Wait => drop(waits.send(Input::Wait)),
+            // Hearing the same address again must not cut a handshake short.
+            Call::Leader(address) => {
+                _ = told_address.send_if_modified(|known| known.replace(address) != Some(address))
+            }
+        })?;
+
         let (joins, join_requests) = mpsc::unbounded_channel();
-        let is_leader = settings.replica == 0;
-        let [(polls, polled), (asks_to_wait, waits)] = [(); 2].map(watch::channel);
-        let channels = net::Channels {
-            report: reporter.report.subscribe(),
-            sample: reporter.sample.subscribe(),
-            started: requests.started,
-            leader_address: leader_address.clone(),
-            polls,
-            waits: asks_to_wait,
-            joins: is_leader.then(|| joins.clone()),
-            shells: settings.has_remote_shell().then_some(requests.shells),
-        };
-        net::listen(&config, channels)?;
-
+        if let Some(tls) = &tls
+            && (settings.replica == 0 || settings.has_remote_shell())
+        {
+            accept_peers(settings.clone(), tls.clone(), joins.clone(), requests.shells)?;
+        }
         let only_leader = watch::Sender::default();
-        let route = if is_leader {
+        let route = if let (Some(tls), 1..) = (tls, settings.replica) {
+            let dialer =
+                Dialer { rendezvous, tls, leader_address, look_ups: requests.look_ups, log: log.clone() };
+            Route::Network(dialer, only_leader.subscribe())
+        } else {
             spawn_local(lead(settings.clone(), log.clone(), join_requests, polled, reporter.sample.clone()));
             Route::InProcess(joins)
-        } else {
-            let (leader_address, look_ups) = (leader_address.subscribe(), requests.look_ups);
-            let dialer = net::Dialer { config, leader_address, look_ups, log: log.clone() };
-            Route::Network(dialer, only_leader.subscribe())
         };
         let (new_sessions, sessions) = mpsc::unbounded_channel();
         spawn_local(follow(settings.clone(), inputs, route, new_sessions));
-        Ok(Self { to_leader: None, sessions, leader_address: None, only_leader, waits })
+        Ok(Self { to_leader: None, sessions, leader_address: None, only_leader })
     }
 
     /// Keeps up with an input that the member is about to get.
@@ -95,7 +94,29 @@ impl Uplink {
 
     /// While `stays`, only the present leader is dialled, so that the member cannot join its replacement.
     pub fn stay_with_leader(&self, stays: bool) {
-        let address = self.leader_address.filter(|_| stays);
+        let address = if stays { self.leader_address } else { None };
         self.only_leader.send_if_modified(|only| std::mem::replace(only, address) != address);
     }
+}
+
+/// Opens the port by which members join replica 0's leader, and by which a driver reaches the remote shell.
+fn accept_peers(
+    settings: Arc<Settings>,
+    tls: Tls,
+    joins: Joins,
+    shells: mpsc::UnboundedSender<(ShellRequest, Connection)>,
+) -> Result<()> {
+    let (rendezvous, is_leader) = (&settings.orders.rendezvous, settings.replica == 0);
+    let expected = if is_leader { rendezvous.replicas as usize } else { 0 };
+    let listener = net::bind(settings.own_address().as_deref(), rendezvous.port)?;
+    spawn_local(net::serve(listener, expected, async move |stream| {
+        let mut connection = Connection::new(tls.accept(stream).await.ok()?);
+        match net::receive(&mut connection.reader).await.ok()? {
+            // Replica 0 joins from within the leader's own process.
+            Hello::Join(join) if is_leader && join.replica > 0 => joins.send((join, connection)).ok(),
+            Hello::Shell(request) if settings.has_remote_shell() => shells.send((request, connection)).ok(),
+            _ => None,
+        }
+    }));
+    Ok(())
 }

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Config, Connection, Hello, Join, Socket, Tls, send};
+use super::{Connection, Hello, Join, Socket, Tls, send};
 use crate::agent::output::Log;
 use crate::agent::processes::{Children, Role};
 use crate::protocol::Rendezvous;
@@ -30,7 +30,8 @@ const LONG_WAIT: Duration = Duration::from_secs(15);
 pub type LookUp = (String, oneshot::Sender<Vec<IpAddr>>);
 
 pub struct Dialer {
-    pub config: Config,
+    pub rendezvous: Rendezvous,
+    pub tls: Tls,
     /// Replica 0's own address, once the operator has told it.
     pub leader_address: watch::Receiver<Option<IpAddr>>,
     /// To the thread that starts processes.
@@ -41,20 +42,19 @@ pub struct Dialer {
 impl Dialer {
     /// Tries every route until one leads to this gang's leader, and joins by it. Given an address, it tries only that.
     pub async fn join(&self, join: Join, only: Option<IpAddr>) -> Connection {
-        let Some(tls) = &self.config.tls else { return std::future::pending().await };
         loop {
-            let routes = self.config.rendezvous.leader.iter().enumerate().map(async |(index, host)| {
+            let routes = self.rendezvous.leader.iter().enumerate().map(async |(index, host)| {
                 if index > 0 {
                     sleep(HEAD_START).await;
                 }
-                self.reach(tls, host, index == 0).await
+                self.reach(host, index == 0).await
             });
             let mut tries: FuturesUnordered<_> = routes.collect();
             let mut socket = match only {
-                Some(address) => self.reach(tls, &address.to_string(), false).await,
+                Some(address) => self.reach(&address.to_string(), false).await,
                 None => tokio::select! {
                     Some(socket) = tries.next() => socket,
-                    socket = self.reach_as_told(tls) => socket,
+                    socket = self.reach_as_told() => socket,
                 },
             };
             if send(&mut socket, &Hello::Join(join)).await.is_ok() {
@@ -64,11 +64,11 @@ impl Dialer {
     }
 
     /// Tries the address that the operator gave last. It may never give one.
-    async fn reach_as_told(&self, tls: &Tls) -> Socket {
+    async fn reach_as_told(&self) -> Socket {
         let mut told = self.leader_address.clone();
         loop {
             let host = told.borrow_and_update().map(|address| address.to_string());
-            let reached = OptionFuture::from(host.as_deref().map(|host| self.reach(tls, host, false)));
+            let reached = OptionFuture::from(host.as_deref().map(|host| self.reach(host, false)));
             tokio::select! {
                 Some(socket) = reached => return socket,
                 _ = told.changed() => {}
@@ -76,16 +76,16 @@ impl Dialer {
         }
     }
 
-    async fn reach(&self, tls: &Tls, host: &str, logs_long_wait: bool) -> Socket {
+    async fn reach(&self, host: &str, logs_long_wait: bool) -> Socket {
         let (began, mut mentioned) = (Instant::now(), !logs_long_wait);
-        let rendezvous @ Rendezvous { port, .. } = &self.config.rendezvous;
+        let port = self.rendezvous.port;
         loop {
             let (addresses, mut pause) = match host.parse() {
                 Ok(address) => (vec![address], Duration::ZERO),
                 Err(_) => (self.look_up(host).await.unwrap_or_default(), Duration::from_secs(1)),
             };
             for address in addresses {
-                match call(tls, address, rendezvous, began.elapsed()).await {
+                match call(&self.tls, address, &self.rendezvous, began.elapsed()).await {
                     Ok(socket) => return socket,
                     Err(error) if !mentioned && began.elapsed() > LONG_WAIT => {
                         self.log.say(format_args!("waiting for replica 0 at {host} port {port}: {error}"));

@@ -9,6 +9,11 @@ use anyhow::{Context, Result};
 use futures::StreamExt;
 use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 
@@ -40,6 +45,18 @@ fn bind_to(address: IpAddr, port: u16) -> io::Result<TcpListener> {
     socket.bind((address, port).into())?;
     // A whole gang may call at once. The kernel lowers this to its own limit.
     socket.listen(u16::MAX.into())
+}
+
+/// Answers one HTTP request from each caller. `longest` limits a request's head.
+pub async fn serve_http(
+    listener: TcpListener,
+    longest: usize,
+    respond: impl AsyncFn(Request<Incoming>) -> http::Result<Response<String>>,
+) {
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).half_close(true).max_buf_size(longest);
+    let service = service_fn(|request| respond(request));
+    serve(listener, 0, async |stream| http.serve_connection(TokioIo::new(stream), service).await).await;
 }
 
 /// Greets each caller. When there are too many, the oldest goes, so that idle ones cannot shut others out.

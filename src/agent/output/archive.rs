@@ -2,8 +2,6 @@
 //! so that slow or full storage never holds up a rank.
 
 use std::cell::Cell;
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -16,8 +14,9 @@ use super::log::Log;
 use crate::agent::pod::create_parent;
 use crate::agent::threads;
 
-/// How many bytes may wait to be written. Each chunk counts as a few more than it has.
+/// How many bytes may wait to be written.
 const BACKLOG: u32 = 16 << 20;
+/// What a chunk takes besides its bytes.
 const OVERHEAD: usize = 128;
 /// The part of the backlog that is kept for notices of a gap.
 const RESERVE: usize = 1 << 20;
@@ -83,31 +82,26 @@ impl LogFile {
 }
 
 fn write_chunks(chunks: mpsc::Receiver<Chunk>, log: &Log) {
-    let mut files = HashMap::<Arc<Path>, File>::new();
     let mut has_complained = false;
     while let Ok(first) = chunks.recv() {
-        // The room is given back only once the files are closed, which is when a network volume stores them.
-        let batch = Vec::from_iter(std::iter::once(first).chain(chunks.try_iter()));
-        for Chunk { path, bytes, .. } in &batch {
-            if let Err(error) = append(&mut files, path, bytes)
+        let mut batch = Vec::from_iter(std::iter::once(first).chain(chunks.try_iter()));
+        batch.sort_by(|one, other| one.path.cmp(&other.path));
+        for of_file in batch.chunk_by(|one, other| one.path == other.path) {
+            let path = &of_file[0].path;
+            if let Err(error) = append(path, of_file)
                 && !std::mem::replace(&mut has_complained, true)
             {
                 log.say(format_args!("cannot write {}, and the training goes on: {error}", path.display()));
             }
         }
-        files.clear();
+        // The room is given back only once the files are closed, which is when a network volume stores them.
         drop(batch);
         std::thread::sleep(Duration::from_millis(100));
     }
 }
 
-fn append(files: &mut HashMap<Arc<Path>, File>, path: &Arc<Path>, bytes: &[u8]) -> io::Result<()> {
-    let file = match files.entry(path.clone()) {
-        Entry::Occupied(open) => open.into_mut(),
-        Entry::Vacant(place) => {
-            create_parent(path)?;
-            place.insert(File::options().create(true).append(true).open(path)?)
-        }
-    };
-    file.write_all(bytes)
+fn append(path: &Path, chunks: &[Chunk]) -> io::Result<()> {
+    create_parent(path)?;
+    let mut file = File::options().create(true).append(true).open(path)?;
+    chunks.iter().try_for_each(|chunk| file.write_all(&chunk.bytes))
 }

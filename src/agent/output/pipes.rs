@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::archive::LogFile;
 use super::log::{Author, Log, Permit, Stream, extend_tail};
-use super::redraw::{Cursor, is_redraw};
+use super::redraw::Cursor;
 use crate::agent::clock::{now, until};
 use crate::agent::coordination::Time;
 use crate::protocol::Failure;
@@ -159,12 +159,7 @@ impl Output {
                 pipe.held.len()
             }
             Ok(_) => {
-                let fresh = &mut pipe.held[before..];
-                (self.observe)(index, fresh);
-                if self.sink.unfinished == Unfinished::BarAsLine && is_redraw(fresh) {
-                    // Otherwise each frame of several bars would go into the log.
-                    fresh.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b' ');
-                }
+                (self.observe)(index, &pipe.held[before..]);
                 if self.sink.unfinished == Unfinished::BarAsLine {
                     pipe.cursor.flatten(&mut pipe.held, before);
                 }

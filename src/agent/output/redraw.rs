@@ -13,7 +13,7 @@ const UP: &[u8] = b"\x1b[1A";
 const TQDM_UP: &[u8] = b"\x1b[A";
 
 /// Whether some output only draws over what was drawn before, and adds no line.
-pub fn is_redraw(bytes: &[u8]) -> bool {
+fn is_redraw(bytes: &[u8]) -> bool {
     bytes.starts_with(ERASE)
         && memchr::memchr_iter(b'\n', bytes).count() <= memmem::find_iter(bytes, UP).count()
 }
@@ -38,7 +38,7 @@ impl Drawn {
     }
 }
 
-/// Puts all of tqdm's nested bars on one line, since a log has no line above.
+/// Puts nested bars on one line, since a log has no line above.
 #[derive(Default)]
 pub struct Cursor {
     /// How many lines it has gone up since the last text.
@@ -48,6 +48,10 @@ pub struct Cursor {
 impl Cursor {
     /// Removes from `output[from..]` each move up, and each line break that only undoes one.
     pub fn flatten(&mut self, output: &mut Vec<u8>, from: usize) {
+        if is_redraw(&output[from..]) {
+            // Otherwise each frame of several bars of Rich's would go into the log.
+            output[from..].iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b' ');
+        }
         if self.lines_up == 0 && memmem::find(&output[from..], TQDM_UP).is_none() {
             return;
         }

@@ -1,18 +1,23 @@
 //! Follows the files through which the operator changes a running pod: its policy, and its place in the gang.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
+use futures::future::OptionFuture;
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde::de::DeserializeOwned;
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use super::settings::Settings;
 use crate::agent::threads;
-use crate::protocol::{ASSIGNMENT_FILE, Assignment, POLICY_FILE};
+use crate::protocol::{ASSIGNMENT_FILE, Assignment, GIVEN, POLICY_FILE};
 
-const POLL_PERIOD: Duration = Duration::from_millis(50);
+/// How often the files are checked anyway: inotify may be used up on the node, or miss changes in a sandboxed pod.
+const RECHECK_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Assignments(watch::Receiver<Option<Assignment>>);
 
@@ -28,7 +33,9 @@ pub fn follow(settings: Arc<Settings>) -> io::Result<Assignments> {
     let (assignments, receiver) = watch::channel(None);
     let [mut policy, mut assignment] =
         [POLICY_FILE, ASSIGNMENT_FILE].map(|name| GivenFile { path: settings.given_path(name), seen: None });
-    let mut poll = move || {
+    // Only an assignment is urgent, and a watch makes the agent's exit take some milliseconds longer.
+    let urgent = assignment.path.exists().then(|| settings.path(GIVEN));
+    let mut read_files = move || {
         if let Some(edited) = policy.read_if_changed() {
             settings.set_policy(edited);
         }
@@ -40,14 +47,27 @@ pub fn follow(settings: Arc<Settings>) -> io::Result<Assignments> {
         }
     };
     // There is no lease yet, so this first read may wait.
-    poll();
-    threads::spawn("given-files", move || {
+    read_files();
+    threads::spawn_async("given-files", async move || {
+        let mut events = urgent.and_then(|folder| watch_folder(&folder).ok());
         loop {
-            std::thread::sleep(POLL_PERIOD);
-            poll();
+            read_files();
+            let mut unused = [0; 4096];
+            tokio::select! {
+                Some(Ok(_)) = OptionFuture::from(events.as_mut().map(|events| events.read(&mut unused))) => {}
+                () = tokio::time::sleep(RECHECK_PERIOD) => {}
+            }
         }
     })?;
     Ok(Assignments(receiver))
+}
+
+/// The kubelet changes all of a volume's files at once, by renaming a link in its folder.
+fn watch_folder(folder: &Path) -> io::Result<pipe::Receiver> {
+    let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    inotify::add_watch(&events, folder, WatchFlags::MOVED_TO)?;
+    // Events are read as bytes are from a pipe.
+    pipe::Receiver::from_owned_fd_unchecked(events)
 }
 
 struct GivenFile {
@@ -67,5 +87,28 @@ impl GivenFile {
         let json = fs::read(&self.path).ok()?;
         self.seen = version;
         serde_json::from_slice(&json).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_update_by_the_kubelet_wakes_the_watch_and_a_read_does_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        fs::write(path("old"), "").unwrap();
+        let mut events = watch_folder(folder.path()).unwrap();
+
+        fs::read(path("old")).unwrap();
+        std::os::unix::fs::symlink("new", path("..data_tmp")).unwrap();
+        tokio::task::yield_now().await;
+        assert!(events.read(&mut [0; 4096]).now_or_never().is_none());
+
+        fs::rename(path("..data_tmp"), path("..data")).unwrap();
+        tokio::time::timeout(Duration::from_secs(60), events.read(&mut [0; 4096])).await.unwrap().unwrap();
     }
 }

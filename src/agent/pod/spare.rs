@@ -6,8 +6,7 @@ use tokio::sync::{mpsc, watch};
 use super::given::Assignments;
 use super::settings::Settings;
 use crate::agent::coordination::Input;
-use crate::agent::gang::Reporter;
-use crate::agent::net;
+use crate::agent::gang::{Reporter, status};
 use crate::agent::output::Log;
 use crate::protocol::{Assignment, Report};
 
@@ -20,22 +19,7 @@ pub async fn stand_by(
     assignments: &mut Assignments,
 ) -> Result<Option<Assignment>> {
     let is_set_up = watch::Sender::default();
-    let config = net::Config {
-        rendezvous: settings.orders.rendezvous.clone(),
-        address: settings.own_address(),
-        tls: None,
-    };
-    let channels = net::Channels {
-        report: reporter.report.subscribe(),
-        sample: reporter.sample.subscribe(),
-        started: is_set_up.subscribe(),
-        leader_address: watch::Sender::default(),
-        polls: watch::Sender::default(),
-        waits: watch::Sender::default(),
-        joins: None,
-        shells: None,
-    };
-    net::listen(&config, channels)?;
+    status::open(settings, reporter, is_set_up.subscribe(), |_| {})?;
     if let Some(Input::Described(Err(failure))) = inbox.recv().await {
         reporter.publish(&Report { alone: true, ..Report::default().failed(failure) });
         return Ok(None);

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::Update;
-use super::stages::{Evidence, is_placeholder};
-use crate::protocol::Sample;
+use super::tracker::stages::{Evidence, is_placeholder};
+use crate::protocol::{Sample, Update};
 
 /// In most programs every replica says the same, so a few are enough.
 const MAX_REPLICAS: usize = 8;

@@ -1,38 +1,19 @@
 //! Learns the step and the metrics from a program that was not written for muster.
 //!
-//! A [`scanner`] cuts a process's output into lines, and a [`reader`] finds the steps and metrics in them. The
-//! [`file`] and the [`endpoint`] give [`named`] values. A [`tracker`] joins one replica's readings, and the leader's
-//! [`board`] joins the replicas'. The [`monitor`] only keeps a [`backlog`], which the [`readers`] work through on
-//! another thread, within a [`budget`].
+//! The [`monitor`] collects a replica's output, posts and metrics file. [`parse`] turns each line into a [`Reading`],
+//! the [`tracker`] joins one replica's readings into a sample, and the leader's [`board`] joins the replicas' samples.
 
-mod backlog;
-mod bar;
 mod board;
-mod budget;
-mod endpoint;
-mod file;
-mod line;
 mod monitor;
-mod named;
-mod numbers;
-#[cfg(test)]
-mod odd_numbers;
-mod pace;
-mod pairs;
-mod patterns;
-mod reader;
-mod readers;
-mod scanner;
-mod stages;
+mod parse;
 #[cfg(test)]
 mod tests;
 mod tracker;
-mod wanted;
 
 pub use board::Board;
 pub use monitor::{Monitor, Progress};
 
-use crate::protocol::{Source, Update};
+use crate::protocol::Source;
 
 /// What one line or one post says.
 #[derive(Debug, Default)]

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
-use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender};
 use futures::future::join_all;
 use http::{Method, header};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::Key;
@@ -27,14 +27,15 @@ use crate::protocol::{
 use crate::stored::StoredJob;
 
 const MAX_ANSWER: usize = 64 << 10;
-/// How long a call may take. An introduction is retried for this long too, since a pod has its address a moment
-/// before its agent listens. If the image takes longer, the container's start brings another introduction.
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// For how long an introduction is retried, since a pod has its address a moment before its agent listens. If the
+/// image takes longer, the container's start brings another introduction.
+const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// A poll that takes longer is given up, so that a silent leader delays neither its members' polls nor the next.
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
-/// Each new sample costs a write of the job's status, so a job's are this far apart, and all jobs' the second.
+/// Each new sample costs a write of the job's status, so one job's samples are this far apart.
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(15);
+/// With many jobs, the interval is this much for each.
 const SAMPLE_INTERVAL_PER_JOB: Duration = Duration::from_millis(50);
 const CONCURRENT_POLLS: usize = 64;
 /// How many members are asked about a leader that may be cut off.
@@ -93,16 +94,17 @@ async fn poll_gang(
     }
     // A gang may also be waiting for a replacement that cannot reach it.
     let is_waiting = own.as_ref().is_some_and(|(_, answer)| answer.report.pause.is_some());
-    let mut changed = cache.pods().record_answering(&job, &leader.uid, own.is_some());
-    for (pod, Answer { report, .. }) in answers.into_iter().flatten() {
+    let mut pods = cache.pods();
+    let mut changed = pods.edit_unended(&job, &leader, |pod| pod.answers = own.is_some());
+    for (member, Answer { report, .. }) in answers.into_iter().flatten() {
         // Any number of members may be asked in time, so only what they say of the leader is kept.
         let silent = report.silent.first().into_iter().copied().collect();
         let Report { resize_count, cannot_reach_leader, .. } = report;
         let report = Report { silent, resize_count, cannot_reach_leader, ..Report::default() };
-        changed |= cache.pods().record_report(&job, &pod.uid, report);
+        changed |= pods.edit_unended(&job, &member, |pod| pod.report = Some(report.into()));
     }
     if let Some((_, Answer { report, sample })) = own {
-        changed |= cache.pods().record_report(&job, &leader.uid, report.bounded());
+        changed |= pods.edit_unended(&job, &leader, |pod| pod.report = Some(report.bounded().into()));
         // A sweep waits for the values at `metrics.track.steps`. A pod has few, so they can come at once.
         let reached = |sample: &Sample| {
             sample.series.as_ref().map_or(0, |series| series.at_steps.len().min(Series::MAX_AT_STEPS))
@@ -110,13 +112,15 @@ async fn poll_gang(
         let is_due = sampled.is_none_or(|time| time.elapsed() >= sample_interval);
         let sample = sample.filter(|sample| is_due || reached(sample) > most_reached);
         most_reached = most_reached.max(sample.as_ref().map_or(0, reached));
-        if sample.is_some_and(|sample| cache.pods().record_sample(&job, &leader.uid, sample.bounded())) {
+        if let Some(sample) = sample
+            && pods.edit_unended(&job, &leader, |pod| pod.sample = Some(sample.bounded().into()))
+        {
             sampled = Some(Instant::now());
             changed = true;
         }
     }
     if changed {
-        cache.trigger(job);
+        cache.jobs.trigger(job);
     }
     (leader.uid.clone(), Polled { is_doubted: silent != Some(0) || is_waiting, sampled, most_reached })
 }
@@ -163,37 +167,21 @@ pub async fn keep_waiting(cache: &Cache) {
 
 /// Tells waiting agents their leader's own address. They can also meet by the leader's Service, but that works
 /// only after kube-proxy's next sync, which some clusters hold back for 10 s.
-pub struct Introducer(pub UnboundedSender<Introduction>);
-
-pub struct Introduction {
-    member: Arc<Pod>,
-    leader: IpAddr,
-    /// Time spent waiting for a turn counts too, so that agents which cannot be reached build up no backlog.
-    deadline: Instant,
-}
-
-impl Introducer {
-    pub fn introduce(&self, members: Vec<(Arc<Pod>, IpAddr)>) {
-        for (member, leader) in members {
-            // It fails only while the operator shuts down.
-            let _ =
-                self.0.unbounded_send(Introduction { member, leader, deadline: Instant::now() + TIMEOUT });
-        }
-    }
-
-    pub async fn run(&self, pending: UnboundedReceiver<Introduction>) {
-        let send = async |introduction: Introduction| {
-            let path = format!("{LEADER_PATH}{}", introduction.leader);
-            let answer = call(&introduction.member, STATUS_PORT, Method::PUT, &path);
-            // A retry goes last, so that agents which do not listen yet hold up none that do.
-            if timeout_at(introduction.deadline, answer).await == Ok(None) {
+pub fn introduce(members: Vec<(Arc<Pod>, IpAddr)>) {
+    /// Served in order of arrival, so that agents which do not listen yet hold up none that do.
+    static SLOTS: Semaphore = Semaphore::const_new(CONCURRENT_INTRODUCTIONS);
+    let tell = async |member: &Pod, path: &str| {
+        let _slot = SLOTS.acquire().await;
+        // The box keeps a task small while it waits for a slot.
+        Box::pin(call(member, STATUS_PORT, Method::PUT, path)).await
+    };
+    for (member, leader) in members {
+        // The wait for a slot counts too, so that agents which cannot be reached build up no backlog.
+        tokio::spawn(timeout(INTRODUCTION_TIMEOUT, async move {
+            while tell(&member, &format!("{LEADER_PATH}{leader}")).await.is_none() {
                 sleep(RETRY_INTERVAL).await;
-                let _ = self.0.unbounded_send(introduction);
             }
-        };
-        let timely =
-            pending.filter(|introduction| std::future::ready(Instant::now() < introduction.deadline));
-        timely.for_each_concurrent(CONCURRENT_INTRODUCTIONS, send).await;
+        }));
     }
 }
 
@@ -224,7 +212,7 @@ mod tests {
 
     use super::*;
 
-    /// Calls a server that answers in the form of the first release's agents.
+    /// Calls a server that answers as an agent does.
     async fn answered(status: &str, attempt_id: &str, body: &str) -> Option<Bytes> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();

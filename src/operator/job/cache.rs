@@ -3,7 +3,6 @@
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use futures::channel::mpsc::UnboundedSender;
 use tokio::sync::SetOnce;
 
 use super::Key;
@@ -12,7 +11,8 @@ use super::index::Index;
 use crate::api::{HeldKind, JOB_LABEL};
 use crate::object::type_of;
 use crate::operator::api::{Api, Result};
-use crate::operator::watch::{self, Event, Reflector, Scope};
+use crate::operator::reflector::Reflector;
+use crate::operator::watch::{self, Event, Scope};
 use crate::operator::{lock, now};
 use crate::stored::{StoredJob, StoredMetadata, StoredNode, StoredPod};
 
@@ -23,20 +23,13 @@ pub struct Cache {
     pub jobs: Reflector<StoredJob>,
     pods: Mutex<Index>,
     departures: Mutex<Departures>,
-    triggers: UnboundedSender<Key>,
     /// Set by the first job that has a Workload. Until then none is watched, since Kueue may not be installed.
     kueue_in_use: SetOnce<()>,
 }
 
 impl Cache {
-    pub fn new(triggers: UnboundedSender<Key>) -> Self {
-        Self {
-            jobs: Reflector::new(),
-            pods: Mutex::default(),
-            departures: Mutex::default(),
-            triggers,
-            kueue_in_use: SetOnce::new(),
-        }
+    pub fn new(jobs: Reflector<StoredJob>) -> Self {
+        Self { jobs, pods: Mutex::default(), departures: Mutex::default(), kueue_in_use: SetOnce::new() }
     }
 
     pub fn pods(&self) -> MutexGuard<'_, Index> {
@@ -47,11 +40,6 @@ impl Cache {
         lock(&self.departures)
     }
 
-    pub fn trigger(&self, job: Key) {
-        // It fails only while the operator shuts down.
-        let _ = self.triggers.unbounded_send(job);
-    }
-
     pub fn start_watching_workloads(&self) {
         let _ = self.kueue_in_use.set(());
     }
@@ -60,10 +48,7 @@ impl Cache {
     pub async fn refresh_pods(&self, api: &Api, job: &Key) -> Result<()> {
         let (pods, labels) =
             (api.of::<StoredPod>(job.namespace.as_deref()), format!("{JOB_LABEL}={}", job.name));
-        let update = |pod| {
-            self.pods().update(&pod);
-        };
-        let listing = watch::list(&pods, &labels, update).await?;
+        let listing = watch::list(&pods, &labels, |pod| drop(self.pods().update(&pod))).await?;
         self.pods().mark_unlisted(&listing, |other| other == job);
         Ok(())
     }
@@ -76,7 +61,7 @@ impl Cache {
             pods_listed.wait().await;
             tracing::info!(version = env!("CARGO_PKG_VERSION"), "watching TrainingJobs");
             on_ready();
-            self.jobs.follow(api, scope, StoredJob::trim, |job| self.trigger(job)).await;
+            self.jobs.follow(api, scope, StoredJob::trim).await;
         };
         tokio::join!(self.follow_pods(api, scope, &pods_listed), jobs, self.follow_workloads(api, scope));
     }
@@ -93,7 +78,7 @@ impl Cache {
             };
             // After the first list every job is reconciled anyway.
             if listed.initialized() {
-                changed.into_iter().for_each(|job| self.trigger(job));
+                changed.into_iter().for_each(|job| self.jobs.trigger(job));
             }
         };
         watch::follow(api.of::<StoredPod>(scope.as_deref()), JOB_LABEL, handle).await;
@@ -104,7 +89,7 @@ impl Cache {
         let handle = |event: Event<StoredNode>| match event {
             Event::Changed(node) => {
                 if self.departures().update(&node, taints, now().as_second()) {
-                    self.pods().jobs_on(node.name()).into_iter().for_each(|job| self.trigger(job));
+                    self.pods().jobs_on(node.name()).into_iter().for_each(|job| self.jobs.trigger(job));
                 }
             }
             Event::Deleted(node) => self.departures().remove(&node),
@@ -128,7 +113,7 @@ impl Cache {
                 event
                 && let Some(job) = metadata.labels.as_ref().and_then(|labels| labels.get(JOB_LABEL))
             {
-                self.trigger(Key::new(job).within(metadata.namespace.as_deref().unwrap_or_default()));
+                self.jobs.trigger(Key::new(job).within(metadata.namespace.as_deref().unwrap_or_default()));
             }
         };
         watch::follow(api.of_type(type_of(HeldKind::Workload), scope.as_deref()), JOB_LABEL, handle).await;

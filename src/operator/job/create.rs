@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::lanes::Turn;
-use super::objects::{self, exists, may_exist, refusal, render_with};
+use super::objects::{self, refusal, render_with};
 use super::{CONCURRENT_PODS, Context, Key, volume_claims, workload};
 use crate::api::{HeldKind, TrainingJobStatus};
 use crate::lifecycle::{Refusal, SecretState, agents_counters, replacements};
@@ -54,7 +54,8 @@ pub async fn create(
     let (number, status) = (context.status.attempt, context.status);
     let (early, last) = replicas.split_at(pods_before_headless_service(plan, status, replicas.len()));
     let mut headless = render::headless_service(plan, number);
-    let mut others = render_with(context.turn, plan, move |plan| Ok(objects::held(plan, number))).await?;
+    let mut others =
+        render_with(context.turn, plan, move |plan| Ok(render::held_objects(plan, number))).await?;
     if early.is_empty()
         && let Some(service) = headless.take()
     {
@@ -127,7 +128,7 @@ async fn ensure_secret(
     match context.api.of::<Secret>(context.job.namespace()).create::<IgnoredAny>(secret).await {
         Ok(_) if missing.len() < plan.replicas as usize => Ok(Some(SecretState::Replaced)),
         Ok(_) => Ok(Some(SecretState::Present)),
-        Err(error) if exists(&error) || (may_exist(&error) && context.status.progress.has_secret) => {
+        Err(error) if error.exists() || (error.may_exist() && context.status.progress.has_secret) => {
             Ok(Some(SecretState::Present))
         }
         Err(error) => Err(refusal("Secret", &error)),
@@ -210,7 +211,7 @@ async fn create_pod(context: Context<'_>, Rendered { name, claims, pod }: Render
     let pods = context.pods();
     let made = match pods.create(pod).await {
         // An earlier request got through, though its answer did not.
-        Err(error) if exists(&error) => pods.get(&name).await,
+        Err(error) if error.exists() => pods.get(&name).await,
         result => result,
     };
     context.cache.pods().record_answer(&made.map_err(|error| refusal("Pod", &error))?);

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::Key;
 use crate::lifecycle::{Pod, Role, Trainer};
 use crate::operator::watch::Listing;
-use crate::protocol::{Report, Sample};
 use crate::stored::{StoredPod, version};
 
 /// A deleted pod stays, marked as gone, until a reconcile has seen it: its last state may hold the only cause.
@@ -109,12 +108,8 @@ impl Index {
         pod.sample = pod.sample.or_else(|| old.pod.sample.clone());
         let unverified = unverified(&pod);
         let changed = unverified || *old.pod != pod;
-        *old = Entry {
-            pod: Arc::new(pod),
-            version,
-            introduced: old.introduced.filter(|_| !changed),
-            unverified,
-        };
+        let introduced = if changed { None } else { old.introduced };
+        *old = Entry { pod: Arc::new(pod), version, introduced, unverified };
         changed.then_some(job)
     }
 
@@ -181,35 +176,18 @@ impl Index {
         introductions.collect()
     }
 
-    /// Takes in a running agent's report. Returns whether it differs from the last.
-    pub fn record_report(&mut self, job: &Key, uid: &str, report: Report) -> bool {
-        let Some(pod) = self.unended_pod(job, uid) else { return false };
-        let changed = pod.report.as_deref() != Some(&report);
+    /// Notes what a running agent has answered. Returns whether that has changed the pod.
+    pub fn edit_unended(&mut self, job: &Key, pod: &Pod, edit: impl FnOnce(&mut Pod)) -> bool {
+        let Some(entry) = self.jobs.get_mut(job).and_then(|pods| pods.get_mut(&pod.uid)) else {
+            return false;
+        };
+        let mut edited = Pod::clone(&entry.pod);
+        edit(&mut edited);
+        let changed = !entry.pod.has_ended() && edited != *entry.pod;
         if changed {
-            Arc::make_mut(pod).report = Some(Box::new(report));
+            entry.pod = Arc::new(edited);
         }
         changed
-    }
-
-    /// The same for whether a leader has answered at all.
-    pub fn record_answering(&mut self, job: &Key, uid: &str, answers: bool) -> bool {
-        let pod = self.unended_pod(job, uid).filter(|pod| pod.answers != answers);
-        pod.map(|pod| Arc::make_mut(pod).answers = answers).is_some()
-    }
-
-    /// The same for a leader's sample.
-    pub fn record_sample(&mut self, job: &Key, uid: &str, sample: Sample) -> bool {
-        let Some(pod) = self.unended_pod(job, uid) else { return false };
-        let changed = pod.sample.as_deref() != Some(&sample);
-        if changed {
-            Arc::make_mut(pod).sample = Some(Box::new(sample));
-        }
-        changed
-    }
-
-    fn unended_pod(&mut self, job: &Key, uid: &str) -> Option<&mut Arc<Pod>> {
-        let Entry { pod, .. } = self.jobs.get_mut(job)?.get_mut(uid)?;
-        (!pod.has_ended()).then_some(pod)
     }
 }
 

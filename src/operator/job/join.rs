@@ -67,7 +67,7 @@ async fn present_attempt(
     workload: Option<&Workload>,
 ) -> Result<Option<Attempt>, Refusal> {
     let number = context.status.attempt;
-    let render = move |plan: &Plan| Ok((render::template_hash(plan), objects::held(plan, number)));
+    let render = move |plan: &Plan| Ok((render::template_hash(plan), render::held_objects(plan, number)));
     let (hash, held) = render_with(context.turn, plan, render).await?;
     let attempt_id = plan.identity.attempt_id(number);
     let pods = context.cache.pods().pods(&Key::from_obj(context.job));

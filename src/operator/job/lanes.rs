@@ -21,7 +21,7 @@ pub struct Lanes {
 }
 
 struct Lane {
-    /// It has one permit more than can be taken, so it is empty only while a job waits.
+    /// One permit is spare, so zero available means that a job is waiting.
     bytes: Semaphore,
     threads: Semaphore,
 }

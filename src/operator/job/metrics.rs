@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
@@ -12,14 +11,17 @@ use crate::api::AcceleratorType::*;
 use crate::api::Phase::{self, *};
 use crate::api::TrainingJobStatus;
 use crate::lifecycle::{Seconds, new_failures, new_remedies, seconds};
+use crate::operator::metrics::{Gauges, Labels, Share, Shown, register};
 use crate::plan::Plan;
 
-type Labels<const N: usize> = [(&'static str, String); N];
+const START_HELP: &str = "From leaving the queue until the ranks first start";
+const RECOVERY_HELP: &str = "From a failure until the ranks start again";
+const ERRORS_HELP: &str = "Passes that failed and will be tried again";
 
 #[derive(Clone)]
 pub struct Metrics {
-    jobs: Family<Labels<1>, Gauge>,
-    devices: Family<Labels<1>, Gauge>,
+    jobs: Gauges,
+    devices: Gauges,
     restarts: Family<Labels<2>, Counter>,
     remedies: Family<Labels<1>, Counter>,
     start: Histogram,
@@ -28,76 +30,41 @@ pub struct Metrics {
     errors: Counter,
 }
 
-/// One job's part of a gauge. It is taken back when dropped, so that the gauge cannot drift.
-pub struct Share(Gauge, i64);
-
-impl Share {
-    fn new(gauge: &Gauge, amount: i64) -> Self {
-        gauge.inc_by(amount);
-        Self(gauge.clone(), amount)
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.0.dec_by(self.1);
-    }
-}
-
 impl Metrics {
-    pub fn new(registry: &mut Registry) -> Self {
+    pub fn new(to: &mut Registry) -> Self {
         let waits = || Histogram::new(exponential_buckets(1.0, 2.0, 13));
-        let metrics = Self {
-            jobs: Family::default(),
-            devices: Family::default(),
-            restarts: Family::default(),
-            remedies: Family::default(),
-            start: waits(),
-            recovery: waits(),
-            reconcile: Histogram::new(exponential_buckets(0.001, 4.0, 9)),
-            errors: Counter::default(),
-        };
-        let Self { jobs, devices, restarts, remedies, start, recovery, reconcile, errors } = metrics.clone();
-        registry.register("jobs", "TrainingJobs by phase", jobs);
-        registry.register("devices", "Devices of running jobs, by type", devices);
-        registry.register("restarts", "Restarts, by the reason of the failure", restarts);
-        registry.register("remedies", "What was done about failures", remedies);
-        for (name, help, histogram) in [
-            ("start_duration_seconds", "From leaving the queue until the ranks first start", start),
-            ("recovery_duration_seconds", "From a failure until the ranks start again", recovery),
-            ("reconcile_duration_seconds", "The length of one pass over a job", reconcile),
-        ] {
-            registry.register(name, help, histogram);
-        }
-        registry.register("reconcile_errors", "Passes that failed and will be tried again", errors);
-        metrics
-    }
-
-    /// A leader reports every series, zeros included.
-    pub fn show_jobs(&self) {
-        for phase in [Queued, Starting, Running, Restarting, Suspended, Succeeded, Failed] {
-            labelled(&self.jobs, "phase", phase);
-        }
-        for family in [GPU, TPU, NPU, IPU] {
-            labelled(&self.devices, "type", family);
+        let passes = Histogram::new(exponential_buckets(0.001, 4.0, 9));
+        Self {
+            jobs: register(to, "jobs", "TrainingJobs by phase", Family::default()),
+            devices: register(to, "devices", "Devices of running jobs, by type", Family::default()),
+            restarts: register(to, "restarts", "Restarts, by the reason of the failure", Family::default()),
+            remedies: register(to, "remedies", "What was done about failures", Family::default()),
+            start: register(to, "start_duration_seconds", START_HELP, waits()),
+            recovery: register(to, "recovery_duration_seconds", RECOVERY_HELP, waits()),
+            reconcile: register(
+                to,
+                "reconcile_duration_seconds",
+                "The length of one pass over a job",
+                passes,
+            ),
+            errors: register(to, "reconcile_errors", ERRORS_HELP, Counter::default()),
         }
     }
 
-    /// A standby reports none, so that a sum over replicas is right.
-    pub fn hide_jobs(&self) {
-        self.jobs.clear();
-        self.devices.clear();
+    pub fn show(&self) -> [Shown; 2] {
+        let phases = [Queued, Starting, Running, Restarting, Suspended, Succeeded, Failed];
+        [Shown::new(&self.jobs, "phase", &phases), Shown::new(&self.devices, "type", &[GPU, TPU, NPU, IPU])]
     }
 
     /// Counts a job and its devices for as long as the result is kept.
     pub fn count(&self, phase: Option<Phase>, plan: Option<&Plan>) -> [Option<Share>; 2] {
         let devices = match (phase, plan.map(|plan| &plan.devices)) {
             (Some(Running), Some(devices)) if devices.family != CPU => {
-                Some(Share::new(&labelled(&self.devices, "type", devices.family), devices.total().into()))
+                Some(Share::of(&self.devices, "type", devices.family, devices.total().into()))
             }
             _ => None,
         };
-        [phase.map(|phase| Share::new(&labelled(&self.jobs, "phase", phase), 1)), devices]
+        [phase.map(|phase| Share::of(&self.jobs, "phase", phase, 1)), devices]
     }
 
     pub fn reconciled(&self, took: Duration, failed: bool) {
@@ -128,10 +95,6 @@ impl Metrics {
             histogram.observe((started - since).max(0) as f64);
         }
     }
-}
-
-fn labelled(family: &Family<Labels<1>, Gauge>, label: &'static str, value: impl std::fmt::Debug) -> Gauge {
-    family.get_or_create(&[(label, format!("{value:?}"))]).clone()
 }
 
 /// When the failure came that the ranks have now recovered from, if a failure is what stopped them.

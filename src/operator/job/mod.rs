@@ -22,17 +22,15 @@ mod workload;
 
 use std::sync::Arc;
 
-use futures::channel::mpsc;
-use futures::{StreamExt, future, stream};
+use futures::future;
 use kube::runtime::reflector::ObjectRef;
-use kube::runtime::{Controller, controller};
 
-use self::agents::Introducer;
 use self::cache::Cache;
 use self::lanes::Turn;
 pub use self::metrics::Metrics;
 use self::reconcile::Reconciler;
 use super::api::{Api, Collection};
+use super::reflector::{Reflector, drive};
 use super::watch::Scope;
 use crate::api::{HeldKind, TrainingJobStatus};
 use crate::object::type_of;
@@ -79,28 +77,16 @@ pub async fn control(
     metrics: Metrics,
     on_ready: impl Fn(),
 ) {
-    metrics.show_jobs();
-    let (triggers, triggered) = mpsc::unbounded();
-    let (introductions, to_introduce) = mpsc::unbounded();
-    let reconciler = Reconciler::new(api, Cache::new(triggers), Introducer(introductions), plan, metrics);
-    let reconciler = Arc::new(reconciler);
-    let Reconciler { api, cache, introducer, .. } = &*reconciler;
-
-    let results = Controller::for_stream(stream::pending(), cache.jobs.store.clone())
-        .with_config(controller::Config::default().concurrency(CONCURRENT_JOBS))
-        .reconcile_on(triggered)
-        .run(reconcile::reconcile, reconcile::retry, reconciler.clone());
-    let forget_deleted = results.for_each(async |result| {
-        if let Err(controller::Error::ObjectNotFound(job)) = result {
-            reconciler.forget(&Key::new(&job.name).within(job.namespace.as_deref().unwrap_or_default()));
-        }
-    });
+    let _shown = metrics.show();
+    let (jobs, controller) = Reflector::new(CONCURRENT_JOBS);
+    let reconciler = Arc::new(Reconciler::new(api, Cache::new(jobs), plan, metrics));
+    let Reconciler { api, cache, .. } = &*reconciler;
+    let results = controller.run(reconcile::reconcile, reconcile::retry, reconciler.clone());
     tokio::select! {
-        () = forget_deleted => {}
+        () = drive(results, |job| reconciler.forget(&job)) => {}
         _ = future::join_all(scopes.iter().map(|scope| cache.follow(api, scope, &on_ready))) => {}
         () = cache.follow_nodes(api, departure_taints), if !departure_taints.is_empty() => {}
         () = agents::poll_leaders(cache) => {}
         () = agents::keep_waiting(cache) => {}
-        () = introducer.run(to_introduce) => {}
     }
 }

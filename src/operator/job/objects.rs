@@ -7,14 +7,12 @@ use serde_json::{Value, json};
 use super::Context;
 use super::lanes::Turn;
 use crate::api::HeldKind;
+use crate::json::merged;
 use crate::lifecycle::Refusal;
 use crate::object::type_of;
-use crate::operator::api::{self, Error};
+use crate::operator::api::{self, Collection, Error};
 use crate::plan::Plan;
-use crate::render;
-use crate::scheduling;
-
-const STALENESS_FIELD: &str = "stalenessGracePeriod";
+use crate::scheduling::pod_group;
 
 /// Renders from a plan on one of the lane's threads. A panic there fails only this job.
 pub async fn render_with<T: Send + 'static>(
@@ -26,43 +24,13 @@ pub async fn render_with<T: Send + 'static>(
     turn.compute(move || render(&plan)).await.map_err(Refusal::Invalid)?
 }
 
-/// The objects that a job holds while it has pods, each with its kind.
-pub fn held(plan: &Plan, attempt: u32) -> Vec<(HeldKind, Value)> {
-    let kinds = scheduling::held_with_pods(plan, attempt).into_iter().map(|held| held.kind);
-    kinds.zip(render::held_objects(plan, attempt)).collect()
-}
-
 /// Makes an object unless it exists. Returns its address, if it is a Service with one.
-pub async fn ensure(
-    context: Context<'_>,
-    kind: HeldKind,
-    mut object: Value,
-) -> Result<Option<String>, Refusal> {
-    // A create is refused for a field that the server lacks, as an older KAI does this one. A patch is not.
-    let staleness =
-        object.get_mut("spec").and_then(Value::as_object_mut).and_then(|spec| spec.remove(STALENESS_FIELD));
-    let objects = context.objects(kind);
-    let name = object["metadata"]["name"].as_str().unwrap_or_default();
-    let made: api::Result<Value> = match objects.create(object.to_string()).await {
-        Err(error) if may_exist(&error) => {
-            let found: api::Result<Option<Value>> = match kind {
-                // A Service outlives attempts, and must select the current one's pods.
-                HeldKind::Service => {
-                    objects.patch(name, &json!({"spec": {"selector": object["spec"]["selector"]}})).await
-                }
-                _ => objects.find(name).await,
-            };
-            match found {
-                Ok(Some(group))
-                    if is_group(kind) && group["spec"]["minMember"] != object["spec"]["minMember"] =>
-                {
-                    let patched = objects.patch(name, &json!({"spec": object["spec"]})).await;
-                    patched.and_then(|patched| patched.ok_or(error))
-                }
-                found => found.and_then(|found| found.ok_or(error)),
-            }
-        }
-        result => result,
+pub async fn ensure(context: Context<'_>, kind: HeldKind, object: Value) -> Result<Option<String>, Refusal> {
+    let (objects, name) = (context.objects(kind), object["metadata"]["name"].as_str().unwrap_or_default());
+    let made = match kind {
+        HeldKind::Service => ensure_service(&objects, name, &object).await,
+        _ if is_group(kind) => ensure_group(&objects, name, object.clone()).await,
+        _ => objects.create_or_find(name, object.to_string()).await,
     };
     let is_claim = kind == HeldKind::ClaimTemplate;
     let (api_version, kind) = type_of(kind);
@@ -76,11 +44,31 @@ pub async fn ensure(
         )),
         _ => refusal(kind, &error),
     })?;
-    if let Some(period) = staleness.filter(|period| made["spec"][STALENESS_FIELD] != *period) {
-        let patch = json!({"spec": {STALENESS_FIELD: period}});
-        objects.patch::<Value>(name, &patch).await.map_err(|error| refusal(kind, &error))?;
-    }
     Ok(address(&made))
+}
+
+/// A Service outlives attempts, and must select the current one's pods.
+async fn ensure_service(services: &Collection<'_>, name: &str, service: &Value) -> api::Result<Value> {
+    match services.create(service.to_string()).await {
+        Err(error) if error.may_exist() => services
+            .patch(name, &json!({"spec": {"selector": service["spec"]["selector"]}}))
+            .await?
+            .ok_or(error),
+        result => result,
+    }
+}
+
+/// A PodGroup follows edits to the job's least size and to its start timeout.
+async fn ensure_group(groups: &Collection<'_>, name: &str, mut group: Value) -> api::Result<Value> {
+    let newer_fields = pod_group::split_off_newer_fields(&mut group);
+    let mut made: Value = groups.create_or_find(name, group.to_string()).await?;
+    if made["spec"]["minMember"] != group["spec"]["minMember"] {
+        made = groups.patch(name, &json!({"spec": group["spec"]})).await?.ok_or(Error::Outdated)?;
+    }
+    if let Some(patch) = newer_fields.filter(|patch| merged(&[&made, patch]) != made) {
+        groups.patch::<Value>(name, &patch).await?;
+    }
+    Ok(made)
 }
 
 pub fn is_group(kind: HeldKind) -> bool {
@@ -91,30 +79,15 @@ pub fn address(service: &Value) -> Option<String> {
     service["spec"]["clusterIP"].as_str().filter(|address| *address != "None").map(str::to_owned)
 }
 
-pub fn exists(error: &Error) -> bool {
-    matches!(error, Error::Refused(status) if status.is_already_exists())
-}
-
-/// A full quota refuses a create before the API server checks whether the object already exists.
-pub fn may_exist(error: &Error) -> bool {
-    exists(error) || error.code() == Some(403)
-}
-
 pub fn refusal(kind: &str, error: &Error) -> Refusal {
-    let Error::Refused(status) = error else {
-        return Refusal::Failed(format!("Cannot create a {kind}: {error}"));
-    };
     let message = format!("The API server refused a {kind}: {error}");
-    // Admission policies answer with these codes too, but name no field, and an admin can change them.
-    let names_field =
-        status.details.iter().flat_map(|details| &details.causes).any(|cause| !cause.field.is_empty());
-    match status.code {
-        400 if status.message.contains("cannot be handled as") => {
-            Refusal::Invalid(malformed(kind, &status.message))
+    match error {
+        _ if error.is_malformed() => Refusal::Invalid(malformed(kind, &error.to_string())),
+        Error::Refused(status) if matches!(status.code, 400 | 403 | 404 | 413 | 422) => {
+            Refusal::Denied(message)
         }
-        422 if names_field => Refusal::Invalid(malformed(kind, &status.message)),
-        400 | 403 | 404 | 413 | 422 => Refusal::Denied(message),
-        _ => Refusal::Failed(message),
+        Error::Refused(_) => Refusal::Failed(message),
+        _ => Refusal::Failed(format!("Cannot create a {kind}: {error}")),
     }
 }
 

@@ -11,16 +11,16 @@ use kube::runtime::controller::Action as Next;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::agents::Introducer;
 use super::cache::Cache;
 use super::lanes::{self, Lanes, Turn};
-use super::metrics::{Metrics, Share};
+use super::metrics::Metrics;
 use super::planner::Planner;
 use super::sizes::TriedSizes;
-use super::{Context, Key, PlanFn, actions, code, labels, workload};
+use super::{Context, Key, PlanFn, actions, agents, code, labels, workload};
 use crate::api::TrainingJobStatus;
 use crate::lifecycle::{self, Action, Decision, Observed, Seconds, Urgency};
 use crate::operator::api::{Api, Error, Result};
+use crate::operator::metrics::Share;
 use crate::operator::{events, jittered, lock, now};
 use crate::plan::Plan;
 use crate::scheduling::kueue::{Quota, Workload};
@@ -36,7 +36,6 @@ const MAX_WRITE_INTERVAL: Duration = Duration::from_secs(8);
 pub struct Reconciler {
     pub api: Api,
     pub cache: Cache,
-    pub introducer: Introducer,
     planner: Planner,
     lanes: Lanes,
     metrics: Metrics,
@@ -70,9 +69,9 @@ impl JobState {
 }
 
 impl Reconciler {
-    pub fn new(api: Api, cache: Cache, introducer: Introducer, plan: PlanFn, metrics: Metrics) -> Self {
+    pub fn new(api: Api, cache: Cache, plan: PlanFn, metrics: Metrics) -> Self {
         let planner = Planner::new(plan);
-        Self { api, cache, introducer, planner, lanes: Lanes::new(), metrics, states: Mutex::default() }
+        Self { api, cache, planner, lanes: Lanes::new(), metrics, states: Mutex::default() }
     }
 
     /// Drops what was kept for a deleted job.
@@ -87,7 +86,7 @@ pub async fn reconcile(job: Arc<StoredJob>, reconciler: Arc<Reconciler>) -> Resu
     let Reconciler { cache, metrics, .. } = &*reconciler;
     let (key, weight) = (Key::from_obj(&job), lanes::weight(&job));
     drop(job);
-    reconciler.introducer.introduce(cache.pods().take_unintroduced(&key));
+    agents::introduce(cache.pods().take_unintroduced(&key));
     let turn = &reconciler.lanes.enter(weight).await?;
     let Some(job) = cache.jobs.store.get(&key) else { return Ok(Next::await_change()) };
 

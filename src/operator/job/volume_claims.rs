@@ -1,25 +1,17 @@
 //! Makes a replica's PersistentVolumeClaims. Kubernetes deletes them with the job, which owns them.
 
 use kube::core::ObjectMeta;
-use serde::Deserialize;
 
 use super::Context;
-use super::objects::{may_exist, refusal};
+use super::objects::refusal;
 use crate::lifecycle::Refusal;
 use crate::render::VOLUME_CLAIM;
-
-#[derive(Deserialize)]
-struct Claim {
-    metadata: ObjectMeta,
-}
+use crate::stored::StoredMetadata;
 
 /// Makes a claim, unless there is one of its name that this job may use.
 pub async fn ensure(context: Context<'_>, name: &str, json: String) -> Result<(), Refusal> {
     let claims = context.api.of_type(VOLUME_CLAIM, context.job.namespace());
-    let claim = match claims.create::<Claim>(json).await {
-        Err(error) if may_exist(&error) => claims.find(name).await.and_then(|found| found.ok_or(error)),
-        result => result,
-    };
+    let claim = claims.create_or_find::<StoredMetadata>(name, json).await;
     let claim = claim.map_err(|error| refusal(VOLUME_CLAIM.1, &error))?;
     match obstacle(&claim.metadata, context.job.metadata.uid.as_deref()) {
         Some(why) => {

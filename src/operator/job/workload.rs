@@ -13,7 +13,7 @@ use crate::lifecycle::{DefaultQueue, Refusal};
 use crate::operator::api::{Api, Error, Result};
 use crate::operator::now;
 use crate::plan::{Plan, QUEUE_LABEL};
-use crate::render::{Attempt, Pods};
+use crate::render::{self, Attempt, Pods};
 use crate::scheduling::kueue::{self, Admission, Workload, WorkloadState};
 use crate::scheduling::priority::{self, Priority};
 use crate::scheduling::quota_lease;
@@ -39,7 +39,7 @@ pub async fn default_queue(api: &Api, job: &StoredJob) -> Option<DefaultQueue> {
     let queues = api.of_type((kueue::API_VERSION, "LocalQueue"), job.namespace());
     match queues.find::<IgnoredAny>(DEFAULT_QUEUE).await {
         Ok(found) => found.map(|_| DefaultQueue::Found),
-        // A role that the admin wrote for an earlier release must not stop every job.
+        // An admin who uses no Kueue may withhold this permission, and that must not stop every job.
         Err(error) if error.code() == Some(403) => None,
         Err(error) => Some(DefaultQueue::Blocked(format!("cannot look for a default LocalQueue: {error}"))),
     }
@@ -58,7 +58,8 @@ pub async fn create(context: Context<'_>, plan: &Arc<Plan>) -> Result<(), Refusa
     let is_recovering = context.status.progress.down_time.is_some();
     let avoided_nodes = if is_recovering { context.status.avoided_nodes.clone() } else { Vec::new() };
     let rendered = render_with(context.turn, plan, move |plan| {
-        let claims = objects::held(plan, 1).into_iter().filter(|(kind, _)| *kind == HeldKind::ClaimTemplate);
+        let claims =
+            render::held_objects(plan, 1).into_iter().filter(|(kind, _)| *kind == HeldKind::ClaimTemplate);
         let mut workload = kueue::workload(plan, &sample_pod(plan)?, Some(&priority));
         if let Some(workload) = &mut workload {
             kueue::exclude_nodes(workload, &avoided_nodes);
@@ -125,7 +126,7 @@ pub async fn tie_to_pods(context: Context<'_>, plan: &Plan, workload: &Workload)
     let Some(lease) = quota_lease::lease(&plan.identity, status.attempt, pods) else { return Ok(()) };
     match api.of::<Lease>(job.namespace()).create::<Value>(lease.to_string()).await {
         Ok(lease) => set_lease(context, workload, Some(&lease)).await,
-        Err(error) if objects::exists(&error) => Ok(()),
+        Err(error) if error.exists() => Ok(()),
         Err(error) => Err(error),
     }
 }

@@ -1,57 +1,34 @@
 //! The sweep controller's Prometheus metrics. Their names and labels are part of the interface.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::Key;
-use crate::api::{Phase, TrainingSweepStatus};
-use crate::operator::lock;
-
-type Label = [(&'static str, String); 1];
+use crate::api::Phase::{self, *};
+use crate::api::TrainingSweepStatus;
+use crate::operator::metrics::{Gauges, Labels, Share, Shown, register};
 
 #[derive(Clone, Default)]
 pub struct Metrics {
-    sweeps: Family<Label, Gauge>,
-    trials: Family<Label, Counter>,
-    phases: Arc<Mutex<HashMap<Key, Phase>>>,
+    sweeps: Gauges,
+    trials: Family<Labels<1>, Counter>,
 }
 
 impl Metrics {
-    pub fn new(registry: &mut Registry) -> Self {
-        let metrics = Self::default();
-        registry.register("sweeps", "TrainingSweeps by phase", metrics.sweeps.clone());
-        registry.register("trials", "Trials that have ended, by state", metrics.trials.clone());
-        metrics
-    }
-
-    /// A leader reports every series, zeros included.
-    pub fn show_sweeps(&self) {
-        for phase in [Phase::Queued, Phase::Running, Phase::Suspended, Phase::Succeeded, Phase::Failed] {
-            self.gauge(phase);
+    pub fn new(to: &mut Registry) -> Self {
+        Self {
+            sweeps: register(to, "sweeps", "TrainingSweeps by phase", Family::default()),
+            trials: register(to, "trials", "Trials that have ended, by state", Family::default()),
         }
     }
 
-    /// A standby reports none, so that a sum over replicas is right.
-    pub fn hide_sweeps(&self) {
-        self.sweeps.clear();
-        lock(&self.phases).clear();
+    pub fn show(&self) -> Shown {
+        Shown::new(&self.sweeps, "phase", &[Queued, Running, Suspended, Succeeded, Failed])
     }
 
-    /// `None` for a sweep that has gone.
-    pub fn set_phase(&self, sweep: &Key, phase: Option<Phase>) {
-        let mut phases = lock(&self.phases);
-        if let Some(before) = phases.remove(sweep) {
-            self.gauge(before).dec();
-        }
-        if let Some(phase) = phase {
-            phases.insert(sweep.clone(), phase);
-            self.gauge(phase).inc();
-        }
+    /// Counts a sweep for as long as the result is kept.
+    pub fn count(&self, phase: Phase) -> Share {
+        Share::of(&self.sweeps, "phase", phase, 1)
     }
 
     pub fn saved(&self, old: &TrainingSweepStatus, new: &TrainingSweepStatus) {
@@ -60,9 +37,5 @@ impl Metrics {
                 self.trials.get_or_create(&[("state", format!("{:?}", after.state))]).inc();
             }
         }
-    }
-
-    fn gauge(&self, phase: Phase) -> Gauge {
-        self.sweeps.get_or_create(&[("phase", format!("{phase:?}"))]).clone()
     }
 }

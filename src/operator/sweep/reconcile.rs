@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use kube::core::Status;
 use kube::runtime::controller;
 use kube::{Resource, ResourceExt};
 use serde::de::IgnoredAny;
@@ -17,6 +16,7 @@ use crate::api::{Phase, TrainingSweepStatus, TrialState};
 use crate::json::{merge, without_nulls};
 use crate::lifecycle::Event;
 use crate::operator::api::{Api, Error, Result};
+use crate::operator::metrics::Share;
 use crate::operator::{events, jittered, lock, now};
 use crate::stored::{StoredJob, StoredSweep};
 use crate::sweep::{self, Action, Decision, Observed, SweepPlan, Switch, TrialJob};
@@ -30,10 +30,17 @@ pub struct Reconciler {
     pub api: Api,
     pub trials: Trials,
     metrics: Metrics,
-    /// Each sweep's latest refusal, until a trial has been created.
-    refusals: Mutex<HashMap<Key, Refusal>>,
+    states: Mutex<HashMap<Key, SweepState>>,
     /// Parsing a spec takes many times its size, so one sweep is planned at a time.
     planning: tokio::sync::Mutex<()>,
+}
+
+/// What one pass over a sweep leaves for the next.
+#[derive(Default)]
+struct SweepState {
+    /// The latest, until a trial has been created.
+    refusal: Option<Refusal>,
+    gauge: Option<Share>,
 }
 
 /// Why a trial's job could not be created.
@@ -52,14 +59,13 @@ impl Reconciler {
             api,
             trials: Trials::default(),
             metrics,
-            refusals: Mutex::default(),
+            states: Mutex::default(),
             planning: Default::default(),
         }
     }
 
     pub fn forget(&self, sweep: &Key) {
-        lock(&self.refusals).remove(sweep);
-        self.metrics.set_phase(sweep, None);
+        lock(&self.states).remove(sweep);
     }
 
     /// The jobs of the active trials. One that the watch has not shown is asked for, so that none is missed.
@@ -86,18 +92,19 @@ impl Reconciler {
         match request {
             Request::Create { name, json } => {
                 let created = api.create::<IgnoredAny>(json).await;
-                let (key, mut refusals) = (Key::from_obj(sweep), lock(&self.refusals));
-                let Err(Error::Refused(status)) = created else {
-                    refusals.remove(&key);
+                let mut states = lock(&self.states);
+                let state = states.entry(Key::from_obj(sweep)).or_default();
+                let Err(error @ Error::Refused(status)) = &created else {
+                    state.refusal = None;
                     return created.map(drop);
                 };
                 let why = match status.code {
                     409 => format!("waiting for another job named {name} to go"),
                     _ => format!("the API server refused {name}: {}", status.message),
                 };
-                let is_final = is_invalid(&status);
-                refusals
-                    .insert(key, Refusal { sweep_uid: sweep.uid(), trial: name, why: why.clone(), is_final });
+                let is_final = error.is_malformed();
+                state.refusal =
+                    Some(Refusal { sweep_uid: sweep.uid(), trial: name, why: why.clone(), is_final });
                 // A conflict brings the next pass at once, which fails the trial.
                 Err(if is_final { Error::Outdated } else { Error::Failed(why) })
             }
@@ -109,16 +116,6 @@ impl Reconciler {
                 api.patch::<IgnoredAny>(&name, &patch).await.map(drop)
             }
         }
-    }
-}
-
-/// Whether the job itself is malformed. An admission policy or a webhook answers with the same codes, but names no
-/// field, and an admin can change it.
-fn is_invalid(status: &Status) -> bool {
-    match status.code {
-        400 => status.message.contains("cannot be handled as"),
-        422 => status.details.iter().flat_map(|details| &details.causes).any(|cause| !cause.field.is_empty()),
-        _ => false,
     }
 }
 
@@ -144,7 +141,7 @@ pub async fn reconcile(known: Arc<StoredSweep>, reconciler: Arc<Reconciler>) -> 
     let is_pending = |name: &String| {
         before.trials.iter().any(|trial| trial.trial == *name && trial.state == TrialState::Pending)
     };
-    let refusal = lock(&reconciler.refusals).get(&key).cloned();
+    let refusal = lock(&reconciler.states).get(&key).and_then(|state| state.refusal.clone());
     match refusal.filter(|refusal| refusal.sweep_uid == sweep.metadata.uid && is_pending(&refusal.trial)) {
         Some(Refusal { trial, why, is_final: true, .. }) => {
             _ = observed.jobs.entry(trial).or_insert(TrialJob::rejected(why))
@@ -172,7 +169,8 @@ pub async fn reconcile(known: Arc<StoredSweep>, reconciler: Arc<Reconciler>) -> 
             events::publish(&reconciler.api, &sweep.object_ref(&()), event).await;
         }
     }
-    reconciler.metrics.set_phase(&key, status.phase);
+    lock(&reconciler.states).entry(key).or_default().gauge =
+        status.phase.map(|phase| reconciler.metrics.count(phase));
     // After a failed request no more jobs are created, but other trials are still stopped or released.
     let mut outcome = Ok(());
     for request in requests {

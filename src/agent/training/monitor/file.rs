@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::scanner::is_break;
 use crate::agent::pod::create_parent;
+use crate::agent::training::parse::is_break;
 
 /// The most that is read at once. Of more, the older lines are passed over.
 const MAX_READ: u64 = 1 << 20;

@@ -7,8 +7,9 @@ use regex::{Captures, Regex};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Count, Reading, Source, numbers};
-use crate::protocol::number;
+use super::numbers;
+use crate::agent::training::{Count, Reading};
+use crate::protocol::{Source, number};
 
 /// Makes readings of named values, of which a step and its total may come at different times.
 pub struct Named {

@@ -1,44 +1,63 @@
 //! The status port, for the kubelet's probe and the operator.
 
-use std::future::ready;
+use std::net::IpAddr;
 
+use anyhow::Result;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 use ring::digest::{SHA256, digest};
-use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::spawn_local;
 
-use super::{Channels, listen};
-use crate::protocol::{
-    ATTEMPT_HEADER, Answer, LEADER_PATH, Rendezvous, STARTED_PATH, STATUS_PATH, Sample, WAIT_PATH,
-};
+use super::reporter::Reporter;
+use crate::agent::net;
+use crate::agent::pod::Settings;
+use crate::protocol::{ATTEMPT_HEADER, Answer, LEADER_PATH, STARTED_PATH, STATUS_PATH, Sample, WAIT_PATH};
 
 const LONGEST_REQUEST: usize = 8 << 10;
 
-pub async fn serve(listener: TcpListener, rendezvous: Rendezvous, channels: Channels) {
-    let service = service_fn(|request| {
-        let (status, body) = respond(&request, &rendezvous.status_token, &channels);
-        let response = Response::builder().status(status).header(CONTENT_TYPE, "application/json");
-        ready(response.header(ATTEMPT_HEADER, &rendezvous.attempt_id).body(body))
-    });
-    let mut http = http1::Builder::new();
-    http.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
-    listen::serve(listener, 0, async |stream| http.serve_connection(TokioIo::new(stream), service).await)
-        .await;
+/// What the operator has asked or said.
+pub enum Call {
+    Poll,
+    /// A replacement is on its way.
+    Wait,
+    /// Replica 0 has this address.
+    Leader(IpAddr),
 }
 
-fn respond(request: &Request<Incoming>, token: &str, channels: &Channels) -> (StatusCode, String) {
+/// Serves for as long as the agent runs. `started` is the answer to the kubelet's probe.
+pub fn open(
+    settings: &Settings,
+    reporter: &Reporter,
+    started: watch::Receiver<bool>,
+    hear: impl Fn(Call) + 'static,
+) -> Result<()> {
+    let (rendezvous, reporter) = (settings.orders.rendezvous.clone(), reporter.clone());
+    let listener = net::bind(settings.own_address().as_deref(), rendezvous.status_port)?;
+    spawn_local(net::serve_http(listener, LONGEST_REQUEST, async move |request| {
+        let (status, body) = respond(&request, &rendezvous.status_token, &reporter, *started.borrow(), &hear);
+        let response = Response::builder().status(status).header(CONTENT_TYPE, "application/json");
+        response.header(ATTEMPT_HEADER, &rendezvous.attempt_id).body(body)
+    }));
+    Ok(())
+}
+
+fn respond(
+    request: &Request<Incoming>,
+    token: &str,
+    reporter: &Reporter,
+    has_started: bool,
+    hear: impl Fn(Call),
+) -> (StatusCode, String) {
     let status = match (request.method(), request.uri().path()) {
-        (&Method::GET, STARTED_PATH) if *channels.started.borrow() => return (StatusCode::OK, "true".into()),
+        (&Method::GET, STARTED_PATH) if has_started => return (StatusCode::OK, "true".into()),
         (&Method::GET, STARTED_PATH) => return (StatusCode::SERVICE_UNAVAILABLE, "false".into()),
         (&Method::GET, STATUS_PATH) => {
-            let report = channels.report.borrow().clone();
+            let report = reporter.report.borrow().clone();
             let answer = if has_token(request, token) {
-                channels.polls.send_replace(());
-                let sample = Some(channels.sample.borrow().clone());
+                hear(Call::Poll);
+                let sample = Some(reporter.sample.borrow().clone());
                 let sample =
                     sample.filter(|sample| *sample != Sample::default() || report.counters.starts > 1);
                 Answer { report, sample }
@@ -50,12 +69,11 @@ fn respond(request: &Request<Incoming>, token: &str, channels: &Channels) -> (St
         (&Method::GET, _) => StatusCode::NOT_FOUND,
         (&Method::PUT, _) if !has_token(request, token) => StatusCode::FORBIDDEN,
         (&Method::PUT, WAIT_PATH) => {
-            channels.waits.send_replace(());
+            hear(Call::Wait);
             StatusCode::OK
         }
         (&Method::PUT, path) if let Some(Ok(address)) = path.strip_prefix(LEADER_PATH).map(str::parse) => {
-            // Hearing the same address again must not cut a handshake short.
-            channels.leader_address.send_if_modified(|known| known.replace(address) != Some(address));
+            hear(Call::Leader(address));
             StatusCode::OK
         }
         _ => StatusCode::BAD_REQUEST,

@@ -1,6 +1,6 @@
 //! Tells a loss from what the earlier stages of a pipeline print in its place. Only the last stage has a loss.
 
-use crate::protocol::{loss_rank, normal_name, number};
+use crate::protocol::{is_loss, loss_rank, number};
 
 /// How likely a value is to be a real one, the least likely first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,10 +39,6 @@ impl History {
         self.has_changed |= self.first_real.get_or_insert_with(|| value.into()) != value;
         if self.has_changed { Evidence::Changing } else { Evidence::Constant }
     }
-}
-
-pub fn is_loss(name: &str) -> bool {
-    normal_name(name).split('_').any(|part| part == "loss")
 }
 
 /// Whether a value is one that frameworks print where they have no loss.

@@ -1,12 +1,21 @@
 //! Cuts one process's output into lines and states of bars, and reads them with the formats and the patterns.
 
+mod bar;
+mod line;
+mod named;
+mod numbers;
+mod pairs;
+mod patterns;
+mod reader;
+mod wanted;
+
 use std::sync::Arc;
 
-use regex::Regex;
-
-use super::named::Named;
-use super::reader::Reader;
-use super::{Reading, Source, patterns};
+pub use self::named::{Named, Posts};
+pub use self::patterns::Patterns;
+pub use self::reader::Reader;
+use super::Reading;
+use crate::protocol::Source;
 
 /// Of a longer line, only the two ends are read.
 const LONGEST_LINE: usize = 16 << 10;
@@ -16,14 +25,14 @@ const GAP: char = '\n';
 pub struct Scanner {
     /// Absent if the built-in formats are off.
     pub reader: Option<Reader>,
-    patterns: Arc<Vec<(String, Regex)>>,
+    patterns: Arc<Patterns>,
     named: Named,
     /// For each stream, its unfinished line. There is none if that line's start was skipped.
     unfinished: [Option<Vec<u8>>; 2],
 }
 
 impl Scanner {
-    pub fn new(reader: Option<Reader>, patterns: Arc<Vec<(String, Regex)>>) -> Self {
+    pub fn new(reader: Option<Reader>, patterns: Arc<Patterns>) -> Self {
         let unfinished = [Some(Vec::new()), Some(Vec::new())];
         Self { reader, patterns, named: Named::new(Source::Pattern), unfinished }
     }
@@ -57,7 +66,7 @@ impl Scanner {
     fn read(&mut self, line: &[u8], readings: &mut Vec<Reading>) {
         let text = anstream::adapter::strip_str(&String::from_utf8_lossy(line)).to_string();
         let text = text.split_once(GAP).map(join_ends).unwrap_or(text);
-        let values = patterns::values(&self.patterns, &text);
+        let values = self.patterns.values(&text);
         let mut matched = (!values.is_empty()).then(|| self.named.read(values));
         // Whichever of the two has the line's step goes first, so that the other's metrics belong to it.
         readings.extend(matched.take_if(|reading| reading.count.is_some()));

@@ -47,7 +47,7 @@ fn tqdm(line: &str) -> Option<Bar<'_>> {
     let (rate, values) = (fields.nth(1)?, fields.next().unwrap_or_default());
     let counts_steps = ["it", "step", "batch", "epoch"].iter().any(|unit| rate.contains(unit));
     let (done, total) = fraction(count.trim_end_matches(char::is_alphabetic));
-    Some(Bar { style: Style::Tqdm, label, done: done.filter(|_| counts_steps), total, values, rest })
+    Some(Bar { style: Style::Tqdm, label, done: if counts_steps { done } else { None }, total, values, rest })
 }
 
 fn rich(line: &str) -> Option<Bar<'_>> {

@@ -1,26 +1,23 @@
-//! All that reads one start's progress. It runs on a thread of its own, since it parses text and opens a file.
+//! Reads one start's progress. It runs on a thread of its own, since it parses text and opens a file.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use regex::Regex;
-
 use super::backlog::{Origin, Piece};
 use super::budget::{Budget, Pass};
 use super::file::MetricsFile;
-use super::named::{Named, Posts};
-use super::reader::Reader;
-use super::scanner::{Scanner, is_break, last_line_with};
-use super::tracker::Tracker;
-use super::{Count, Source};
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
 use crate::agent::output::Log;
+use crate::agent::pod::Settings;
 use crate::agent::system::calls::thread_cpu_time;
-use crate::protocol::{Metrics, Sample};
+use crate::agent::training::Count;
+use crate::agent::training::parse::{Named, Patterns, Posts, Reader, Scanner, is_break, last_line_with};
+use crate::agent::training::tracker::Tracker;
+use crate::protocol::{METRICS_FILE, Sample, Source};
 
-/// What the readers knew after a pass.
+/// What was known after a pass.
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub source: Option<Source>,
@@ -32,11 +29,11 @@ pub struct Snapshot {
     pub first_epoch: Option<u64>,
 }
 
-pub struct Readers {
+pub struct Worker {
     pub budget: Budget,
     is_auto: bool,
     tracked: Option<String>,
-    patterns: Arc<Vec<(String, Regex)>>,
+    patterns: Arc<Patterns>,
     is_restart: bool,
     /// A restarted program does not show again whether it counts epochs from 0 or from 1.
     first_epoch: Option<u64>,
@@ -52,15 +49,15 @@ pub struct Readers {
     steps: BTreeMap<u32, (Source, u64)>,
 }
 
-impl Readers {
+impl Worker {
     pub fn new(
-        metrics: &Metrics,
-        patterns: Arc<Vec<(String, Regex)>>,
-        file: MetricsFile,
+        settings: &Settings,
+        patterns: Arc<Patterns>,
         log: Log,
         is_restart: bool,
         first_epoch: Option<u64>,
     ) -> Self {
+        let metrics = &settings.orders.metrics;
         Self {
             budget: Budget::default(),
             is_auto: metrics.auto,
@@ -70,7 +67,7 @@ impl Readers {
             first_epoch,
             scanners: BTreeMap::new(),
             posts: Posts::default(),
-            file: (file, Named::new(Source::File)),
+            file: (MetricsFile::create(settings.path(METRICS_FILE)), Named::new(Source::File)),
             log: Some(log),
             tracker: Tracker::new(metrics.clone()),
             skip_time: Time::ZERO,
@@ -162,7 +159,9 @@ impl Readers {
     fn read_file_line(&mut self, line: &str) {
         if let Some(reading) = self.file.1.read_json(line) {
             self.tracker.take(reading, 0, now());
-        } else if let Some(log) = self.log.take_if(|_| line.ends_with(['\n', '\r'])) {
+        } else if line.ends_with(['\n', '\r'])
+            && let Some(log) = self.log.take()
+        {
             let start = format!("{:.60}", line.trim());
             log.say(format_args!("skipping {start:?} in $MUSTER_METRICS: write one JSON object to a line"));
         }

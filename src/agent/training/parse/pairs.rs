@@ -1,7 +1,7 @@
 //! Splits a line into the numbers that have a name before them, and the words that have no number after them.
 
 use super::numbers::{self, continues, is_abbreviated, split_number};
-use super::stages::is_loss;
+use crate::protocol::is_loss;
 
 /// As in `loss: tensor(0.57)`.
 const CONSTRUCTORS: [&str; 5] = ["tensor", "array", "Array", "np.float32", "np.float64"];
@@ -29,7 +29,7 @@ const NO_VALUES: [&str; 17] = [
 ];
 
 #[derive(Debug, PartialEq)]
-pub enum Piece<'a> {
+pub enum Token<'a> {
     Words(Vec<&'a str>),
     Pair(Pair<'a>),
     /// A name whose value is no plain number.
@@ -52,14 +52,14 @@ pub struct Pair<'a> {
     pub mean: Option<String>,
 }
 
-pub fn pieces(line: &str) -> Vec<Piece<'_>> {
-    let (mut pieces, mut words, mut rest) = (Vec::new(), Vec::new(), line);
+pub fn tokens(line: &str) -> Vec<Token<'_>> {
+    let (mut tokens, mut words, mut rest) = (Vec::new(), Vec::new(), line);
     // After a colon or a bracket, a number still belongs to the words before, but a word does not.
     let mut is_name_closed = false;
     while let Some(letter) = rest.chars().next() {
         if let Some((value, after)) = split_number(rest) {
             let before = line[..line.len() - rest.len()].trim_end();
-            rest = add_number(&mut pieces, std::mem::take(&mut words), before, value, after);
+            rest = add_number(&mut tokens, std::mem::take(&mut words), before, value, after);
         } else if letter.is_alphabetic() || letter == '_' {
             let end = rest.find(|letter: char| !(letter.is_alphanumeric() || "_-./@".contains(letter)));
             let word;
@@ -70,44 +70,44 @@ pub fn pieces(line: &str) -> Vec<Piece<'_>> {
                 // `loss is nan` is `loss nan`.
             } else if rest.starts_with('(') && CONSTRUCTORS.contains(&word) {
                 if skip_no_value(rest).is_some() && !words.is_empty() {
-                    pieces.push(Piece::Unreadable { name: words.clone(), is_abbreviated: false });
+                    tokens.push(Token::Unreadable { name: words.clone(), is_abbreviated: false });
                 }
             } else {
                 if is_name_closed {
-                    end_words(&mut words, &mut pieces);
+                    end_words(&mut words, &mut tokens);
                 }
                 // MMEngine's `Epoch(train) [3][ 50/170]`.
                 if let Some((stage, after)) = split_stage(word, rest) {
-                    pieces.push(Piece::EpochsFrom(1));
+                    tokens.push(Token::EpochsFrom(1));
                     words.push(stage);
                     rest = after;
                 }
                 words.push(word.trim_end_matches('.'));
                 is_name_closed = word.ends_with('.');
-                if let Some(after) = skip_no_value(rest).filter(|_| !is_name_closed) {
-                    pieces
-                        .push(Piece::Unreadable { name: std::mem::take(&mut words), is_abbreviated: false });
+                if !is_name_closed && let Some(after) = skip_no_value(rest) {
+                    tokens
+                        .push(Token::Unreadable { name: std::mem::take(&mut words), is_abbreviated: false });
                     rest = after;
                 } else if is_assigned_text(rest) || (is_one_word(rest) && is_loss(word)) {
-                    pieces.push(Piece::Unreadable { name: words.clone(), is_abbreviated: false });
+                    tokens.push(Token::Unreadable { name: words.clone(), is_abbreviated: false });
                 }
             }
         } else {
             match letter {
                 ' ' | '\t' | '#' => {}
                 ':' | '=' | '\'' | '"' | '[' | '(' => is_name_closed = true,
-                _ => end_words(&mut words, &mut pieces),
+                _ => end_words(&mut words, &mut tokens),
             }
             rest = &rest[letter.len_utf8()..];
         }
     }
-    end_words(&mut words, &mut pieces);
-    pieces
+    end_words(&mut words, &mut tokens);
+    tokens
 }
 
-/// Adds the piece that a number makes with the words before it, and returns the rest of the line.
+/// Adds the token that a number makes with the words before it, and returns the rest of the line.
 fn add_number<'a>(
-    pieces: &mut Vec<Piece<'a>>,
+    tokens: &mut Vec<Token<'a>>,
     mut name: Vec<&'a str>,
     before: &str,
     value: &str,
@@ -124,19 +124,19 @@ fn add_number<'a>(
         Some(rest) => rest.starts_with(|it: char| it.is_ascii_digit()) && !value.contains('.'),
         None => false,
     };
-    let Some(value) = numbers::read(value).filter(|_| !continues(after) && !has_comma) else {
+    let (Some(value), false) = (numbers::read(value), continues(after) || has_comma) else {
         if !name.is_empty() {
-            pieces.push(Piece::Unreadable { name, is_abbreviated: is_abbreviated(after) });
+            tokens.push(Token::Unreadable { name, is_abbreviated: is_abbreviated(after) });
         }
         return after.trim_start_matches(is_within_token);
     };
     // Other bare fractions than these three may count samples.
-    if let (true, Some(_), Some(Piece::Pair(last))) = (name.is_empty(), out_of, pieces.last_mut()) {
+    if let (true, Some(_), Some(Token::Pair(last))) = (name.is_empty(), out_of, tokens.last_mut()) {
         let before_bracket = before.strip_suffix('[').map(str::trim_end);
         if before_bracket.is_some() && last.name.last() == Some(&"Train") {
             // timm's `Train: 2 [  50/170 ( 29%)]`.
             last.name = vec!["epoch"];
-            pieces.push(Piece::EpochsFrom(0));
+            tokens.push(Token::EpochsFrom(0));
             name.push("batch");
         } else if before_bracket.is_some_and(|before| before.ends_with(']')) || after.starts_with(" batches")
         {
@@ -147,14 +147,14 @@ fn add_number<'a>(
     }
     if !name.is_empty() {
         let (mean, rest) = split_mean(after).unzip();
-        pieces.push(Piece::Pair(Pair { name, value, out_of, mean }));
+        tokens.push(Token::Pair(Pair { name, value, out_of, mean }));
         after = rest.unwrap_or(after);
     }
     after
 }
 
 fn split_stage<'a>(word: &str, after: &'a str) -> Option<(&'a str, &'a str)> {
-    let inside = after.strip_prefix('(').filter(|_| ["Epoch", "Iter"].contains(&word))?;
+    let inside = if ["Epoch", "Iter"].contains(&word) { after.strip_prefix('(')? } else { return None };
     let stage = ["train", "val", "test"].into_iter().find(|stage| inside.starts_with(stage))?;
     Some((stage, inside[stage.len()..].strip_prefix(')')?))
 }
@@ -209,9 +209,9 @@ fn split_mean(after: &str) -> Option<(String, &str)> {
     numbers::read(mean).zip(rest.strip_prefix(unit).filter(|rest| rest.starts_with(')')))
 }
 
-fn end_words<'a>(words: &mut Vec<&'a str>, pieces: &mut Vec<Piece<'a>>) {
+fn end_words<'a>(words: &mut Vec<&'a str>, tokens: &mut Vec<Token<'a>>) {
     if !words.is_empty() {
-        pieces.push(Piece::Words(std::mem::take(words)));
+        tokens.push(Token::Words(std::mem::take(words)));
     }
 }
 
@@ -232,8 +232,8 @@ mod tests {
     use super::*;
 
     fn pairs(line: &str) -> String {
-        let shown = pieces(line).into_iter().filter_map(|piece| match piece {
-            Piece::Pair(Pair { name, value, out_of, .. }) => {
+        let shown = tokens(line).into_iter().filter_map(|token| match token {
+            Token::Pair(Pair { name, value, out_of, .. }) => {
                 let total = out_of.map(|total| format!("/{total}")).unwrap_or_default();
                 Some(format!("{}={value}{total}", name.join("_")))
             }

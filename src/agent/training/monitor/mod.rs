@@ -1,23 +1,27 @@
-//! Collects this replica's output and posts, has the [`Readers`] read them, and keeps what they found.
+//! Collects this replica's output and posts, has the [`Worker`] read them, and keeps what it found.
+
+mod backlog;
+mod budget;
+mod endpoint;
+mod file;
+mod worker;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use regex::Regex;
 use tokio::sync::Mutex;
 
-use super::backlog::{Backlog, Origin};
-use super::file::MetricsFile;
-use super::readers::{Readers, Snapshot};
-use super::{Update, endpoint};
+use self::backlog::{Backlog, Origin};
+use self::worker::{Snapshot, Worker};
+use super::parse::Patterns;
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
 use crate::agent::output::Log;
 use crate::agent::pod::Settings;
 use crate::agent::threads;
-use crate::protocol::{METRICS_FILE, Sample};
+use crate::protocol::{Sample, Update};
 
 /// How long the other ranks may outlast one that has exited 0 before that is worth saying.
 const EXIT_PATIENCE: Duration = Duration::from_secs(60);
@@ -26,9 +30,9 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(60);
 pub struct Monitor {
     settings: Arc<Settings>,
     log: Log,
-    patterns: Arc<Vec<(String, Regex)>>,
-    url: OnceCell<String>,
-    current: RefCell<Option<Rc<Progress>>>,
+    patterns: Arc<Patterns>,
+    url: String,
+    current: Rc<RefCell<Option<Rc<Progress>>>>,
 }
 
 /// The progress of one start.
@@ -38,8 +42,8 @@ pub struct Progress {
     reads_output: bool,
     processes: Cell<u32>,
     backlog: RefCell<Backlog>,
-    /// The thread of a pass holds the lock, so one that is stuck has no successor.
-    readers: Arc<Mutex<Readers>>,
+    /// A pass holds the lock on its thread, so no further thread is started while one is stuck.
+    worker: Arc<Mutex<Worker>>,
     latest: RefCell<Snapshot>,
     first_exit: OnceCell<(u32, Time)>,
     /// The last update that the leader was sent. A restart sends even an empty one, which ends the old warnings.
@@ -49,40 +53,34 @@ pub struct Progress {
 impl Monitor {
     pub fn open(settings: Arc<Settings>, log: Log) -> Rc<Self> {
         let metrics = &settings.orders.metrics;
-        let patterns = metrics.patterns.iter();
-        let patterns = patterns.filter_map(|given| Some((given.name.clone(), given.compile().ok()?)));
-        let (patterns, is_auto) = (Arc::new(patterns.collect()), metrics.auto);
-        let (url, current) = Default::default();
-        let monitor = Rc::new(Self { settings, log, patterns, url, current });
-        let taker = monitor.clone();
+        let patterns = Arc::new(Patterns::compile(&metrics.patterns));
+        let current = Rc::<RefCell<Option<Rc<Progress>>>>::default();
+        let posted_to = current.clone();
         let take_post = move |body: &[u8]| {
-            if let Some(progress) = &*taker.current.borrow() {
+            if let Some(progress) = &*posted_to.borrow() {
                 progress.backlog.borrow_mut().push(Origin::Post, body, now());
             }
         };
-        if is_auto && let Some(url) = endpoint::open(&monitor.settings.environment, take_post) {
-            monitor.url.set(url).ok();
-        }
-        monitor
+        let url = if metrics.auto { endpoint::open(&settings.environment, take_post) } else { None };
+        Rc::new(Self { settings, log, patterns, url: url.unwrap_or_default(), current })
     }
 
     /// That of the progress endpoint, or empty if there is none.
     pub fn url(&self) -> &str {
-        self.url.get().map_or("", String::as_str)
+        &self.url
     }
 
     pub fn begin(&self, start: u32) -> Rc<Progress> {
         let metrics = &self.settings.orders.metrics;
         let first_epoch = self.current.take().and_then(|before| before.latest.borrow().first_epoch);
-        let file = MetricsFile::create(self.settings.path(METRICS_FILE));
-        let readers =
-            Readers::new(metrics, self.patterns.clone(), file, self.log.clone(), start > 0, first_epoch);
+        let worker =
+            Worker::new(&self.settings, self.patterns.clone(), self.log.clone(), start > 0, first_epoch);
         let progress = Rc::new(Progress {
             start,
-            reads_output: metrics.auto || !self.patterns.is_empty(),
+            reads_output: metrics.auto || !metrics.patterns.is_empty(),
             processes: Cell::new(0),
             backlog: Backlog::new(metrics.track.name.clone()).into(),
-            readers: Arc::new(Mutex::new(readers)),
+            worker: Arc::new(Mutex::new(worker)),
             latest: Snapshot { first_epoch, ..Snapshot::default() }.into(),
             first_exit: OnceCell::new(),
             sent: (start == 0).then(Sample::default).into(),
@@ -105,11 +103,11 @@ impl Progress {
 
     /// Reads what has come so far, if the budget allows. It may take any time, and is safe to cancel.
     pub async fn catch_up(&self, is_last: bool) {
-        let mut readers = self.readers.clone().lock_owned().await;
+        let mut worker = self.worker.clone().lock_owned().await;
         let time = now();
-        let Some(allowance) = readers.budget.allowance(time, is_last) else { return };
+        let Some(allowance) = worker.budget.allowance(time, is_last) else { return };
         let pieces = self.backlog.borrow_mut().take();
-        if let Some(snapshot) = threads::run("progress", move || readers.read(&pieces, time, allowance)).await
+        if let Some(snapshot) = threads::run("progress", move || worker.read(&pieces, time, allowance)).await
         {
             self.latest.replace(snapshot);
         }

@@ -2,15 +2,11 @@
 
 use std::net::Ipv4Addr;
 
-use http::{Request, Response, StatusCode};
+use http::{Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 use tokio::task::spawn_local;
 
-use crate::agent::net::{bind, serve};
+use crate::agent::net::{bind, serve_http};
 use crate::protocol::Environment;
 
 const LONGEST_POST: usize = 64 << 10;
@@ -27,18 +23,12 @@ pub fn open(environment: &Environment, take: impl Fn(&[u8]) + 'static) -> Option
     // On a node's own network, other pods can reach the port.
     let path = format!("/{:032x}", fastrand::u128(..));
     let url = format!("http://{}{path}", listener.local_addr().ok()?);
-    spawn_local(async move {
-        let respond = async |request: Request<Incoming>| {
-            let is_ours = request.uri().path() == path;
-            let body = Limited::new(request.into_body(), LONGEST_POST).collect().await;
-            let is_taken = is_ours && body.map(|body| take(&body.to_bytes())).is_ok();
-            let status = if is_taken { StatusCode::OK } else { StatusCode::BAD_REQUEST };
-            Response::builder().status(status).body(String::new())
-        };
-        let mut http = http1::Builder::new();
-        http.keep_alive(false).max_buf_size(LONGEST_POST);
-        let answer = async |stream| http.serve_connection(TokioIo::new(stream), service_fn(&respond)).await;
-        serve(listener, 0, answer).await;
-    });
+    spawn_local(serve_http(listener, LONGEST_POST, async move |request| {
+        let is_ours = request.uri().path() == path;
+        let body = Limited::new(request.into_body(), LONGEST_POST).collect().await;
+        let is_taken = is_ours && body.map(|body| take(&body.to_bytes())).is_ok();
+        let status = if is_taken { StatusCode::OK } else { StatusCode::BAD_REQUEST };
+        Response::builder().status(status).body(String::new())
+    }));
     Some(url)
 }

@@ -6,8 +6,8 @@
 use super::bar::{Bar, Style};
 use super::line::{Counter, Line};
 use super::wanted::Wanted;
-use super::{Count, Reading, Source};
-use crate::protocol::loss_rank;
+use crate::agent::training::{Count, Reading};
+use crate::protocol::{Source, loss_rank};
 
 /// A bar whose label has only these words counts training.
 const TRAINING_LABELS: [&str; 14] = [
@@ -35,11 +35,11 @@ pub struct Reader {
     may_resume: bool,
     /// The last line that named only an epoch, until a bar begins under it.
     heading: Option<Counter<f64>>,
-    training: Option<Pass>,
+    training: Option<BarState>,
     /// The count and the values that the training's bar last showed, once it had begun.
     last_state: (u64, String),
     /// The last bar with no label, which counts training if a loss is printed before it ends.
-    candidate: Option<Pass>,
+    candidate: Option<BarState>,
     /// The most steps that a bar has had in one epoch.
     epoch_size: u64,
     /// The last step that a line named, and its epoch.
@@ -55,9 +55,9 @@ pub struct Reader {
     wanted: Option<Wanted>,
 }
 
-/// One bar, from its start to its end.
+/// What is known of one bar so far.
 #[derive(Clone, Copy)]
-struct Pass {
+struct BarState {
     done: u64,
     /// The count that it showed before `done`.
     before: u64,
@@ -77,7 +77,7 @@ enum Scope {
     Unknown,
 }
 
-impl Pass {
+impl BarState {
     fn is_over(&self) -> bool {
         self.total.is_some_and(|total| self.done >= total)
     }
@@ -117,8 +117,10 @@ impl Reader {
         if let Some(word) = line.announced_evaluation() {
             // Where the training's own lines have a step, a bare `Loss: 9.9` after this is not one of them.
             self.announced = self.named.and(Some(word.clone()));
-        } else if let Some(word) = self.announced.take_if(|_| line.has_result || has_counter)
-            && !has_counter
+        } else if has_counter {
+            self.announced = None;
+        } else if line.has_result
+            && let Some(word) = self.announced.take()
         {
             return Line::read(&format!("{word}: {text}"), wanted);
         }
@@ -131,10 +133,10 @@ impl Reader {
         if has_loss(&line)
             && !line.is_summary()
             && self.training.is_none()
-            && let Some(pass) = self.candidate.take_if(|pass| pass.done > 0 && !pass.is_over())
+            && let Some(state) = self.candidate.take_if(|state| state.done > 0 && !state.is_over())
         {
-            self.training = Some(pass);
-            readings.push(Reading { count: Some(self.count(pass)), ..Reading::default() });
+            self.training = Some(state);
+            readings.push(Reading { count: Some(self.count(state)), ..Reading::default() });
         }
         let (count, is_believed) = match !line.has_result && (line.is_prose || line.is_evaluation) {
             true => (None, false),
@@ -236,7 +238,7 @@ impl Reader {
 
     fn read_bar(&mut self, bar: &Bar) -> Option<Reading> {
         let [label, values] = [bar.label, bar.values].map(|text| Line::read(text, self.wanted.as_ref()));
-        let Some(done) = bar.done.filter(|_| !label.names_evaluation()) else {
+        let (Some(done), false) = (bar.done, label.names_evaluation()) else {
             return self.only_wanted(values.metrics);
         };
         // Lightning counts epochs from 0, and this is how its bar begins.
@@ -259,26 +261,27 @@ impl Reader {
         let epoch = label.epoch.map(|epoch| Counter { total: epoch.total.map(count_of), ..epoch });
         self.see_epoch(epoch);
 
-        let pass = match self.training {
+        let state = match self.training {
             // A bar that has been replaced by the next epoch's draws itself once more.
-            Some(pass) if pass.done == 0 && done > 1 && epoch.is_none() && self.is_last_state(bar) => {
+            Some(state) if state.done == 0 && done > 1 && epoch.is_none() && self.is_last_state(bar) => {
                 return None;
             }
-            Some(pass) if pass.goes_on_to(done, bar.total) && !self.has_begun_again(pass, bar) => {
+            Some(state) if state.goes_on_to(done, bar.total) && !self.has_begun_again(state, bar) => {
                 // A heading is on another pipe than its bar, and may arrive after the bar's first state.
-                let is_unnamed = pass.done == 0 && pass.scope == Scope::Unknown && epoch.is_none();
-                match self.heading.take_if(|_| is_unnamed) {
-                    Some(heading) => Pass { done, epoch: Some(heading), scope: Scope::Epoch, ..pass },
-                    None => carry_on(pass, done, epoch)?,
+                let is_unnamed = state.done == 0 && state.scope == Scope::Unknown && epoch.is_none();
+                if is_unnamed && self.heading.is_some() {
+                    BarState { done, epoch: self.heading.take(), scope: Scope::Epoch, ..state }
+                } else {
+                    carry_on(state, done, epoch)?
                 }
             }
             // Lightning empties its bar before it gives it the next epoch's number.
-            Some(pass) if epoch.is_some() && epoch == pass.epoch && done == 0 => return None,
+            Some(state) if epoch.is_some() && epoch == state.epoch && done == 0 => return None,
             training => {
-                self.training = training.map(|pass| Pass { is_closed: pass.is_over(), ..pass });
-                let candidate = self.candidate.take().filter(|pass| pass.goes_on_to(done, bar.total));
+                self.training = training.map(|state| BarState { is_closed: state.is_over(), ..state });
+                let candidate = self.candidate.take().filter(|state| state.goes_on_to(done, bar.total));
                 let heading = self.heading.take();
-                let epoch = epoch.or(candidate.map_or(heading, |pass| pass.epoch));
+                let epoch = epoch.or(candidate.map_or(heading, |state| state.epoch));
                 let scope = match training {
                     _ if epoch.is_some() => Scope::Epoch,
                     None => Scope::Run,
@@ -289,20 +292,20 @@ impl Reader {
                     // An evaluation, most likely.
                     Some(_) => return self.only_wanted(metrics),
                 };
-                let pass = Pass { done, before: done, total: bar.total, epoch, scope, is_closed: false };
+                let state = BarState { done, before: done, total: bar.total, epoch, scope, is_closed: false };
                 if !is_sure {
-                    self.candidate = label.words.is_empty().then_some(pass);
+                    self.candidate = label.words.is_empty().then_some(state);
                     return self.only_wanted(metrics);
                 }
-                pass
+                state
             }
         };
         if done > 0 {
             self.last_state = (done, bar.values.into());
         }
-        let has_moved = self.training.replace(pass).is_none_or(|before| before.done != pass.done);
-        let count = ((has_moved && done > 0) || pass.scope != Scope::Unknown).then(|| self.count(pass));
-        Some(Reading { count, epoch: pass.epoch.map(|epoch| epoch.value), metrics, ..Reading::default() })
+        let has_moved = self.training.replace(state).is_none_or(|before| before.done != state.done);
+        let count = ((has_moved && done > 0) || state.scope != Scope::Unknown).then(|| self.count(state));
+        Some(Reading { count, epoch: state.epoch.map(|epoch| epoch.value), metrics, ..Reading::default() })
     }
 
     fn is_last_state(&self, bar: &Bar) -> bool {
@@ -318,12 +321,12 @@ impl Reader {
     }
 
     /// Keras shows no empty bar, so only a heading or a lower count parts one bar from the next.
-    fn has_begun_again(&self, pass: Pass, bar: &Bar) -> bool {
-        let has_fallen = bar.done < Some(pass.done);
+    fn has_begun_again(&self, state: BarState, bar: &Bar) -> bool {
+        let has_fallen = bar.done < Some(state.done);
         // tqdm draws its last state again as it closes, which may be after the next heading.
-        let may_be_new = has_fallen || (pass.is_over() && bar.style != Style::Tqdm);
-        let is_next_epoch = self.heading.is_some() && pass.scope != Scope::Run && may_be_new;
-        let is_far_back = pass.is_over() && bar.done.is_some_and(|done| done < pass.before / 2);
+        let may_be_new = has_fallen || (state.is_over() && bar.style != Style::Tqdm);
+        let is_next_epoch = self.heading.is_some() && state.scope != Scope::Run && may_be_new;
+        let is_far_back = state.is_over() && bar.done.is_some_and(|done| done < state.before / 2);
         is_next_epoch || is_far_back || (bar.style == Style::Keras && has_fallen)
     }
 
@@ -337,11 +340,11 @@ impl Reader {
         }
     }
 
-    fn count(&mut self, pass: Pass) -> Count {
-        match (pass.scope, pass.epoch) {
-            (Scope::Run, _) => Count { source: Source::Bar, step: Some(pass.done), total: pass.total },
+    fn count(&mut self, state: BarState) -> Count {
+        match (state.scope, state.epoch) {
+            (Scope::Run, _) => Count { source: Source::Bar, step: Some(state.done), total: state.total },
             (Scope::Epoch, Some(epoch)) => {
-                self.count_in_epoch(Source::Bar, Counter { value: pass.done, total: pass.total }, epoch)
+                self.count_in_epoch(Source::Bar, Counter { value: state.done, total: state.total }, epoch)
             }
             _ => Count { source: Source::Bar, step: None, total: None },
         }
@@ -363,9 +366,9 @@ impl Reader {
         };
         if let Some((last, Some(last_epoch))) = before
             && last_epoch < epoch.value
+            && (self.named_scope.is_none() || step.value < last.div_ceil(2))
         {
-            let scope = if step.value > last { Scope::Run } else { Scope::Epoch };
-            self.named_scope = self.named_scope.filter(|_| step.value >= last.div_ceil(2)).or(Some(scope));
+            self.named_scope = Some(if step.value > last { Scope::Run } else { Scope::Epoch });
         }
         // A count of the whole run would be in this epoch's share of it.
         if let (Some(steps), Some(epochs)) = (step.total, epoch.total) {
@@ -375,40 +378,37 @@ impl Reader {
             }
         }
         let is_whole_run = self.named_scope == Some(Scope::Run) || epoch.total == Some(1);
+        let total = if is_whole_run { step.total } else { None };
         match self.named_scope {
             Some(Scope::Epoch) => self.count_in_epoch(Source::Line, step, epoch),
-            _ => Count {
-                source: Source::Line,
-                step: Some(step.value),
-                total: step.total.filter(|_| is_whole_run),
-            },
+            _ => Count { source: Source::Line, step: Some(step.value), total },
         }
     }
 }
 
 /// The next state of a training bar, unless it is one that has been passed.
-fn carry_on(pass: Pass, done: u64, epoch: Option<Counter<f64>>) -> Option<Pass> {
-    let scope = match (pass.epoch, epoch) {
+fn carry_on(state: BarState, done: u64, epoch: Option<Counter<f64>>) -> Option<BarState> {
+    let scope = match (state.epoch, epoch) {
         (Some(old), Some(new)) if new.value < old.value => return None,
         // A bar that goes on into another epoch is one of the whole run.
         (Some(old), Some(new))
-            if new.value > old.value && (1..=done).contains(&pass.done) && !pass.is_over() =>
+            if new.value > old.value && (1..=done).contains(&state.done) && !state.is_over() =>
         {
             Scope::Run
         }
-        (Some(old), Some(new)) if new.value > old.value => pass.scope,
+        (Some(old), Some(new)) if new.value > old.value => state.scope,
         // The last state was a stray one of an earlier bar.
-        _ if (pass.before.saturating_add(1)..pass.done).contains(&done)
-            && (pass.is_over() || pass.before == 0) =>
+        _ if (state.before.saturating_add(1)..state.done).contains(&done)
+            && (state.is_over() || state.before == 0) =>
         {
-            pass.scope
+            state.scope
         }
-        _ if done < pass.done => return None,
+        _ if done < state.done => return None,
         (None, Some(_)) if done == 0 => Scope::Epoch,
-        _ => pass.scope,
+        _ => state.scope,
     };
-    let before = if done > pass.done { pass.done } else { pass.before.min(done) };
-    Some(Pass { done, before, epoch: epoch.or(pass.epoch), scope, ..pass })
+    let before = if done > state.done { state.done } else { state.before.min(done) };
+    Some(BarState { done, before, epoch: epoch.or(state.epoch), scope, ..state })
 }
 
 fn count_epochs(epoch: Counter<f64>) -> Option<Count> {

@@ -1,7 +1,7 @@
 //! What one line of a program's output says, apart from any bar in it.
 
 use super::numbers;
-use super::pairs::{Pair, Piece, pieces};
+use super::pairs::{Pair, Token, tokens};
 use super::wanted::Wanted;
 use crate::protocol::{is_name, loss_rank, normal_name};
 
@@ -101,45 +101,48 @@ pub struct Counter<T> {
 
 impl Line {
     pub fn read(text: &str, wanted: Option<&Wanted>) -> Self {
-        let (mut line, pieces) = (Self::default(), pieces(text));
+        let (mut line, tokens) = (Self::default(), tokens(text));
         // The word that has made what follows the results of an evaluation, such as `Test` in `Test set: loss 0.3`.
-        let mut evaluation = evaluation_tag(text, &pieces);
+        let mut evaluation = evaluation_tag(text, &tokens);
         let (mut has_pair, mut has_settings, mut begins_with_odd_step) = (false, false, false);
-        for piece in pieces {
-            let (words, is_counter) = match &piece {
-                Piece::Words(words) => (&words[..], false),
-                Piece::Pair(Pair { name, .. }) => (&name[..], Name::new(name).is_counter()),
+        for token in tokens {
+            let (words, is_counter) = match &token {
+                Token::Words(words) => (&words[..], false),
+                Token::Pair(Pair { name, .. }) => (&name[..], Name::new(name).is_counter()),
                 _ => (&[][..], false),
             };
             // In `Eval after train step 30, loss 9.9` the training only says when.
             let mut may_end_evaluation = !is_counter || line.has_values();
             for word in words {
                 // `val_step 30` says as much as `val step 30`.
-                let stem = word.split(['_', '/']).next().filter(|_| is_counter && !word.ends_with('s'));
-                if let Some(word) = stem.or(Some(word)).filter(|word| is_among(word, &EVALUATION)) {
-                    evaluation = Some(word);
+                let stem = match word.split_once(['_', '/']) {
+                    Some((stem, _)) if is_counter && !word.ends_with('s') => stem,
+                    _ => word,
+                };
+                if is_among(stem, &EVALUATION) {
+                    evaluation = Some(stem);
                     line.is_evaluation |= !has_pair;
                     may_end_evaluation = false;
                 } else if is_among(word, &TRAINING) && may_end_evaluation {
                     evaluation = None;
                 }
             }
-            match piece {
-                Piece::Words(words) if words.iter().any(|word| is_among(word, &SETTINGS)) && !has_pair => {
+            match token {
+                Token::Words(words) if words.iter().any(|word| is_among(word, &SETTINGS)) && !has_pair => {
                     has_settings = true;
                 }
-                Piece::Words(words) => {
+                Token::Words(words) => {
                     line.is_prose |= line.step.is_some() || line.epoch.is_some();
                     line.words.extend(words.iter().map(|word| word.to_lowercase()));
                 }
-                Piece::Pair(pair) => {
+                Token::Pair(pair) => {
                     let name = Name::new(&pair.name);
                     has_pair |= !IDENTIFIERS.contains(&&*name.0);
                     let is_odd = name.is_plain_step() && numbers::whole(&pair.value).is_none();
                     begins_with_odd_step |= is_odd && evaluation.is_none() && !line.has_values();
                     line.add(&name, pair, evaluation, wanted);
                 }
-                Piece::Unreadable { name: words, is_abbreviated } => {
+                Token::Unreadable { name: words, is_abbreviated } => {
                     if !Name::new(&words).is_plain_step() {
                         line.metrics.extend(metric_name(&words, evaluation, wanted).map(|name| (name, None)));
                     } else if evaluation.is_none() {
@@ -147,7 +150,7 @@ impl Line {
                         begins_with_odd_step |= !line.has_values();
                     }
                 }
-                Piece::EpochsFrom(first) => line.first_epoch = Some(first),
+                Token::EpochsFrom(first) => line.first_epoch = Some(first),
             }
         }
         if has_settings {
@@ -169,7 +172,8 @@ impl Line {
     pub fn announced_evaluation(&self) -> Option<&String> {
         let is_over =
             self.words.iter().any(|word| is_among(word, &["done", "finished", "complete", "completed"]));
-        self.words.iter().find(|word| is_among(word, &EVALUATION)).filter(|_| !is_over && !self.has_values())
+        let word = self.words.iter().find(|word| is_among(word, &EVALUATION));
+        if is_over || self.has_values() { None } else { word }
     }
 
     pub fn has_values(&self) -> bool {
@@ -201,19 +205,18 @@ impl Line {
             return;
         }
         // An evaluation prints its last batch, and then the mean of all its batches.
-        let mean = pair.mean.filter(|_| evaluation.is_some() || name.has(&EVALUATION));
-        let value = Some(mean.unwrap_or(pair.value)).filter(|_| pair.out_of.is_none());
+        let value = match (pair.out_of, pair.mean) {
+            (Some(_), _) => None,
+            (None, Some(mean)) if evaluation.is_some() || name.has(&EVALUATION) => Some(mean),
+            (None, _) => Some(pair.value),
+        };
         if let Some(value) = &value {
             // `grad_acc=4` is a setting.
             let is_score = name.has(&SCORES) && value.parse::<u64>().is_err();
             self.has_result |= is_wanted || name.is_loss() || is_score;
         }
-        if wanted.is_some_and(|it| {
-            it.is_printed_bare()
-                && pair.name == [it.name()]
-                && metric != it.name()
-                && loss_rank(it.name()).is_none()
-        }) {
+        let bare = wanted.filter(|wanted| wanted.is_printed_bare()).map(Wanted::name);
+        if bare.is_some_and(|bare| pair.name == [bare] && metric != bare && loss_rank(bare).is_none()) {
             self.evaluated = Some(metric.clone());
         }
         self.metrics.push((metric, value));
@@ -279,16 +282,16 @@ impl Name {
 }
 
 /// A word that marks a whole line as an evaluation's even from its end: `split=val`, `(validation)`, `on the test set`.
-fn evaluation_tag<'a>(text: &str, pieces: &[Piece<'a>]) -> Option<&'a str> {
-    let lone_word = |piece: &Piece<'a>| match piece {
-        Piece::Words(words) if words.len() == 1 => Some(words[0]),
+fn evaluation_tag<'a>(text: &str, tokens: &[Token<'a>]) -> Option<&'a str> {
+    let lone_word = |token: &Token<'a>| match token {
+        Token::Words(words) if words.len() == 1 => Some(words[0]),
         _ => None,
     };
     let is_key =
-        |piece| lone_word(piece).is_some_and(|key| is_among(key, &["split", "phase", "mode", "stage"]));
-    let keyed = pieces.windows(2).filter(|pair| is_key(&pair[0])).map(|pair| &pair[1]);
-    let bracketed = pieces.last().filter(|_| text.trim_end().ends_with([')', ']']));
-    if let Some(Piece::Words(words)) = pieces.last()
+        |token| lone_word(token).is_some_and(|key| is_among(key, &["split", "phase", "mode", "stage"]));
+    let keyed = tokens.windows(2).filter(|pair| is_key(&pair[0])).map(|pair| &pair[1]);
+    let bracketed = if text.trim_end().ends_with([')', ']']) { tokens.last() } else { None };
+    if let Some(Token::Words(words)) = tokens.last()
         && let ["on", "the", word, ..] | ["on", word, ..] = words[..]
         && is_among(word, &EVALUATION)
     {
@@ -304,7 +307,7 @@ fn evaluation_tag<'a>(text: &str, pieces: &[Piece<'a>]) -> Option<&'a str> {
 /// The name under which a value is kept, if these words can be a metric's.
 fn metric_name(words: &[&str], evaluation: Option<&str>, wanted: Option<&Wanted>) -> Option<String> {
     let own = Name::new(words);
-    let prefix = evaluation.filter(|_| !own.has(&EVALUATION) && !own.has(&TRAINING));
+    let prefix = if own.has(&EVALUATION) || own.has(&TRAINING) { None } else { evaluation };
     let name = Vec::from_iter(prefix.into_iter().chain(words.iter().copied())).join("_");
     // Not `logging.py:96`, nor the epoch in `Train: 3`.
     let is_label = own.0.ends_with("_py") || TRAINING.contains(&&*own.0) || IDENTIFIERS.contains(&&*own.0);

@@ -5,9 +5,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
 
-use super::Source;
-use super::named::{Named, Posts};
-use super::tests::Replica;
+use super::{Named, Posts, Replica, Source};
 use crate::protocol::{Metrics, Pattern, Sample, Track, number};
 
 /// No generated text means this, so it shows if it stays.

@@ -1,15 +1,18 @@
 //! Joins all that one replica's processes report in one start into a [`Sample`].
 
+mod pace;
+pub mod stages;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::pace::Pace;
-use super::stages::{Evidence, History, is_loss};
-use super::{Count, Reading, Source};
+use self::pace::Pace;
+use self::stages::{Evidence, History};
+use super::{Count, Reading};
 use crate::agent::coordination::{Time, unix_seconds};
 use crate::protocol::{
-    Metrics, Point, Sample, Series, has_diverged, is_name, loss_rank, normal_name, number,
+    Metrics, Point, Sample, Series, Source, has_diverged, is_loss, is_name, loss_rank, normal_name, number,
 };
 
 /// Of two counters that disagree, the greater is believed: the surer source, and then the lower rank.
@@ -92,7 +95,7 @@ impl Tracker {
     fn is_finished(&self) -> bool {
         // A bar shows 0 before its first step, and the endpoint comes by the clock.
         let is_printed_by_loop = matches!(self.source(), Some(Source::Line | Source::Pattern | Source::File));
-        let stride = self.stride.least.filter(|_| is_printed_by_loop);
+        let stride = if is_printed_by_loop { self.stride.least } else { None };
         let next = stride.map_or(1, |stride| stride + u64::from(self.stride.begins_at_zero));
         self.steps_left().is_some_and(|left| left < next)
     }
@@ -235,10 +238,8 @@ impl Tracker {
             }
             // The rank that has the value may print a step before the rank that counts does.
             let step = self.sample.step.map(|known| step.filter(|step| *step == known + 1).unwrap_or(known));
-            self.follow(
-                name,
-                step.filter(|_| evidence != Evidence::Placeholder).map(|step| Point(step, value.clone())),
-            );
+            let point = step.map(|step| Point(step, value.clone()));
+            self.follow(name, if evidence == Evidence::Placeholder { None } else { point });
         }
         self.sample.metrics.insert(name.into(), value.clone()) != Some(value)
     }
@@ -281,13 +282,10 @@ impl Tracker {
     fn is_tracked(&self, name: &str) -> bool {
         match &self.settings.track.name {
             Some(tracked) => name == tracked,
-            None => loss_rank(name).is_some_and(|place| {
-                self.sample
-                    .series
-                    .as_ref()
-                    .and_then(|series| loss_rank(&series.name))
-                    .is_none_or(|best| place <= best)
-            }),
+            None => {
+                let best = self.sample.series.as_ref().and_then(|series| loss_rank(&series.name));
+                loss_rank(name).is_some_and(|rank| best.is_none_or(|best| rank <= best))
+            }
         }
     }
 

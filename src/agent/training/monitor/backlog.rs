@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::scanner::last_line_with;
 use crate::agent::coordination::Time;
+use crate::agent::training::parse::last_line_with;
 
 /// Beyond this, the queue that holds the most loses its oldest piece. So one rank's flood costs no other's lines.
 const MAX_BYTES: usize = 2 << 20;
@@ -21,7 +21,7 @@ pub enum Origin {
 pub struct Piece {
     pub origin: Origin,
     pub time: Time,
-    /// None mean that the process has exited.
+    /// No bytes mean that the process has exited.
     pub bytes: Vec<u8>,
     /// Whether what came before it was dropped.
     pub follows_gap: bool,
