@@ -1,6 +1,6 @@
 //! All that muster knows of the frameworks' code and messages, to tell what a rank is doing.
 //!
-//! It is here because the command line words a stack as the agent does.
+//! It is not in the agent, because the command line also says which ranks wait for their peers.
 
 use self::Landmark::*;
 

@@ -75,7 +75,7 @@ impl Diagnosis {
         let stacks = Stacks { unanswered, ..survey.stacks }.sorted();
         if let Some(symptom) = survey.symptom {
             // The rank that holds the others up may be just the one whose replica did not answer.
-            let suspect = stacks.suspect(symptom).filter(|_| stacks.unanswered.is_empty());
+            let suspect = if stacks.unanswered.is_empty() { stacks.suspect(symptom) } else { None };
             self.suspect = suspect.and_then(|suspect| {
                 let member = survey.members.iter().rfind(|member| member.replica == suspect.replica)?;
                 Some(Suspect { incarnation: member.incarnation, ..suspect })

@@ -1,5 +1,5 @@
 //! What the ranks are doing: [`find`] reads their stacks, [`liveness`] says whether they can still act, and
-//! [`suspect`] picks the one that holds the others up. What a stack means is [`Stack::classify`]'s to say.
+//! [`suspect`] picks the one that holds the others up. Both ask [`Stack::classify`] what a stack means.
 //!
 //! Only an ancestor may read a process, so the agent does it itself, in threads that it can give up on.
 //!
@@ -10,6 +10,8 @@ mod find;
 mod liveness;
 mod python;
 mod suspect;
+#[cfg(test)]
+mod tests;
 mod traffic;
 mod usage;
 
@@ -66,38 +68,4 @@ pub fn tells_of_timeout(output: &[u8]) -> bool {
     static FINDERS: LazyLock<[Finder; TIMEOUT_NOTICES.len()]> =
         LazyLock::new(|| TIMEOUT_NOTICES.map(Finder::new));
     FINDERS.iter().any(|finder| finder.find(output).is_some())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_reader_that_panics_or_hangs_gives_no_answer_and_stops_no_other() {
-        let (_never, wait) = std::sync::mpsc::channel::<()>();
-        let after = |seconds| Instant::now() + Duration::from_secs(seconds);
-        assert_eq!(isolated(after(0), move || wait.recv().is_ok()).await, None);
-        assert_eq!(isolated(after(600), || Vec::<u8>::new()[0]).await, None);
-        assert_eq!(isolated(after(600), || 7).await, Some(7));
-    }
-
-    #[test]
-    fn a_wait_for_peers_is_told_from_other_timeouts() {
-        for line in [
-            "Timed out waiting 1800000ms for recv operation to complete",
-            "[Rank 0]: Ranks 2 failed to pass monitoredBarrier in 5000 ms",
-            "torch.distributed.DistStoreError: wait timeout after 600000ms, keys: /default_pg/0//cpu//0/0",
-            "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 2/3 clients joined.",
-            "DistNetworkError: The client socket has timed out after 600000ms while trying to connect to (a, 1).",
-            "RuntimeError: Socket Timeout",
-            "Timed out initializing process group in store based barrier on rank 1, for key: store_based_barrier_key:1",
-        ] {
-            assert!(tells_of_timeout(line.as_bytes()), "{line}");
-        }
-        for line in
-            ["Lock wait timeout exceeded", "ReadTimeoutError: Read timed out.", "socket.timeout: timed out"]
-        {
-            assert!(!tells_of_timeout(line.as_bytes()), "{line}");
-        }
-    }
 }

@@ -73,21 +73,21 @@ async fn show(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Resul
 fn parse<'a>(mut words: &[&'a str]) -> Option<Invocation<'a>> {
     let (mut host, mut reads_input, mut options_ended) = (None, true, false);
     while let [word, rest @ ..] = words {
-        words = match word.strip_prefix('-').filter(|_| !options_ended) {
-            Some("-") => {
+        words = match word.strip_prefix('-') {
+            Some("-") if !options_ended => {
                 options_ended = true;
                 rest
             }
-            Some(letters) => {
+            Some(letters) if !options_ended => {
                 let valued = letters.find(|letter| WITH_VALUE.contains(letter));
                 reads_input &= !letters[..valued.unwrap_or(letters.len())].contains('n');
                 if valued.is_some_and(|at| at + 1 == letters.len()) { rest.get(1..)? } else { rest }
             }
-            None if host.is_none() => {
+            _ if host.is_none() => {
                 host = word.rsplit('@').next();
                 rest
             }
-            None => break,
+            _ => break,
         };
     }
     let line = if words.is_empty() { "exec /bin/sh".into() } else { words.join(" ") };

@@ -1,7 +1,7 @@
 //! Unix sockets in the agent's own folder, for the other processes of its replica.
 
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use tokio::net::{UnixListener, UnixStream};
@@ -20,6 +20,6 @@ pub fn connect(folder: &Path, name: &str) -> io::Result<UnixStream> {
 }
 
 /// A socket's path must be short, and the folder's may not be.
-fn short_path(folder: &fs::File, name: &str) -> String {
-    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
+fn short_path(folder: &fs::File, name: &str) -> PathBuf {
+    crate::process::path("self", &format!("fd/{}/{name}", folder.as_raw_fd()))
 }

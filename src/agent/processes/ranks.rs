@@ -42,7 +42,7 @@ impl Place {
         Self { mpi_rank, rank: number("RANK"), local_rank: number("LOCAL_RANK") }
     }
 
-    /// An MPI's word overrules the other variables.
+    /// The rank that an MPI has given counts instead of `RANK` and `LOCAL_RANK`.
     fn of(process: &Process) -> Self {
         let place = Self::new(&variables(process.pid));
         if place.mpi_rank.is_some() {

@@ -79,7 +79,7 @@ pub struct Process {
     pub executable: Option<PathBuf>,
     /// Its input, output and error. A pipe's name is the same at both ends.
     pub streams: [PathBuf; 3],
-    /// These two are set by [`ranks::number`](super::ranks::number).
+    /// The rank that it is or works for, once [`ranks::number`](super::ranks::number) has run.
     pub rank: Option<u32>,
     /// Whether its parent gave it its rank, and did not only pass its own on.
     pub is_placed: bool,

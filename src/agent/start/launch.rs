@@ -1,4 +1,4 @@
-//! Starts a start's processes, carries their output, and explains their failures.
+//! Launches the processes of one start, carries their output, and explains their failures.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -31,11 +31,8 @@ impl Start {
         let work = &settings.orders.work;
         if !work.daemon.is_empty() {
             let launch = Launch { command: work.daemon.clone(), env: work.launch.env.clone() };
-            self.spawn(
-                self.context.resolve(&launch, &self.facts, &settings.environment)?,
-                Role::Daemon,
-                fence,
-            )?;
+            let command = self.context.resolve(&launch, &self.facts, &settings.environment)?;
+            self.spawn(command, Role::Daemon, fence)?;
         }
         let (processes, are_ranks) = match work.start {
             StartMode::EachSlot => (settings.slots(), true),
