@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use futures::FutureExt;
 use futures::future::{OptionFuture, select_all};
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal, setsid};
@@ -120,16 +120,16 @@ impl Agent {
             let replicas = settings.orders.rendezvous.replicas;
             self.log.say(format_args!("now replica {} of {replicas}", settings.replica));
         }
-        let mut next_place = None;
+        let mut is_reassigned = false;
         loop {
-            let awaits_place = member.is_described() && next_place.is_none();
+            let awaits_place = member.is_described() && !is_reassigned;
             let input = tokio::select! {
                 // A stop comes before any exit that it may have caused.
                 biased;
                 () = stops.recv() => Input::Stop,
                 Some(input) = self.inbox.recv() => input,
-                Some(assignment) = self.assignments.next(), if awaits_place => {
-                    next_place = Some(assignment);
+                Some(_) = self.assignments.next(), if awaits_place => {
+                    is_reassigned = true;
                     Input::Reassigned
                 }
                 () = until(member.deadline()) => Input::Tick,
@@ -148,7 +148,9 @@ impl Agent {
                 match action {
                     Action::Tell(news) => uplink.tell(&news),
                     Action::Exit(code) => return Ok(End::Exit(code)),
-                    Action::Reassign(past) if let Some(place) = next_place.take() => {
+                    // The ranks may have saved for so long that another resize has come. The pod skips the size between.
+                    Action::Reassign(past) => {
+                        let place = self.assignments.next().await.context("the pod's new place has gone")?;
                         return Ok(End::Reassign(Box::new((place, *past))));
                     }
                     action => self.executor.perform(action),

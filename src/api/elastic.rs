@@ -33,7 +33,7 @@ pub struct Elastic {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
-pub struct Seating {
+pub struct LastResize {
     /// How many times the attempt has been resized.
     pub number: u32,
     /// Each replica's first pod at this size, by the end of its name.

@@ -17,7 +17,7 @@ mod training;
 
 pub use accelerator::{Accelerator, AcceleratorType, Vendor, Vipu};
 pub use crd::{crd, sweep_crd};
-pub use elastic::{Elastic, Seating, Spares};
+pub use elastic::{Elastic, LastResize, Spares};
 pub use hyperparameters::{DerivedHyperparameter, HyperparameterFormat, ListForm, Style};
 pub use job::{
     Code, PodTemplate, PodTemplateMetadata, TrainingJob, TrainingJobSpec, VolumeClaimMetadata,
@@ -27,8 +27,8 @@ pub use launcher::{Launcher, LauncherType};
 pub use policy::{FailurePolicy, GangScheduler, RestartStrategy, Scheduling, SuccessPolicy, UpdatePolicy};
 pub(crate) use rules::{ACCELERATOR_FIELDS, EDITABLE_FIELDS, LAUNCHER_FIELDS, RESERVED_VARIABLES};
 pub use status::{
-    EarlierRun, FailureRecord, Held, HeldKind, Ledger, Phase, Progress, Seat, Stage, Stopping, Suspect,
-    TrainingJobStatus,
+    EarlierRun, FailureRecord, Held, HeldKind, Phase, Progress, ReplacedReplica, RestartCount, Stage,
+    Stopping, Suspect, TrainingJobStatus,
 };
 pub use sweep::{
     EarlyStopping, JobTemplate, JobTemplateMetadata, Objective, Parameter, Take, TrainingSweep,

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Seating, Spares, Training};
+use super::{LastResize, Spares, Training};
 
 /// The state of the job's current run.
 #[skip_serializing_none]
@@ -225,9 +225,9 @@ pub struct Progress {
     pub stopping: Option<Stopping>,
     /// The replicas of the current attempt that have had more than one pod.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub seats: Vec<Seat>,
+    pub seats: Vec<ReplacedReplica>,
     /// The current attempt's last resize. `seats` count from there.
-    pub seating: Option<Seating>,
+    pub seating: Option<LastResize>,
     /// The current attempt's spares.
     pub spares: Option<Spares>,
     /// When pods that exist were last given a new place, until the ranks have started there.
@@ -253,7 +253,7 @@ pub struct Progress {
     /// Free restarts that the job may itself have caused, since it last ran steadily.
     pub excused: u32,
     /// The counters as the attempt's agents last reported them, once the operator has added to the run's.
-    pub reported: Option<Ledger>,
+    pub reported: Option<RestartCount>,
     /// Time counted towards the deadline before `activeTime`.
     pub active_seconds: u32,
     /// Since when time has been counting towards the deadline.
@@ -275,7 +275,7 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
-pub struct Seat {
+pub struct ReplacedReplica {
     /// The replica.
     pub replica: u32,
     /// How many pods it had before the present one.
@@ -318,7 +318,7 @@ pub struct Stopping {
 /// A count of restarts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
-pub struct Ledger {
+pub struct RestartCount {
     /// Those that were charged.
     pub restarts: u32,
     /// Those that were free.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
-use crate::lifecycle::{Job, Pod, Role, Seconds, seconds};
+use crate::lifecycle::{Job, Pod, Seconds, seconds};
 
 /// A job's own pods, by what each is to the gang.
 #[derive(Default)]
@@ -18,19 +18,20 @@ pub struct Places<'a> {
     pub spares: Vec<&'a Pod>,
 }
 
+/// Each pod is shown in the place that it was last told, since its log and its variables are of that one.
 pub fn places(mut pods: Vec<&Pod>) -> Places<'_> {
-    let gang_of = |pod: &Pod| (pod.run, pod.attempt, pod.seating);
-    let newest_gang = pods.iter().filter(|pod| pod.role == Role::Replica).map(|pod| gang_of(pod)).max();
-    pods.sort_by_key(|pod| (pod.replica, Reverse(pod.incarnation)));
+    let gang_of = |pod: &Pod| (pod.run, pod.attempt, pod.resize_count);
+    let newest_gang = pods.iter().filter(|pod| pod.member.is_some()).map(|pod| gang_of(pod)).max();
+    pods.sort_by_key(|pod| (pod.replica(), Reverse(pod.member)));
     let mut places = Places::default();
     for pod in pods {
-        let has_newer_pod = places.replicas.last().is_some_and(|(replica, _)| *replica == pod.replica);
-        if pod.role != Role::Replica {
-            places.spares.push(pod);
-        } else if Some(gang_of(pod)) == newest_gang && !has_newer_pod {
-            places.replicas.push((pod.replica, pod));
-        } else {
-            places.leaving.push((pod.replica, pod));
+        let last = places.replicas.last().map(|(replica, _)| *replica);
+        match pod.replica() {
+            None => places.spares.push(pod),
+            Some(replica) if Some(gang_of(pod)) == newest_gang && last != Some(replica) => {
+                places.replicas.push((replica, pod))
+            }
+            Some(replica) => places.leaving.push((replica, pod)),
         }
     }
     places
@@ -43,7 +44,7 @@ pub fn is_superseded(pod: &Pod, job: &Job) -> bool {
 
 /// Whether a restart has been asked for, and the operator has yet to act on that.
 pub fn has_unseen_restart(job: &Job) -> bool {
-    job.asks_restart(&job.status)
+    job.asks_restart(&job.status.progress.restart_request)
 }
 
 /// The present number of replicas, if the job has a gang.

@@ -1,28 +1,26 @@
 //! How soon a new status must be saved.
 
-use super::status::agents_meet;
 use crate::api::{Stage, TrainingJobStatus};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
-    /// Nothing has changed that the next decision would not work out again, so it can go with the next write.
-    None,
     /// Only `ready`, `spares` or the message has changed, as they do with every pod of a starting gang.
     Low,
     /// Actions may rest on it.
     High,
 }
 
-pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Urgency {
+/// `None` if nothing has changed that the next decision would not work out again.
+pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Urgency> {
     let mut rest = new.clone();
-    // The pods show that they have all been made, even after one is lost, and their start needs a write anyway.
+    // Agents start no rank before all pods exist. So the pods can show that all were made, even after one is lost.
     let stages = (old.progress.stage, new.progress.stage);
-    if stages == (Stage::Creating, Stage::Created) && agents_meet(&new.progress) {
+    if stages == (Stage::Creating, Stage::Created) && new.progress.agent && new.progress.replicas > 1 {
         rest.progress.stage = Stage::Creating;
         rest.progress.has_secret = old.progress.has_secret;
     }
     if rest == *old {
-        return Urgency::None;
+        return None;
     }
     let rest = TrainingJobStatus {
         ready: old.ready.clone(),
@@ -31,5 +29,5 @@ pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Urgency {
         conditions: old.conditions.clone(),
         ..rest
     };
-    if rest == *old { Urgency::Low } else { Urgency::High }
+    Some(if rest == *old { Urgency::Low } else { Urgency::High })
 }

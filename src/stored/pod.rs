@@ -11,9 +11,7 @@ use crate::api::{
     ATTEMPT_LABEL, INCARNATION_LABEL, JOB_LABEL, MAIN_CONTAINER, PLACE_ANNOTATION, REPLICA_LABEL, RUN_LABEL,
 };
 use crate::digest::digest;
-use crate::lifecycle::{
-    Exit, NEVER, NO_REPLICA, Note, Pod, Role, SidecarExit, Trainer, last_lines, seconds, sidecar_exited,
-};
+use crate::lifecycle::{Exit, NEVER, Note, Pod, SidecarExit, Trainer, last_lines, seconds, sidecar_exited};
 use crate::plan::Identity;
 use crate::protocol::{MemberId, Report, Sample};
 use crate::render::{
@@ -124,7 +122,7 @@ impl StoredPod {
 
     /// `None` for a pod that muster did not make.
     pub fn summary(&self) -> Option<Pod> {
-        let Place { run, attempt, resize_count: seating, member, spare } = self.place()?;
+        let Place { run, attempt, resize_count, member, spare } = self.place()?;
         let (metadata, status) = (&self.metadata, &self.status);
         let owner = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
         let trainer = status.container_statuses.iter().find(|container| container.name == MAIN_CONTAINER);
@@ -144,10 +142,8 @@ impl StoredPod {
             run,
             attempt,
             attempt_id: self.label(ATTEMPT_ID_LABEL).unwrap_or_default().into(),
-            role: if member.is_some() { Role::Replica } else { Role::Spare },
-            seating,
-            replica: member.map_or(NO_REPLICA, |member| member.replica),
-            incarnation: member.map_or(0, |member| member.incarnation),
+            member,
+            resize_count,
             spare,
             creation_time: seconds(&metadata.creation_timestamp).unwrap_or(0),
             node: self.spec.node_name.clone(),

@@ -19,7 +19,7 @@ impl Takeover {
         let told = &arrival.report;
         let Counters { starts, excused, .. } = report.counters;
         if arrival.is_survivor && (!self.has_survivor || told.freshness() > report.freshness()) {
-            *report = Report { pause: None, silent: Vec::new(), ..told.clone() };
+            *report = Report { pause: None, restart_wait: None, silent: Vec::new(), ..told.clone() };
         }
         report.counters.starts = starts.max(told.counters.starts);
         report.counters.excused = excused;

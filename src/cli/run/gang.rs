@@ -21,8 +21,8 @@ use crate::lifecycle::{Exit, Pod, Seconds, Trainer};
 use crate::plan::Plan;
 use crate::process::exit_code;
 use crate::protocol::{
-    ADDRESS_VARIABLE, Cause, Facts, Keys, ORDERS_VARIABLE, REPLICA_VARIABLE, REPORT_FILE, ROOT_VARIABLE,
-    Report, StartMode,
+    ADDRESS_VARIABLE, Cause, Facts, Keys, MemberId, ORDERS_VARIABLE, REPLICA_VARIABLE, REPORT_FILE,
+    ROOT_VARIABLE, Report, StartMode,
 };
 use crate::render::{Attempt, orders};
 
@@ -160,7 +160,13 @@ impl<'a> Gang<'a> {
             });
             let exit = Exit { code: exit_code(status), time: order, ..Exit::default() };
             let trainer = Trainer::Ended(Box::new(exit));
-            Arc::new(Pod { replica, trainer, finished: true, report, ..Pod::default() })
+            Arc::new(Pod {
+                member: Some(MemberId { replica, incarnation: 0 }),
+                trainer,
+                finished: true,
+                report,
+                ..Pod::default()
+            })
         };
         (0..).zip(&self.exits).map(pod).collect()
     }

@@ -25,7 +25,7 @@ use super::output::{self, Format};
 use super::render;
 use super::setting::Settings;
 use crate::api::TrainingJobSpec;
-use crate::lifecycle::{self, History, Restart, headline};
+use crate::lifecycle::{self, History, Replica, Restart, headline};
 use crate::plan::{Plan, Site};
 use crate::render::Attempt;
 
@@ -103,21 +103,30 @@ async fn run_attempts(
     progress: &mut Progress,
     stops: &mut Stops,
 ) -> Result<(Ending, Attempt)> {
-    let (mut attempt, mut setbacks) = (Attempt::first(), 0);
+    let (mut attempt, mut consecutive_failures) = (Attempt::first(), 0);
     loop {
         let gang = Gang::start(plan, &attempt, machine, stops)?;
         let pods = match progress.follow(gang.finish(stops)).await {
             Ok(pods) => pods,
             Err(stop) => return Ok((Ending::Stopped(stop), attempt)),
         };
-        let (gang, report) = (Vec::from_iter(&pods), lifecycle::freshest_report(pods.iter()));
+        let (gang, report) = (
+            Vec::from_iter(pods.iter().filter_map(Replica::as_told)),
+            lifecycle::freshest_report(pods.iter()),
+        );
         let counters = report.map_or(attempt.counters, |report| report.counters);
         if lifecycle::has_succeeded(&gang, plan.replicas, true) {
             return Ok((Ending::Succeeded, Attempt { counters, ..attempt }));
         }
         let blame = lifecycle::blame(&gang, None, &plan.policy);
         let uptime = report.and_then(|report| Some(Timestamp::now().as_second() - report.started_at?));
-        let remedy = lifecycle::remedy(&blame, History { counters, setbacks }, uptime, false, &plan.policy);
+        let remedy = lifecycle::remedy(
+            &blame,
+            History { counters, consecutive_failures },
+            uptime,
+            false,
+            &plan.policy,
+        );
         let Some(Restart { history, delay, .. }) = remedy else {
             return Ok((Ending::Failed(Box::new(blame)), Attempt { counters, ..attempt }));
         };
@@ -128,7 +137,7 @@ async fn run_attempts(
             return Ok((Ending::Stopped(stop), Attempt { counters, ..attempt }));
         }
         attempt = Attempt { number: attempt.number + 1, counters: history.counters, ..attempt };
-        setbacks = history.setbacks;
+        consecutive_failures = history.consecutive_failures;
     }
 }
 

@@ -19,7 +19,7 @@ const REDIAL_SECONDS: Seconds = 4;
 pub struct Agent {
     member: Member,
     pub place: Place,
-    /// The later place that it has read of.
+    /// The latest place that it has read of, and has yet to take.
     next: Option<(u32, Orders)>,
     /// In replica 0: the leader, and the node of each member that has a session with it.
     leader: Option<(Leader, BTreeMap<MemberId, usize>)>,
@@ -55,14 +55,14 @@ impl Agent {
         }
     }
 
-    pub fn reseated(replica: u32, orders: &Orders, past: Past, now: Seconds) -> Self {
+    pub fn reassigned(replica: u32, orders: &Orders, past: Past, now: Seconds) -> Self {
         let member = Member::reassigned(replica, orders, past, Duration::from_secs(now.cast_unsigned()));
         Self { member, ..Self::new(replica, orders) }
     }
 
     pub fn assign(&mut self, assignment: &(u32, Orders)) {
-        if self.next.is_none() && assignment.1.replacements.resize_count > self.place.seating {
-            self.next = Some(assignment.clone());
+        let is_later = assignment.1.replacements.resize_count > self.place.resize_count;
+        if is_later && self.next.replace(assignment.clone()).is_none() {
             self.local.push_back(Input::Reassigned);
         }
     }
@@ -102,7 +102,7 @@ pub fn run(gang: &mut Gang, now: Seconds, stormy: bool, rng: &mut Rng) {
     }
     let mut network = Network { nodes: &mut gang.nodes, policy: &policy, now, sabotage: gang.sabotage };
     let running = Vec::from_iter((0..network.nodes.len()).filter(|at| network.is_up(*at)));
-    for _ in 0..if stormy { rng.u8(4..16) } else { 40 } {
+    for _ in 0..if stormy { rng.u8(4..16) } else { gang.rounds } {
         let mut is_busy = false;
         for &at in &running {
             is_busy |=
@@ -146,10 +146,10 @@ impl Network<'_> {
 
     /// Keeps a member's connection, or dials as its agent would. It is `Some` if the member has news.
     fn connect(&mut self, at: usize, rng: &mut Rng) -> Option<()> {
-        let (now, Place { seating, member: id, .. }) = (self.now, self.nodes[at].place());
+        let (now, Place { resize_count, member: id, .. }) = (self.now, self.nodes[at].place());
         let agent = self.nodes[at].agent.as_ref().filter(|_| self.is_up(at))?;
         let reaches = |to| self.carries(at, to) && self.carries(to, at);
-        let is_of_gang = |to: usize| self.nodes[to].place().seating == seating;
+        let is_of_gang = |to: usize| self.nodes[to].place().resize_count == resize_count;
         let resumes = |to| {
             is_of_gang(to) && self.leader(to).is_some_and(|(_, sessions)| sessions.get(&id) == Some(&at))
         };
@@ -281,7 +281,7 @@ impl Network<'_> {
                     }
                     let (replica, orders) = agent.next.take().unwrap();
                     let stop = agent.local.iter().any(|input| matches!(input, Input::Stop));
-                    *agent = Agent::reseated(replica, &orders, *past, now);
+                    *agent = Agent::reassigned(replica, &orders, *past, now);
                     agent.local.extend(stop.then_some(Input::Stop));
                     break;
                 }

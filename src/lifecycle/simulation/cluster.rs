@@ -10,7 +10,7 @@ use super::node::{Gang, Node};
 use super::specs::Spec;
 use super::{Sabotage, Verdict, promises};
 use crate::api::{Held, HeldKind, TrainingJobStatus};
-use crate::lifecycle::{Job, Pod, Seconds};
+use crate::lifecycle::{Job, Pod, Run, Seconds};
 use crate::protocol::Orders;
 use crate::scheduling::kueue::{Admission, Quota};
 
@@ -50,6 +50,10 @@ pub struct Cluster {
     pub hostile: bool,
     /// Whether the faults are mostly the network's, and the ranks outlast the storm. Fencing takes long stories.
     pub is_partitioned: bool,
+    /// How many times in a calm second each agent may handle a message.
+    pub rounds: u8,
+    /// Whether the ranks neither finish nor crash for now.
+    pub trains_on: bool,
     /// Whether things still go wrong or are late.
     pub stormy: bool,
     /// Whether an operator has crashed, or the user has asked for more training.
@@ -62,32 +66,50 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(mut rng: Rng, sabotage: Option<Sabotage>, is_elastic: bool) -> Self {
-        let mut spec = Spec::fixed(&mut rng);
-        if is_elastic {
-            spec.resize(&mut rng);
+    /// A cluster in a storm, with a job and faults that are drawn from `rng`.
+    pub fn stormy(mut rng: Rng, sabotage: Option<Sabotage>, is_elastic: bool) -> Self {
+        let mut spec = if is_elastic { Spec::elastic(&mut rng) } else { Spec::fixed(&mut rng) };
+        spec.is_queued = rng.u8(..3) == 0;
+        let hostile = rng.u8(..5) > 0;
+        let has_quota = hostile && rng.u8(..6) == 0;
+        let quota = if has_quota { rng.usize(..if is_elastic { 5 } else { 2 }) } else { usize::MAX };
+        let is_partitioned = hostile && spec.plan(None).is_replaceable() && rng.bool();
+        let (port_is_open, pod_ttl) = (rng.u8(..4) > 0, rng.bool().then_some(5));
+        let calm = Self::calm(rng, spec, pod_ttl);
+        let trains_on = is_partitioned;
+        Self {
+            stormy: true,
+            sabotage,
+            is_elastic,
+            hostile,
+            quota,
+            is_partitioned,
+            trains_on,
+            port_is_open,
+            ..calm
         }
+    }
+
+    /// A cluster in which nothing goes wrong by itself, and the ranks train on.
+    pub fn calm(mut rng: Rng, spec: Spec, pod_ttl: Option<u32>) -> Self {
         let uid = format!("uid-{}", rng.u32(..));
         let mut job =
             Job { uid, generation: 1, spec_hash: "1".into(), controls: spec.controls(), ..Job::default() };
-        job.controls.pod_ttl_seconds_after_finished = rng.bool().then_some(5);
-        spec.is_queued = rng.u8(..3) == 0;
-        let (job, hostile) = (Rc::new(job), rng.u8(..5) > 0);
+        job.controls.pod_ttl_seconds_after_finished = pod_ttl;
+        let job = Rc::new(job);
         Self {
             versions: vec![Version { job: job.clone(), spec, time: 1000 }],
-            quota: if hostile && rng.u8(..6) == 0 {
-                rng.usize(..if is_elastic { 5 } else { 2 })
-            } else {
-                usize::MAX
-            },
-            is_partitioned: hostile && spec.plan(None).is_replaceable() && rng.bool(),
-            port_is_open: rng.u8(..4) > 0,
+            quota: usize::MAX,
+            is_partitioned: false,
+            trains_on: true,
+            rounds: 40,
+            port_is_open: true,
             rng,
-            sabotage,
+            sabotage: None,
             now: 1000,
             job,
             spec,
-            is_elastic,
+            is_elastic: false,
             full_until: 0,
             resizes: 0,
             counts: None,
@@ -95,8 +117,8 @@ impl Cluster {
             gangs: Vec::new(),
             workload: Admission::Absent,
             workload_is_readable: true,
-            hostile,
-            stormy: true,
+            hostile: true,
+            stormy: false,
             may_train_again: false,
             changes: 1,
             finished_run: None,
@@ -114,17 +136,22 @@ impl Cluster {
 
     /// What has happened, for whoever must understand a broken promise.
     pub fn story(&self) -> String {
-        let statuses = self.versions.iter().map(|Version { job, time, .. }| {
-            let TrainingJobStatus { run, attempt, message, progress, .. } = &job.status;
-            format!("{time}: {run}.{attempt} {:?}, {} starts: {message}\n", progress.stage, progress.starts)
-        });
-        let nodes = self.nodes().map(|node| {
-            let Node { rank, cut, deaf, mute, starts, places, pod, .. } = node;
-            format!(
-                "{rank:?} cut {cut:?} deaf {deaf:?} mute {mute:?} starts {starts:?} in {places:?} {pod:?}\n"
+        let mut statuses = Vec::from_iter(self.versions.iter().map(|Version { job, time, .. }| {
+            let (run, message) = (Run::from(&job.status), &job.status.message);
+            let (attempt, size, starts) = (&run.attempt, run.gang.size, run.ledger.counters.starts);
+            (
+                time,
+                format!(
+                    "{}.{} of {size}, {starts} starts, {attempt:?}: {message}",
+                    run.number, run.attempt_number
+                ),
             )
-        });
-        statuses.chain(nodes).collect::<String>() + &format!("{}: {:?}", self.now, self.workload)
+        }));
+        statuses.dedup_by(|one, other| one.1 == other.1);
+        let statuses = statuses.iter().map(|(time, status)| format!("{time}: {status}\n"));
+        let Self { now, spec, workload, port_is_open, hostile, .. } = self;
+        let end = format!("{now}: {spec:?}, {workload:?}, port is open: {port_is_open}, hostile: {hostile}");
+        statuses.chain(self.nodes().map(Node::story)).chain([end]).collect()
     }
 
     /// One second of everything but the operators.
@@ -132,8 +159,8 @@ impl Cluster {
         self.now += 1;
         self.finished_run = self.job.is_over().then_some(self.job.status.run);
         for gang in &mut self.gangs {
-            gang.is_full = self.now < self.full_until;
-            gang.tick(self.now, self.stormy, self.stormy && self.is_partitioned, &mut self.rng);
+            (gang.is_full, gang.rounds) = (self.now < self.full_until, self.rounds);
+            gang.tick(self.now, self.stormy, self.trains_on, &mut self.rng);
         }
         if matches!(self.workload, Admission::Waiting(_)) && self.rng.bool() {
             if let Some(counts) = &mut self.counts {
@@ -176,7 +203,7 @@ impl Cluster {
 
     /// The faults stop, and the user mends what the operator cannot.
     pub fn calm_down(&mut self) {
-        self.stormy = false;
+        (self.stormy, self.trains_on) = (false, false);
         self.full_until = self.full_until.min(self.now + 100);
         self.workload_is_readable = true;
         if self.quota > 0 {
@@ -192,27 +219,28 @@ impl Cluster {
         promises::budget(self)
     }
 
-    /// Returns whether the quota allowed it.
-    pub fn create_pod(&mut self, pod: Pod, orders: Orders) -> Result<bool, String> {
+    /// Returns the pod of that name, unless the quota does not allow one.
+    pub fn create_pod(&mut self, pod: Pod, orders: Orders) -> Result<Option<Pod>, String> {
         if self.finished_run == Some(pod.run) {
             return Err("a finished run got a new pod".into());
         }
         let id = (pod.job_uid.clone(), pod.run, pod.attempt);
         let existing = self.nodes().filter(|node| !node.pod.gone).count();
         let at = self.gangs.iter().position(|gang| gang.id == id).unwrap_or_else(|| {
-            self.gangs.push(Gang::new(id, self.spec.plan(None), self.sabotage));
+            self.gangs.push(Gang::new(id, &self.spec.plan(None), self.sabotage));
             self.gangs.len() - 1
         });
         let uid = format!("pod-{:03}", self.nodes().count()).into();
         let nodes = &mut self.gangs[at].nodes;
-        if nodes.iter().any(|node| node.pod.name == pod.name && !node.pod.gone) {
-            return Ok(true);
+        if let Some(node) = nodes.iter().find(|node| node.pod.name == pod.name && !node.pod.gone) {
+            return Ok(Some(node.pod.clone()));
         } else if existing >= self.quota {
-            return Ok(false);
+            return Ok(None);
         }
-        nodes.push(Node::new(Pod { uid, ..pod }, orders));
+        let pod = Pod { uid, ..pod };
+        nodes.push(Node::new(pod.clone(), orders));
         self.publish_pods();
-        Ok(true)
+        Ok(Some(pod))
     }
 
     pub fn release(&mut self, held: &[Held]) -> Verdict {

@@ -28,6 +28,11 @@ pub fn strike(cluster: &mut Cluster) {
             cluster.spec.is_queued = false;
             cluster.edit_job(|_| {});
         }
+        // An upgrade brings a check that the spec fails, or a rollback takes that away.
+        51 => {
+            cluster.spec.is_refused ^= true;
+            cluster.edit_job(|_| {});
+        }
         // A backup is restored: the job has a new UID, and its pods have no owner.
         50 if cluster.workload == Admission::Absent => {
             cluster.may_train_again = true;

@@ -1,23 +1,27 @@
-//! Drives [`decide`](super::decide) against a model cluster, with every fault at once, from a seed.
+//! Runs the [driver](super::driver) against a model cluster, with every fault at once, from a seed.
 //!
 //! The pods run the agents' real leader and members, and their processes can outlive them. Two operators run side
 //! by side on stale views, lose writes and crash. The one thing assumed of them is that a pass ends within its
 //! second, as the Lease and the deadline on requests see to.
 
 mod agents;
+mod cache;
 mod cluster;
 mod faults;
 mod node;
 mod operator;
 mod promises;
+mod scenarios;
 mod specs;
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use fastrand::Rng;
 
 use self::cluster::Cluster;
-use self::operator::Operator;
+use self::operator::{Operator, Shared};
 
 /// A broken promise.
 type Verdict = Result<(), String>;
@@ -45,63 +49,75 @@ enum Sabotage {
     CountsOnlyStartsThatItSaw,
     ObeysOnlyTheLabelsQueue,
     ForgetsItsLeaseInAResize,
+    TakesAnySize,
 }
 
-fn simulate(cluster: &mut Cluster) -> Verdict {
+fn simulate(cluster: &Shared<Cluster>) -> Verdict {
     let mut operators = [Operator::default(), Operator::default()];
     for _ in 0..STORMY_PASSES {
-        for _ in 0..[1, 1, 1, 1, 2, 4, 8, 30][cluster.rng.usize(..8)] {
-            cluster.tick()?;
-        }
-        faults::strike(cluster);
-        for operator in &mut operators {
-            operator.decide(cluster);
-        }
-        while let Some(operator) =
-            cluster.rng.choice(operators.iter_mut().filter(|operator| operator.is_busy()).collect::<Vec<_>>())
-        {
-            faults::edit(cluster);
-            operator.write(cluster)?;
+        let seconds = [1, 1, 1, 1, 2, 4, 8, 30][cluster.borrow_mut().rng.usize(..8)];
+        (0..seconds).try_for_each(|_| cluster.borrow_mut().tick())?;
+        faults::strike(&mut cluster.borrow_mut());
+        operators.iter_mut().try_for_each(|operator| operator.begin(cluster))?;
+        loop {
+            let busy = Vec::from_iter(operators.iter_mut().filter(|operator| operator.is_busy()));
+            let Some(operator) = cluster.borrow_mut().rng.choice(busy) else { break };
+            faults::edit(&mut cluster.borrow_mut());
+            operator.write()?;
         }
     }
-
-    cluster.calm_down();
+    cluster.borrow_mut().calm_down();
     let [operator, _] = &mut operators;
-    let (mut seen, mut changed) = (0, cluster.now);
-    for _ in 0..CALM_SECONDS {
-        cluster.tick()?;
-        if cluster.now % 2 == 0 && operator.call_agents(cluster) {
-            cluster.changes += 1;
-        }
-        if seen != cluster.changes {
-            changed = cluster.now;
-        }
-        // An operator that nothing wakes sleeps on, so a timer that it forgot to set shows as a stuck job.
-        if seen != cluster.changes || operator.wake.is_some_and(|wake| cluster.now >= wake) {
-            seen = cluster.changes;
-            operator.decide(cluster);
-            while operator.is_busy() {
-                operator.write(cluster)?;
-            }
-            promises::after_a_pass(cluster)?;
-        }
-        if cluster.now - changed > QUIET_SECONDS {
-            return promises::at_rest(cluster);
-        }
-    }
-    Err(format!("the job never came to rest: {}", cluster.job.status.message))
+    come_to_rest(cluster, operator)
 }
 
-/// These reach races that the first thousand do not, for as long as the model draws its numbers as it does now.
-const RARE_SEEDS: [u64; 10] = [6408, 10795, 13608, 15377, 17053, 20715, 39321, 50744, 73516, 77841];
+/// One second with one operator, which is woken by changes and by its own timer. `seen` is its count of changes.
+fn calm_second(shared: &Shared<Cluster>, operator: &mut Operator, seen: &mut usize) -> Verdict {
+    {
+        let cluster = &mut *shared.borrow_mut();
+        cluster.tick()?;
+        if cluster.now % 2 == 0 && operator.cache.borrow_mut().call_agents(cluster) {
+            cluster.changes += 1;
+        }
+        // An operator that nothing wakes sleeps on, so a timer that it forgot to set shows as a stuck job.
+        if std::mem::replace(seen, cluster.changes) == cluster.changes
+            && operator.wake.is_none_or(|wake| cluster.now < wake)
+        {
+            return Ok(());
+        }
+    }
+    operator.begin(shared)?;
+    while operator.is_busy() {
+        operator.write()?;
+    }
+    promises::after_a_pass(&shared.borrow())
+}
+
+fn come_to_rest(cluster: &Shared<Cluster>, operator: &mut Operator) -> Verdict {
+    let (mut seen, mut quiet) = (0, 0);
+    for _ in 0..CALM_SECONDS {
+        let before = seen;
+        calm_second(cluster, operator, &mut seen)?;
+        quiet = if seen == before { quiet + 1 } else { 0 };
+        if quiet > QUIET_SECONDS {
+            return promises::at_rest(&cluster.borrow());
+        }
+    }
+    Err(format!("the job never came to rest: {}", cluster.borrow().job.status.message))
+}
+
+fn seeded(seed: u64, sabotage: Option<Sabotage>, is_elastic: bool) -> Shared<Cluster> {
+    Rc::new(RefCell::new(Cluster::stormy(Rng::with_seed(seed), sabotage, is_elastic)))
+}
 
 /// Runs the seeds, and gives the phases, reasons, remedies and states that they reached.
-fn explore(rare_seeds: &[u64], is_elastic: bool) -> BTreeSet<String> {
+fn explore(is_elastic: bool) -> BTreeSet<String> {
     let seeds = std::env::var("MUSTER_SEEDS").map_or(1000, |seeds| seeds.parse().unwrap());
     let mut reached = BTreeSet::new();
-    for seed in (0..seeds).chain(rare_seeds.iter().copied()) {
-        let mut cluster = Cluster::new(Rng::with_seed(seed), None, is_elastic);
-        if let Err(broken) = simulate(&mut cluster) {
+    for seed in 0..seeds {
+        let cluster = seeded(seed, None, is_elastic);
+        let (verdict, cluster) = (simulate(&cluster), cluster.borrow());
+        if let Err(broken) = verdict {
             panic!("seed {seed}: {broken}\n{}", cluster.story());
         }
         let status = &cluster.job.status;
@@ -115,7 +131,7 @@ fn explore(rare_seeds: &[u64], is_elastic: bool) -> BTreeSet<String> {
 
 #[test]
 fn every_promise_holds_through_resizes_and_spares() {
-    let reached = explore(&[], true);
+    let reached = explore(true);
     let states = [promises::SPARE, promises::SPARE_LEADS, promises::MOVED, promises::GREW, promises::HALVED];
     for wanted in states.into_iter().chain(["Spare", "Shrink", "Succeeded"]) {
         assert!(reached.contains(wanted), "no seed reached: {wanted}");
@@ -124,7 +140,7 @@ fn every_promise_holds_through_resizes_and_spares() {
 
 #[test]
 fn every_promise_holds_under_any_faults() {
-    let reached = explore(&RARE_SEEDS, false);
+    let reached = explore(false);
     // A model that never reached these would prove nothing about them.
     let phases = ["Succeeded", "Failed", "Suspended", "Starting"];
     let reasons = ["Error", "OutOfMemory", "Deleted", "Preempted", "Refused", "NodeLost", "QueueEvicted"];
@@ -136,6 +152,7 @@ fn every_promise_holds_under_any_faults() {
         promises::REPLACED,
         promises::NEW_LEADER,
         promises::FENCED,
+        promises::REFUSED,
     ];
     for wanted in [&phases[..], &reasons, &states].concat() {
         assert!(reached.contains(wanted), "no seed reached: {wanted}");
@@ -160,11 +177,11 @@ fn it_catches_each_rule_that_is_broken() {
         (Sabotage::CountsOnlyStartsThatItSaw, "MUSTER_RESTARTS"),
         (Sabotage::ObeysOnlyTheLabelsQueue, "eviction was ignored"),
         (Sabotage::ForgetsItsLeaseInAResize, "two halves"),
+        (Sabotage::TakesAnySize, "has no plan"),
     ] {
-        let is_elastic = sabotage == Sabotage::ForgetsItsLeaseInAResize;
+        let is_elastic = matches!(sabotage, Sabotage::ForgetsItsLeaseInAResize | Sabotage::TakesAnySize);
         let breaks = |seed| {
-            simulate(&mut Cluster::new(Rng::with_seed(seed), Some(sabotage), is_elastic))
-                .is_err_and(|broken| broken.contains(promise))
+            simulate(&seeded(seed, Some(sabotage), is_elastic)).is_err_and(|broken| broken.contains(promise))
         };
         let caught = (0..3000).position(breaks);
         println!("{sabotage:?}: {caught:?}");

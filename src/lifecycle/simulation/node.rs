@@ -24,6 +24,7 @@ pub struct Gang {
     pub id: (Box<str>, u32, u32),
     /// Whether its pods that have no node get none.
     pub is_full: bool,
+    pub rounds: u8,
     pub policy: Policy,
     pub has_agent: bool,
     pub sabotage: Option<Sabotage>,
@@ -60,6 +61,8 @@ pub struct Node {
     pub cut: Range<Seconds>,
     pub deaf: Range<Seconds>,
     pub mute: Range<Seconds>,
+    /// How long its rank takes to save, if that is not left to chance.
+    pub save_seconds: Option<Seconds>,
     kill_time: Option<Seconds>,
     sync_time: Seconds,
 }
@@ -67,12 +70,12 @@ pub struct Node {
 /// An agent's place, which its pod's metadata may be ahead of.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Place {
-    pub seating: u32,
+    pub resize_count: u32,
     pub size: u32,
     pub member: MemberId,
 }
 
-#[derive(PartialEq)]
+#[derive(Debug, PartialEq)]
 pub enum Container {
     Unstarted,
     Running,
@@ -91,7 +94,7 @@ impl Place {
     pub fn new(replica: u32, orders: &Orders) -> Self {
         let Orders { replacements, rendezvous, .. } = orders;
         Self {
-            seating: replacements.resize_count,
+            resize_count: replacements.resize_count,
             size: rendezvous.replicas,
             member: replacements.member(replica),
         }
@@ -105,6 +108,7 @@ impl Gang {
         Self {
             id,
             is_full: false,
+            rounds: 0,
             policy,
             has_agent: plan.agent,
             sabotage,
@@ -182,7 +186,7 @@ impl Node {
             Default::default();
         let (container, rank) = (Container::Unstarted, Rank::Absent);
         Self {
-            first_replica: pod.replica,
+            first_replica: pod.replica().unwrap_or(u32::MAX),
             places,
             assignment,
             pod,
@@ -196,9 +200,30 @@ impl Node {
             cut,
             deaf,
             mute,
+            save_seconds: None,
             kill_time,
             sync_time,
         }
+    }
+
+    pub fn story(&self) -> String {
+        let Self { pod, rank, container, cut, deaf, mute, .. } = self;
+        let cuts =
+            [("cut", cut), ("deaf", deaf), ("mute", mute)].into_iter().filter(|(_, times)| !times.is_empty());
+        let starts = self.starts.iter().zip(&self.places).map(|(start, place)| (start, place.resize_count));
+        let report = self.agent.as_ref().map(|agent| serde_json::to_string(&agent.report()).unwrap());
+        format!(
+            "{} {}.{} {}: {rank:?} in {container:?}, shown as {:?}, deleted {:?}, {:?}, starts and resizes {:?}\n    {}\n",
+            pod.uid,
+            pod.run,
+            pod.attempt,
+            pod.name,
+            pod.exit().map_or(&pod.trainer as &dyn std::fmt::Debug, |exit| &exit.code),
+            pod.deletion_time,
+            Vec::from_iter(cuts),
+            Vec::from_iter(starts),
+            report.unwrap_or_default()
+        )
     }
 
     pub fn is_isolated(&self, now: Seconds) -> bool {
@@ -257,7 +282,9 @@ impl Node {
     /// SIGTERM. Some ranks exit at once, and some use all the time that they have.
     pub fn terminate_rank(&mut self, now: Seconds, rng: &mut Rng) {
         if self.rank == Rank::Training {
-            self.rank = Rank::Saving([now, now + 10, NEVER][rng.usize(..3)]);
+            self.rank = Rank::Saving(
+                now.saturating_add(self.save_seconds.unwrap_or_else(|| [0, 10, NEVER][rng.usize(..3)])),
+            );
         }
     }
 
@@ -309,7 +336,7 @@ impl Node {
             Container::Running => match (&mut self.agent, &self.assignment) {
                 (Some(agent), Some(assignment)) => agent.assign(assignment),
                 (None, Some((replica, orders))) => {
-                    self.agent = Some(Agent::reseated(*replica, orders, Past::default(), now))
+                    self.agent = Some(Agent::reassigned(*replica, orders, Past::default(), now))
                 }
                 (_, None) => {}
             },

@@ -4,8 +4,7 @@ use super::Verdict;
 use super::cluster::Cluster;
 use super::node::{Container, Gang, Node, Rank};
 use crate::api::{FailureRecord, Phase, Stage, TrainingJobStatus};
-use crate::lifecycle::roster::resizes;
-use crate::lifecycle::{new_failures, replacement};
+use crate::lifecycle::{Reason, Run, failure, new_failures};
 use crate::scheduling::kueue::Admission;
 
 pub const VICTIM: &str = "a rank failed because a peer was cut off";
@@ -15,6 +14,8 @@ pub const UNREADABLE: &str = "the job said that its Workload cannot be read";
 pub const REPLACED: &str = "a replacement ran beside a survivor";
 pub const NEW_LEADER: &str = "a survivor ran under a new leader";
 pub const FENCED: &str = "a replacement ran while the agent before it was alive";
+
+pub const REFUSED: &str = "a job failed because its spec no longer had a plan";
 
 pub const SPARE: &str = "a spare ran in a lost pod's place";
 pub const SPARE_LEADS: &str = "a spare led the survivors";
@@ -63,7 +64,7 @@ pub fn each_second(cluster: &mut Cluster) -> Verdict {
             let before = other.place();
             other.container == Container::Running
                 && !other.starts.is_empty()
-                && before.seating < place.seating
+                && before.resize_count < place.resize_count
                 && before.size > place.size
                 && other.assignment.is_none()
         };
@@ -78,11 +79,13 @@ pub fn each_second(cluster: &mut Cluster) -> Verdict {
             cluster.reached.extend(holds.then_some(state));
         }
     }
-    let replacements = gang.nodes.iter().filter(|node| node.pod.incarnation > 0 && node.rank != Rank::Absent);
-    for Node { pod, .. } in replacements {
-        let is_before =
-            |node: &Node| node.pod.replica == pod.replica && node.pod.incarnation < pod.incarnation;
-        cluster.reached.insert(if pod.replica == 0 { NEW_LEADER } else { REPLACED });
+    let replacements =
+        gang.nodes.iter().filter(|node| node.place().member.incarnation > 0 && node.rank != Rank::Absent);
+    for member in replacements.map(|node| node.place().member) {
+        let is_before = |node: &Node| {
+            node.pod.member.is_some_and(|other| other.replica == member.replica && other < member)
+        };
+        cluster.reached.insert(if member.replica == 0 { NEW_LEADER } else { REPLACED });
         cluster.reached.extend(
             gang.nodes
                 .iter()
@@ -117,7 +120,7 @@ fn one_start_at_a_time(gang: &Gang) -> Verdict {
     for (at, node) in live.iter().enumerate() {
         let place = node.place();
         ensure(
-            live.iter().all(|other| other.place().seating == place.seating),
+            live.iter().all(|other| other.place().resize_count == place.resize_count),
             "two halves of a gang ran at once",
         )?;
         let is_peer = |other: &&Node| {
@@ -146,8 +149,21 @@ pub fn before_saving(cluster: &mut Cluster, new: &TrainingJobStatus) -> Verdict 
     let is_remade = new.attempt > old.attempt && new.message.contains("new pods, to resize");
     let as_spares =
         |status: &TrainingJobStatus| status.progress.seats.iter().filter_map(|seat| seat.spare).max();
-    cluster.resizes += u32::from(is_remade || resizes(new) > resizes(old) || as_spares(new) > as_spares(old));
+    let (before, after) = (Run::from(old).gang, Run::from(new).gang);
+    cluster.resizes += u32::from(
+        is_remade || after.resize_count() > before.resize_count() || as_spares(new) > as_spares(old),
+    );
     ensure(cluster.hostile || new.run == 1, "a run began that nobody asked for")?;
+    let takes_size =
+        new.progress.stage != Stage::Waiting && (new.attempt, after.size) != (old.attempt, before.size);
+    ensure(
+        !takes_size || cluster.spec.is_refused || cluster.spec.planned(Some(after.size)).is_ok(),
+        "a gang took a size that has no plan",
+    )?;
+    if failure(new) == Some(Reason::InvalidSpec) && !old.is_finished() {
+        cluster.reached.insert(REFUSED);
+        ensure(new.progress.stage != Stage::Created, "a gang that had its pods was ended for its spec")?;
+    }
     let is_eviction = |failure: &FailureRecord| failure.reason == "QueueEvicted";
     let had_quota = matches!(cluster.workload, Admission::Admitted | Admission::Evicted(_));
     ensure(had_quota || !new_failures(old, new).any(is_eviction), "a gang lost quota that it never had")?;
@@ -174,10 +190,10 @@ pub fn before_saving(cluster: &mut Cluster, new: &TrainingJobStatus) -> Verdict 
     let is_success = new.phase == Some(Phase::Succeeded);
     ensure(!is_success || any_gang(new.attempt, |gang| gang.succeeded), "Succeeded without the verdict")?;
     let has_cause = cluster.hostile || any_gang(old.attempt, |gang| !gang.crashes.is_empty());
-    let goes_on = new.attempt == old.attempt && replacement::count(new) <= replacement::count(old);
+    let goes_on = new.attempt == old.attempt && after.replacement_count() <= before.replacement_count();
     ensure(
         goes_on || has_cause || is_remade || (is_success && cluster.resizes > 0),
-        "pods were replaced without a cause",
+        &format!("pods were replaced without a cause: {}", new.message),
     )
 }
 
@@ -192,7 +208,10 @@ pub fn budget(cluster: &Cluster) -> Verdict {
     let crashes = gangs_of_run(cluster, status.run)
         .map(|gang| gang.crashes.len() as u32 + u32::from(healed(gang) && !gang.has_victim))
         .sum();
-    let (max, failed) = (cluster.job.controls.budget().max_restarts, status.phase == Some(Phase::Failed));
+    let (max, failed) = (
+        cluster.job.controls.budget().max_restarts,
+        failure(status).is_some_and(|reason| reason != Reason::InvalidSpec),
+    );
     let charged = status.restarts + u32::from(failed);
     // A crash is free if a resize or a spare stops the ranks before the agents have restarted them.
     let exact = cluster.hostile || !cluster.job.is_over() || charged + cluster.resizes >= crashes;

@@ -1,5 +1,6 @@
 //! Failures, their costs, and the run's other turns.
 
+use super::urgency::urgency;
 use super::*;
 
 #[test]
@@ -70,18 +71,18 @@ fn a_doubt_about_the_spec_is_one_event_a_run() {
 
 #[test]
 fn only_a_change_that_nothing_acts_on_may_wait_to_be_saved() {
-    fn change(story: &mut Story) -> Urgency {
+    fn change(story: &mut Story) -> Option<Urgency> {
         urgency(&story.status().clone(), story.after(1).status())
     }
     let mut story = Story::new("replicas: 2");
-    assert_eq!(change(&mut story), Urgency::High);
+    assert_eq!(change(&mut story), Some(Urgency::High));
     story.make_pods();
-    story.observed.secret = Some(SecretState::Present);
-    assert_eq!(change(&mut story), Urgency::None);
+    story.outcomes.secret = Some(SecretState::Present);
+    assert_eq!(change(&mut story), None);
     story.pod(0).trainer = Trainer::Running;
-    assert_eq!(change(&mut story), Urgency::Low);
+    assert_eq!(change(&mut story), Some(Urgency::Low));
     story.pod(1).trainer = Trainer::Running;
-    assert_eq!(change(&mut story), Urgency::High);
+    assert_eq!(change(&mut story), Some(Urgency::High));
 }
 
 #[test]
@@ -89,7 +90,7 @@ fn that_the_pods_exist_is_saved_at_once_where_no_survivor_could_show_it() {
     for spec in ["replicas: 1", "replicas: 2, launcher: {agent: false}"] {
         let mut story = Story::new(spec);
         story.make_pods();
-        assert_eq!(urgency(&story.status().clone(), story.after(1).status()), Urgency::High, "{spec}");
+        assert_eq!(urgency(&story.status().clone(), story.after(1).status()), Some(Urgency::High), "{spec}");
     }
 }
 
@@ -297,7 +298,7 @@ fn the_deadline_does_not_count_time_suspended() {
     story.start();
     assert_eq!(story.after(38).status().phase, Some(Phase::Running));
     assert!(matches!(&story.decide(1)[..], [Action::Stop(pods)] if pods.len() == 2));
-    assert_eq!(conditions::failure(story.status()), Some(Reason::DeadlineExceeded));
+    assert_eq!(failure(story.status()), Some(Reason::DeadlineExceeded));
 }
 
 #[test]
@@ -324,18 +325,16 @@ fn a_spec_that_no_longer_plans_does_not_end_a_started_attempt() {
     assert!(story.status().message.ends_with("next needs new pods: spec.x: new rule"));
     story.each(|pod| pod.gone = true);
     assert_eq!(story.after(1).after(1).status().message, "spec.x: new rule");
-    assert_eq!(conditions::failure(story.status()), Some(Reason::InvalidSpec));
+    assert_eq!(failure(story.status()), Some(Reason::InvalidSpec));
 }
 
 #[test]
 fn a_missing_pod_counts_only_once_a_live_read_confirms_it() {
     let mut story = Story::running("");
     story.observed.pods.pop();
-    let cached = Observed { live: false, ..story.observed.clone() };
-    assert_eq!(
-        decide(&story.job, story.plan.as_ref().map_err(Vec::as_slice), &cached, story.now),
-        Decision::LookAgain
-    );
+    story.observed.live = false;
+    assert_eq!(story.decision(), Decision::Need(Query::LiveView));
+    story.observed.live = true;
     assert!(!creates(&story.decide(0)));
     assert_eq!(story.outcome(), (Phase::Restarting, "Deleted", Some(1), 0, 1));
 }

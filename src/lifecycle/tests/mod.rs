@@ -12,12 +12,14 @@ use serde_json::json;
 use super::*;
 use crate::api::{Phase, Stage};
 use crate::plan::fixtures::{manifest, planned};
-use crate::protocol::{Cause, Counters, Failure, Report};
+use crate::protocol::{Cause, Counters, Failure, MemberId, Report};
+use crate::scheduling::kueue::{Admission, Quota};
 
 struct Story {
     job: Job,
     plan: Result<Plan, Vec<Problem>>,
     observed: Observed,
+    outcomes: Outcomes,
     now: Seconds,
     wake: Option<Seconds>,
 }
@@ -29,7 +31,12 @@ impl Story {
         Self {
             job,
             plan: Ok(planned(spec)),
-            observed: Observed { live: true, ..Observed::default() },
+            observed: Observed {
+                live: true,
+                default_queue: Some(DefaultQueue::Absent),
+                ..Observed::default()
+            },
+            outcomes: Outcomes::default(),
             now: 1000,
             wake: None,
         }
@@ -66,7 +73,7 @@ impl Story {
             agent_image: plan.agent_image().map(Into::into),
             run,
             attempt,
-            replica,
+            member: Some(MemberId { replica, incarnation: 0 }),
             ..Pod::default()
         };
         self.observed.pods = replicas.unwrap().into_iter().map(pod).map(Arc::new).collect();
@@ -74,13 +81,18 @@ impl Story {
 
     fn decide(&mut self, seconds: Seconds) -> Vec<Action> {
         self.now += seconds;
-        let Decision::Proceed(step) =
-            decide(&self.job, self.plan.as_ref().map_err(Vec::as_slice), &self.observed, self.now)
-        else {
-            panic!("a live view must be enough");
-        };
+        let Decision::Proceed(step) = self.decision() else { panic!("a live view must be enough") };
         (self.job.status, self.wake) = (step.status, step.wake);
         step.actions
+    }
+
+    fn decision(&self) -> Decision {
+        let Self { job, plan, observed, outcomes, now, .. } = self;
+        decide(Inputs { job, plan: plan.as_ref().map_err(Vec::as_slice), observed, outcomes, now: *now })
+    }
+
+    fn run(&self) -> Run {
+        Run::from(self.status())
     }
 
     fn after(&mut self, seconds: Seconds) -> &mut Self {
@@ -115,8 +127,11 @@ impl Story {
             message: "at\nboom".into(),
             ..Failure::default()
         };
-        let report =
-            Report { counters: agents_counters(self.status()), ending: Some(ending), ..Report::default() };
+        let report = Report {
+            counters: self.run().ledger.agents_counters(),
+            ending: Some(ending),
+            ..Report::default()
+        };
         self.each(|pod| {
             (pod.trainer, pod.finished, pod.report) = (exited(1), true, Some(Box::new(report.clone())))
         });
@@ -144,5 +159,5 @@ fn note(reason: &str) -> Option<Box<Note>> {
 }
 
 fn creates(actions: &[Action]) -> bool {
-    actions.iter().any(|action| matches!(action, Action::Create(replicas) if !replicas.is_empty()))
+    actions.iter().any(|action| matches!(action, Action::Create(_)))
 }

@@ -190,7 +190,7 @@ fn a_job_that_names_no_queue_any_more_obeys_its_workload_until_it_has_given_it_b
     assert_eq!(story.job.workload(story.plan.as_ref().ok()), None);
     story.observed.admission = None;
     assert_eq!(story.decide(1).pop(), Some(Action::Release(vec![workload.clone()])));
-    story.observed.released = vec![workload];
+    story.outcomes.released = vec![workload];
     assert!(creates(&story.decide(0)));
 }
 
@@ -211,10 +211,10 @@ fn a_running_pod_keeps_its_grace_period_through_a_change_of_the_site_and_of_the_
 fn a_slow_start_makes_its_objects_again_and_new_keys_get_new_pods_for_free() {
     let mut story = Story::new("replicas: 2");
     story.make_pods();
-    let checks: Vec<_> = (1..150).filter(|_| story.decide(1) == [Action::Create(vec![])]).collect();
+    let checks: Vec<_> = (1..150).filter(|_| story.decide(1) == [Action::EnsureSupportingObjects]).collect();
     assert_eq!(checks, [20, 40, 80, 140]);
 
-    story.observed.secret = Some(SecretState::Replaced);
+    story.outcomes.secret = Some(SecretState::Replaced);
     assert!(matches!(&story.decide(0)[..], [Action::Delete(pods)] if pods.len() == 2));
     assert_eq!((story.outcome(), story.status().attempt), ((Phase::Starting, "", None, 0, 0), 2));
 }

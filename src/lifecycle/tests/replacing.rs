@@ -1,7 +1,6 @@
 //! When one pod is replaced alone, and when all are.
 
 use super::*;
-use crate::protocol::MemberId;
 
 /// A running gang whose agents can wait for a replacement.
 fn gang(spec: &str) -> Story {
@@ -19,10 +18,10 @@ impl Story {
             _ => None,
         });
         for &replica in asked.iter().flatten() {
-            let MemberId { incarnation, .. } = replacements(self.status()).member(replica);
+            let member = Some(self.run().replacements().member(replica));
             let TrainingJobStatus { run, attempt, .. } = *self.status();
             let (job_uid, template_hash) = ("uid".into(), Some("hash".into()));
-            let pod = Pod { job_uid, run, attempt, replica, incarnation, template_hash, ..Pod::default() };
+            let pod = Pod { job_uid, run, attempt, member, template_hash, ..Pod::default() };
             self.observed.pods.push(Arc::new(pod));
         }
         asked.unwrap_or_default()
@@ -60,7 +59,7 @@ fn the_end_of_a_pod_that_was_made_again_does_not_vouch_for_its_namesake() {
     story.observed.pods.insert(0, Arc::new(never_scheduled));
     story.delete(3);
     assert_eq!(story.replace(1), [2]);
-    assert!(replacements(story.status()).unconfirmed.contains(&2));
+    assert!(story.run().replacements().unconfirmed.contains(&2));
 }
 
 #[test]
@@ -88,9 +87,9 @@ fn a_replacement_is_told_whether_a_kubelet_saw_every_pod_before_it_end() {
     story.delete(1);
     story.replace(1);
     story.pod(3).gone = true;
-    assert_eq!((story.replace(1), replacements(story.status()).unconfirmed), (vec![1], [1].into()));
+    assert_eq!((story.replace(1), story.run().replacements().unconfirmed), (vec![1], [1].into()));
     story.pod(1).trainer = exited(143);
-    assert_eq!(replacements(story.after(1).status()).unconfirmed, [].into());
+    assert_eq!(story.after(1).run().replacements().unconfirmed, [].into());
     assert_eq!(story.status().disruptions, 2);
 }
 
@@ -149,7 +148,7 @@ fn all_pods_are_new_where_one_cannot_be_replaced_alone() {
 fn a_replacement_that_cannot_join_gives_way_to_all_new_pods_at_no_further_cost() {
     let cases: [fn(&mut Story); 3] = [
         |story| (story.pod(3).trainer, story.pod(3).image_id) = (Trainer::Running, Some("other".into())),
-        |story| story.observed.is_outdated = true,
+        |story| story.outcomes.is_outdated = true,
         |story| story.agents_report(Cause::Lost, None),
     ];
     for (index, change) in cases.into_iter().enumerate() {
@@ -176,7 +175,7 @@ fn a_replacement_that_missed_the_gangs_verdict_is_not_taken_for_lost() {
 fn a_quota_gets_the_time_to_be_freed_by_the_pod_that_leaves() {
     let mut story = gang("");
     story.delete(1);
-    story.after(1).observed.refusal = Some(Refusal::Denied("exceeded quota".into()));
+    story.after(1).outcomes.refusal = Some(Refusal::Denied("exceeded quota".into()));
     assert_eq!(story.after(1).remedies(), (1, vec!["ReplacePod"]));
     (story.pod(1).trainer, story.pod(1).gone) = (exited(143), true);
     assert_eq!(story.after(1).remedies(), (2, vec!["NewPods"]));
@@ -231,8 +230,7 @@ fn where_kueue_chooses_the_nodes_a_dead_one_costs_one_pod_and_a_bad_one_the_quot
         (|story| story.misses(0, &[1]), |story| story.pod(1).trainer = exited(1));
     let spare: Change = |story| {
         let node = Some("node9".into());
-        let spare =
-            Pod { role: Role::Spare, spare: Some(0), replica: NO_REPLICA, node, ..story.pod(0).clone() };
+        let spare = Pod { spare: Some(0), member: None, node, ..story.pod(0).clone() };
         story.observed.pods.push(Arc::new(spare));
         story.job.status.progress.spares =
             Some(crate::api::Spares { next: 1, waiting: vec![0], ..Default::default() });

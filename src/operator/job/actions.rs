@@ -9,22 +9,21 @@ use serde_json::{Value, json};
 use super::create::{Kind, create};
 use super::{CONCURRENT_PODS, Context, join, workload};
 use crate::api::{Held, HeldKind, Phase};
-use crate::lifecycle::{Action, DefaultQueue, Observed, Pod, Refusal, SpareRefusal};
+use crate::lifecycle::{Action, Outcomes, Pod, Refusal, SpareRefusal};
 use crate::operator::api::Result;
 use crate::plan::Plan;
 use crate::render::{ATTEMPT_ID_LABEL, POLICY_ANNOTATION};
 use crate::scheduling::kueue::{Workload, WorkloadState};
 use crate::stored::{StoredJob, StoredPod};
 
-/// Returns whether the job should be decided on again at once, on the results that no watch will report.
+/// Returns the outcomes that no watch will report, if there are any.
 pub async fn perform(
     context: Context<'_>,
     plan: Option<&Arc<Plan>>,
     workload: Option<&Workload>,
     actions: Vec<Action>,
-    results: &mut Observed,
-) -> Result<bool> {
-    let mut has_results = false;
+) -> Result<Option<Outcomes>> {
+    let mut outcomes: Option<Outcomes> = None;
     // Kueue or a scheduler being down must not hold up what does not need it, so these errors wait.
     let mut failure = None;
     for action in actions {
@@ -38,17 +37,10 @@ pub async fn perform(
                 let unlabel = json!({"metadata": {"labels": {ATTEMPT_ID_LABEL: null}}});
                 change_pods(context, pods, |pod| patch(context, pod, unlabel.clone())).await?;
             }
-            (Action::PatchPolicy(pods), Some(plan)) => {
-                let change = |pod: Arc<Pod>| {
-                    let policy = json!(pod.edited_policy(&plan.policy)).to_string();
-                    patch(context, pod, json!({"metadata": {"annotations": {POLICY_ANNOTATION: policy}}}))
-                };
-                change_pods(context, pods, change).await?;
-            }
             (Action::Release(held), _) => {
                 for object in held {
                     match release(context, &object).await {
-                        Ok(()) => results.released.push(object),
+                        Ok(()) => outcomes.get_or_insert_default().released.push(object),
                         Err(error) => failure = Some(error),
                     }
                 }
@@ -56,67 +48,70 @@ pub async fn perform(
             (Action::UpdateWorkload(state), _) => {
                 failure = workload::update(context, workload, state).await.err().or(failure);
             }
-            (Action::AllowAvoidedNodes, Some(plan)) => {
-                failure = workload::allow_avoided_nodes(context, plan, workload).await.err().or(failure);
-            }
             (Action::JoinDefaultQueue, _) => match workload::join_default_queue(context).await {
                 Err(error) if error.code() != Some(409) => {
                     let why = format!("cannot label it for its namespace's default LocalQueue: {error}");
-                    results.default_queue = Some(DefaultQueue::Blocked(why));
-                    has_results = true;
+                    outcomes.get_or_insert_default().refusal = Some(Refusal::Failed(why));
                 }
                 // The job has changed, which the watch will report.
                 _ => {}
             },
-            (Action::CreateWorkload, Some(plan)) => {
-                results.refusal = workload::create(context, plan).await.err();
-                has_results = true;
-            }
-            (Action::Create(replicas), Some(plan)) => {
-                results.refusal = create(context, plan, workload, &replicas, &mut results.secret).await.err();
-                has_results = true;
-            }
-            (Action::Replace(replicas), Some(plan)) => {
-                note_joining(join::create(context, plan, workload, Kind::Replica, &replicas).await, results);
-                has_results = true;
-            }
-            (Action::Assign { pods, leader }, Some(plan)) => {
-                note_joining(join::assign(context, plan, workload, pods, leader).await, results);
-                has_results = true;
-            }
-            (Action::CreateSpares(numbers), Some(plan)) => {
-                results.spare_refusal =
-                    match join::create(context, plan, workload, Kind::Spare, &numbers).await {
-                        Ok(were_made) => (!were_made).then_some(SpareRefusal::Outdated),
-                        Err(refusal) => Some(SpareRefusal::Refused(refusal.why().into())),
-                    };
-                has_results = true;
-            }
             (Action::DeleteJob, _) => {
                 let Context { api, job, .. } = context;
                 let jobs = api.of::<StoredJob>(job.namespace());
                 jobs.delete::<IgnoredAny>(job.name(), job.metadata.uid.as_deref()).await?;
-                return Ok(false);
+                return Ok(None);
             }
-            (
-                Action::PatchPolicy(_)
-                | Action::CreateWorkload
-                | Action::AllowAvoidedNodes
-                | Action::Create(_)
-                | Action::Replace(_)
-                | Action::CreateSpares(_)
-                | Action::Assign { .. },
-                None,
-            ) => {}
+            // The others are made from the plan.
+            (_, None) => {}
+            (Action::PatchPolicy(pods), Some(plan)) => {
+                let change = |pod: Arc<Pod>| {
+                    let policy = json!(pod.edited_policy(&plan.policy)).to_string();
+                    patch(context, pod, json!({"metadata": {"annotations": {POLICY_ANNOTATION: policy}}}))
+                };
+                change_pods(context, pods, change).await?;
+            }
+            (Action::AllowAvoidedNodes, Some(plan)) => {
+                failure = workload::allow_avoided_nodes(context, plan, workload).await.err().or(failure);
+            }
+            (Action::CreateWorkload, Some(plan)) => {
+                outcomes.get_or_insert_default().refusal = workload::create(context, plan).await.err();
+            }
+            (Action::EnsureSupportingObjects, Some(plan)) => {
+                let Outcomes { refusal, secret, .. } = outcomes.get_or_insert_default();
+                *refusal = create(context, plan, workload, &[], secret).await.err();
+            }
+            (Action::Create(replicas), Some(plan)) => {
+                let Outcomes { refusal, secret, .. } = outcomes.get_or_insert_default();
+                *refusal = create(context, plan, workload, &replicas, secret).await.err();
+            }
+            (Action::Replace(replicas), Some(plan)) => {
+                let result = join::create(context, plan, workload, Kind::Replica, &replicas).await;
+                note_joining(result, outcomes.get_or_insert_default());
+            }
+            (Action::Assign { pods, leader }, Some(plan)) => {
+                let result = join::assign(context, plan, workload, pods, leader).await;
+                note_joining(result, outcomes.get_or_insert_default());
+            }
+            (Action::CreateSpares(numbers), Some(plan)) => {
+                outcomes.get_or_insert_default().spare_refusal =
+                    match join::create(context, plan, workload, Kind::Spare, &numbers).await {
+                        Ok(were_made) => (!were_made).then_some(SpareRefusal::Outdated),
+                        Err(refusal) => Some(SpareRefusal::Refused(refusal.why().into())),
+                    };
+            }
         }
     }
-    if has_results || !results.released.is_empty() { Ok(true) } else { failure.map_or(Ok(false), Err) }
+    match failure {
+        Some(error) if outcomes.is_none() => Err(error),
+        _ => Ok(outcomes),
+    }
 }
 
-fn note_joining(result: Result<bool, Refusal>, results: &mut Observed) {
+fn note_joining(result: Result<bool, Refusal>, outcomes: &mut Outcomes) {
     match result {
-        Ok(has_joined) => results.is_outdated |= !has_joined,
-        Err(refusal) => results.refusal = Some(refusal),
+        Ok(has_joined) => outcomes.is_outdated |= !has_joined,
+        Err(refusal) => outcomes.refusal = Some(refusal),
     }
 }
 

@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::Key;
 use super::cache::Cache;
 use super::index::is_listening;
-use crate::lifecycle::{Pod, Role, Trainer};
+use crate::lifecycle::{Pod, Trainer};
 use crate::protocol::{
     ATTEMPT_HEADER, Answer, LEADER_PATH, Report, STATUS_PATH, STATUS_PORT, Sample, Series, WAIT_PATH,
 };
@@ -128,9 +128,9 @@ async fn poll_gang(
 /// A few of a leader's members, and of the replacements that are joining it, from other nodes than its own if there are any.
 fn witnesses(cache: &Cache, job: &Key, leader: &Pod) -> Vec<Arc<Pod>> {
     let mut pods = cache.pods().pods(job);
-    pods.retain(|pod| pod.role == Role::Replica && pod.replica != 0 && is_listening(pod));
-    pods.retain(|pod| (&pod.attempt_id, pod.seating) == (&leader.attempt_id, leader.seating));
-    pods.retain(|pod| (pod.trainer == Trainer::Running || pod.incarnation > 0) && !pod.is_deleted());
+    pods.retain(|pod| pod.replica() > Some(0) && is_listening(pod));
+    pods.retain(|pod| (&pod.attempt_id, pod.resize_count) == (&leader.attempt_id, leader.resize_count));
+    pods.retain(|pod| (pod.trainer == Trainer::Running || pod.is_replacement()) && !pod.is_deleted());
     fastrand::shuffle(&mut pods);
     pods.sort_by_key(|pod| pod.node == leader.node);
     let (running, joining): (Vec<_>, Vec<_>) =

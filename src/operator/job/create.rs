@@ -14,7 +14,7 @@ use super::lanes::Turn;
 use super::objects::{self, refusal, render_with};
 use super::{CONCURRENT_PODS, Context, Key, volume_claims, workload};
 use crate::api::{HeldKind, TrainingJobStatus};
-use crate::lifecycle::{Refusal, SecretState, agents_counters, replacements};
+use crate::lifecycle::{Refusal, Run, SecretState};
 use crate::plan::Plan;
 use crate::protocol::Keys;
 use crate::render::{self, Attempt, Pods};
@@ -86,21 +86,16 @@ pub async fn attempt(
     workload: Option<&Workload>,
     leader_address: Option<String>,
 ) -> Result<Attempt, Refusal> {
-    let status = context.status;
+    let run = Run::from(context.status);
+    let lost = run.gang.replaced.iter().filter(|replaced| replaced.lost);
     Ok(Attempt {
-        number: status.attempt,
-        counters: agents_counters(status),
+        number: run.attempt_number,
+        counters: run.ledger.agents_counters(),
         leader_address,
         placement: workload::placement(context, plan, workload).await?,
-        avoided_nodes: status.avoided_nodes.clone(),
-        replacements: replacements(status),
-        lost_replicas: status
-            .progress
-            .seats
-            .iter()
-            .filter(|seat| seat.lost)
-            .map(|seat| seat.replica)
-            .collect(),
+        replacements: run.replacements(),
+        lost_replicas: lost.map(|replaced| replaced.replica).collect(),
+        avoided_nodes: run.ledger.nodes.avoided,
     })
 }
 

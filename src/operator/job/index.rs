@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Key;
-use crate::lifecycle::{Pod, Role, Trainer};
+use crate::lifecycle::{Pod, Trainer};
 use crate::operator::watch::Listing;
 use crate::stored::{StoredPod, version};
 
@@ -146,9 +146,9 @@ impl Index {
     pub fn leaders(&self) -> Vec<(Key, Arc<Pod>)> {
         let pods = self.jobs.iter().flat_map(|(job, pods)| pods.values().map(move |entry| (job, &entry.pod)));
         let running = pods.filter(|(_, pod)| {
-            pod.replica == 0
+            pod.replica() == Some(0)
                 && is_listening(pod)
-                && (pod.trainer == Trainer::Running || pod.incarnation > 0 || pod.seating > 0)
+                && (pod.trainer == Trainer::Running || pod.is_replacement() || pod.resize_count > 0)
         });
         running.map(|(job, pod)| (job.clone(), pod.clone())).collect()
     }
@@ -157,18 +157,17 @@ impl Index {
     pub fn take_unintroduced(&mut self, job: &Key) -> Vec<(Arc<Pod>, IpAddr)> {
         let pods = self.jobs.get_mut(job).into_iter().flat_map(HashMap::values_mut);
         let (leaders, members): (Vec<_>, Vec<_>) = pods
-            .filter(|entry| {
-                is_listening(&entry.pod) && !entry.pod.is_deleted() && entry.pod.role == Role::Replica
-            })
-            .partition(|entry| entry.pod.replica == 0);
+            .filter(|entry| is_listening(&entry.pod) && !entry.pod.is_deleted() && entry.pod.member.is_some())
+            .partition(|entry| entry.pod.replica() == Some(0));
         let introductions = members.into_iter().filter_map(|member| {
             let own = leaders.iter().map(|leader| &leader.pod).filter(|leader| {
-                (&leader.attempt_id, leader.seating) == (&member.pod.attempt_id, member.pod.seating)
+                (&leader.attempt_id, leader.resize_count) == (&member.pod.attempt_id, member.pod.resize_count)
             });
-            let leader = own.max_by_key(|leader| leader.incarnation)?;
+            let leader = own.max_by_key(|leader| leader.member)?;
             // A member that has run looks for a leader again only if that has been replaced.
             let looks = member.pod.trainer != Trainer::Running
-                || (leader.incarnation > 0 && (leader.trainer != Trainer::Running || leader.spare.is_some()));
+                || (leader.is_replacement()
+                    && (leader.trainer != Trainer::Running || leader.spare.is_some()));
             let address = leader.address?;
             (looks && member.introduced.replace(address) != Some(address))
                 .then(|| (member.pod.clone(), address))

@@ -33,13 +33,13 @@ pub async fn assign(
     context: Context<'_>,
     plan: &Arc<Plan>,
     workload: Option<&Workload>,
-    pods: Vec<Arc<Pod>>,
+    pods: Vec<(Arc<Pod>, u32)>,
     leader: Option<IpAddr>,
 ) -> Result<bool, Refusal> {
     let Some(attempt) = present_attempt(context, plan, workload).await? else { return Ok(false) };
     let attempt = &attempt;
-    let tell = |pod: Arc<Pod>| async move {
-        let (attempt, replica, spare) = (attempt.clone(), pod.replica, pod.spare);
+    let tell = |(pod, replica): (Arc<Pod>, u32)| async move {
+        let (attempt, spare) = (attempt.clone(), pod.spare);
         let render = move |plan: &Plan| {
             render::assignment(plan, &attempt, replica, spare, leader)
                 .map_err(|error| Refusal::Invalid(error.to_string()))
@@ -53,7 +53,7 @@ pub async fn assign(
         Ok(())
     };
     // The leader stops the ranks as soon as it hears, so it hears last.
-    let (leaders, members): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| pod.replica == 0);
+    let (leaders, members): (Vec<_>, Vec<_>) = pods.into_iter().partition(|(_, replica)| *replica == 0);
     for pods in [members, leaders] {
         stream::iter(pods).map(Ok).try_for_each_concurrent(CONCURRENT_PODS, tell).await?;
     }

@@ -10,8 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{CONCURRENT_PODS, Context, Key};
-use crate::api::{Stage, TrainingJobStatus};
-use crate::lifecycle::{Pod, replacements};
+use crate::lifecycle::{Pod, Run};
 use crate::operator::api::{Error, Result};
 use crate::plan::Identity;
 use crate::protocol::MemberId;
@@ -25,35 +24,17 @@ const MAX_PASSES: usize = 5;
 
 /// Looks for the latest attempt's missing pods, whose labels may have gone while no operator was watching.
 pub async fn find_missing(context: Context<'_>) -> Result<()> {
-    let TrainingJobStatus { run, attempt, progress, .. } = context.status;
-    let (run, attempt, replicas) = match (progress.stage, &progress.stopping) {
-        (Stage::Waiting, None) => return Ok(()),
+    let run = Run::from(context.status);
+    let (number, attempt, size) = match &run.fence.stopping {
+        _ if run.attempt.has_begun() => (run.number, run.attempt_number, run.gang.size),
         // A new run has forgotten the size of the one before.
-        (Stage::Waiting, Some(stopping)) if stopping.run != *run => {
-            (stopping.run, stopping.attempt, stopping.pods)
-        }
-        (Stage::Waiting, Some(stopping)) => (*run, stopping.attempt, progress.replicas),
-        _ => (*run, *attempt, progress.replicas),
+        Some(stopping) if stopping.run != run.number => (stopping.run, stopping.attempt, stopping.pods),
+        Some(stopping) => (run.number, stopping.attempt, run.gang.size),
+        None => return Ok(()),
     };
     let known = context.cache.pods().pods(&Key::from_obj(context.job));
     let known: HashSet<_> = known.iter().map(|pod| &*pod.name).collect();
-    let identity = Identity::new(&context.job.metadata, run);
-    let replacements = replacements(context.status);
-    let name = |replica: u32| {
-        let member = replacements.member(replica);
-        let spare = progress.seats.iter().find(|seat| seat.replica == replica).and_then(|seat| seat.spare);
-        match (spare, progress.seating.as_ref().and_then(|seating| seating.pods.get(replica as usize))) {
-            (Some(number), _) => identity.spare(number, attempt),
-            (None, Some(first)) if member.incarnation == 0 => format!("{}-{first}", identity.name),
-            _ => identity.pod_after(replacements.resize_count, member, attempt),
-        }
-    };
-    let spares = progress
-        .spares
-        .iter()
-        .flat_map(|spares| &spares.waiting)
-        .map(|number| identity.spare(*number, attempt));
-    let names: Vec<_> = (0..replicas).map(name).chain(spares).collect();
+    let names = run.gang.pod_names(&Identity::new(&context.job.metadata, number), attempt, size);
     let missing = stream::iter(names.into_iter().filter(|name| !known.contains(&**name)));
     let repair = |name: String| async move { repair(context, &name).await.and(Ok(())) };
     missing.map(Ok).try_for_each_concurrent(CONCURRENT_PODS, repair).await
@@ -85,7 +66,7 @@ async fn repair(context: Context<'_>, name: &str) -> Result<Option<String>> {
         return Ok(pod.metadata.uid);
     }
     if pod.is_mislabelled()
-        && let Some(place) = pod.annotated_place().or_else(|| place_of(context, name))
+        && let Some(place) = pod.annotated_place().or_else(|| place_from_name(context, name))
     {
         tracing::warn!(pod = name, "putting back labels that were edited");
         let labels = Value::from_iter(place.labels(&Identity::new(&context.job.metadata, place.run)));
@@ -97,12 +78,12 @@ async fn repair(context: Context<'_>, name: &str) -> Result<Option<String>> {
     Ok(pod.metadata.uid)
 }
 
-fn place_of(Context { job, status, .. }: Context, name: &str) -> Option<Place> {
+fn place_from_name(Context { job, status, .. }: Context, name: &str) -> Option<Place> {
     let replica = name.rsplit('-').nth(1)?.parse().ok()?;
     // The status may be a step behind the pods.
     let (run, attempt) = (status.run, status.attempt.saturating_add(1));
     let runs = [(run, attempt), (run.saturating_add(1), 1), (run.saturating_sub(1), SEARCHED_ATTEMPTS)];
-    let latest = replacements(status).member(replica).incarnation.saturating_add(1);
+    let latest = Run::from(status).gang.incarnation(replica).saturating_add(1);
     let incarnations = (latest.saturating_sub(SEARCHED_INCARNATIONS)..=latest).chain([0]);
     runs.into_iter().find_map(|(run, last)| {
         let identity = Identity::new(&job.metadata, run);

@@ -14,7 +14,6 @@ mod metrics;
 mod objects;
 mod planner;
 mod reconcile;
-mod sizes;
 #[cfg(test)]
 mod tests;
 mod volume_claims;

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use super::lanes::Turn;
 use super::{Key, PlanFn};
 use crate::lifecycle;
+use crate::lifecycle::driver::Planned;
 use crate::operator::api::{Api, Error, Result};
 use crate::operator::lock;
-use crate::plan::{Plan, Problem};
+use crate::plan::Problem;
 use crate::stored::{SpecSummary, StoredJob};
 
 /// A plan that took less is made again when needed, so that thousands of ordinary jobs take little memory.
@@ -17,8 +18,6 @@ const COSTLY: Duration = Duration::from_millis(25);
 const CACHE_BYTES: usize = 48 << 20;
 /// A plan is about as large as its spec, plus its command and variables, which planning limits.
 const PLAN_OVERHEAD_BYTES: usize = 256 << 10;
-
-pub type Planned = Result<Arc<Plan>, Arc<[Problem]>>;
 
 pub struct Planner {
     plan: PlanFn,

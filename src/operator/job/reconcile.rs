@@ -1,6 +1,6 @@
-//! One reconcile of a job: observe, decide, save the status, act; and again while actions have an outcome.
+//! The cluster as `lifecycle`'s driver sees it during one pass over a job.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,22 +15,19 @@ use super::cache::Cache;
 use super::lanes::{self, Lanes, Turn};
 use super::metrics::Metrics;
 use super::planner::Planner;
-use super::sizes::TriedSizes;
 use super::{Context, Key, PlanFn, actions, agents, code, labels, workload};
 use crate::api::TrainingJobStatus;
-use crate::lifecycle::{self, Action, Decision, Observed, Seconds, Urgency};
+use crate::lifecycle::driver::{self, Planned, World};
+use crate::lifecycle::{self, Action, Job, Observed, Outcomes, Pod, Query, Seconds, Urgency};
 use crate::operator::api::{Api, Error, Result};
 use crate::operator::metrics::Share;
 use crate::operator::{events, jittered, lock, now};
 use crate::plan::Plan;
-use crate::scheduling::kueue::{Quota, Workload};
+use crate::scheduling::kueue::Workload;
 use crate::stored::{SpecSummary, StoredJob, version};
 
 /// Every job is reconciled this often, in case an event was missed.
 const RESYNC: Duration = Duration::from_secs(600);
-const MAX_DECISIONS: usize = 6;
-/// After trying this many sizes in a row, a job makes way for others.
-const MAX_SIZES_TRIED: usize = 32;
 const MAX_WRITE_INTERVAL: Duration = Duration::from_secs(8);
 
 pub struct Reconciler {
@@ -52,7 +49,8 @@ struct JobState {
     last_write: Option<(Instant, Duration)>,
     /// The summary of the spec, and the revision that it is of.
     spec: Option<(u64, SpecSummary)>,
-    sizes: TriedSizes,
+    /// Whether the job plans at each size that has been tried, and the revision and the run that they are of.
+    plans_at: ((u64, u32), BTreeMap<u32, bool>),
     /// Whether this operator has looked for pods that lost their labels before it began to watch.
     searched: bool,
     errors: u32,
@@ -95,7 +93,17 @@ pub async fn reconcile(job: Arc<StoredJob>, reconciler: Arc<Reconciler>) -> Resu
     state.catch_up(&job);
     let job = state.written.clone().unwrap_or(job);
     let span = tracing::info_span!(parent: None, "pass", namespace = key.namespace, job = key.name);
-    let mut reconcile = Reconcile { reconciler: &reconciler, turn, job, state: &mut state, confirmed: false };
+    let (status, plan, workload, postponed) = Default::default();
+    let mut reconcile = Reconcile {
+        reconciler: &reconciler,
+        turn,
+        job,
+        state: &mut state,
+        status,
+        plan,
+        workload,
+        postponed,
+    };
     // The box keeps a reconcile small while it waits for its turn. A panic would stop the whole controller.
     let result = AssertUnwindSafe(Box::pin(reconcile.run())).catch_unwind().instrument(span.clone()).await;
     let result = result.unwrap_or_else(|_| Err(Error::other("the reconcile panicked")));
@@ -125,124 +133,119 @@ struct Reconcile<'a> {
     turn: &'a Turn<'a>,
     job: Arc<StoredJob>,
     state: &'a mut JobState,
-    /// Whether the API server has confirmed, during this reconcile, that `job` is the latest.
-    confirmed: bool,
+    /// These three are as of the last look.
+    status: TrainingJobStatus,
+    plan: Option<Arc<Plan>>,
+    workload: Option<Workload>,
+    /// For how long a slight change of the status has been put off.
+    postponed: Option<Duration>,
+}
+
+/// Why a pass stops before its end.
+enum Stop {
+    Requeue(Duration),
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
 }
 
 impl Reconcile<'_> {
     /// Returns how long the job can be left alone.
     async fn run(&mut self) -> Result<Duration> {
+        match driver::pass(self).await {
+            Ok(wake) => Ok(self.postponed.into_iter().chain(wake.map(until)).fold(RESYNC, Duration::min)),
+            Err(Stop::Requeue(delay)) => Ok(delay),
+            Err(Stop::Failed(error)) => Err(error),
+        }
+    }
+
+    fn context<'a>(&'a self, status: &'a TrainingJobStatus) -> Context<'a> {
+        Context {
+            api: &self.reconciler.api,
+            cache: &self.reconciler.cache,
+            turn: self.turn,
+            job: &self.job,
+            status,
+        }
+    }
+}
+
+impl World for Reconcile<'_> {
+    type Error = Stop;
+
+    fn now(&self) -> Seconds {
+        now().as_second()
+    }
+
+    async fn look(&mut self, observed: &mut Observed) -> Result<(Job, Planned), Stop> {
         let Reconciler { api, cache, planner, metrics, .. } = self.reconciler;
-        let (turn, key) = (self.turn, &Key::from_obj(&self.job));
-        let mut observed = Observed::default();
-        for _ in 0..MAX_DECISIONS {
-            if self.job.metadata.deletion_timestamp.is_some() {
-                return Ok(RESYNC);
-            }
-            if !turn.has_room_for(&self.job) {
-                return Ok(Duration::ZERO);
-            }
-            let (job, planned) = planner.plan(api, turn, &self.job, &mut self.state.spec).await?;
-            let plan = planned.as_deref().ok();
-            self.state.gauges = metrics.count(job.status.phase, plan);
-            let context = Context { api, cache, turn, job: &self.job, status: &job.status };
-            let (admission, workload) = workload::observe(context, job.workload(plan)).await;
-            observed.admission = admission;
-            observed.quota = workload.as_ref().and_then(Workload::quota);
-            if !self.state.searched && !job.is_over() {
-                labels::find_missing(context).await?;
-                self.state.searched = true;
-            }
-            observed.pods = labels::verified_pods(context).await?;
-            cache.departures().mark(&mut observed.pods, plan.and_then(|plan| plan.agent_image()));
-            observed.missing_code = code::find_missing(context, plan, &observed.pods).await;
-            self.state.sizes.catch_up(self.job.footprint().revision, job.run());
-            // Otherwise spares would be made to grow to a size that cannot run.
-            if let Some((plan, pods)) = plan.zip(observed.quota.and_then(Quota::pods))
-                && !self.find_size_that_plans(plan, pods).await?
-            {
-                return Ok(Duration::ZERO);
-            }
-            observed.invalid_sizes = self.state.sizes.invalid();
+        if self.job.metadata.deletion_timestamp.is_some() {
+            return Err(Stop::Requeue(RESYNC));
+        } else if !self.turn.has_room_for(&self.job) {
+            return Err(Stop::Requeue(Duration::ZERO));
+        }
+        let (job, planned) = planner.plan(api, self.turn, &self.job, &mut self.state.spec).await?;
+        let (context, plan) = (self.context(&job.status), planned.as_deref().ok());
+        let (admission, workload) = workload::observe(context, job.workload(plan)).await;
+        if !self.state.searched && !job.is_over() {
+            labels::find_missing(context).await?;
+        }
+        observed.pods = labels::verified_pods(context).await?;
+        cache.departures().mark(&mut observed.pods, plan.and_then(|plan| plan.agent_image()));
+        (observed.admission, observed.quota) = (admission, workload.as_ref().and_then(Workload::quota));
+        let tried_for = (self.job.footprint().revision, job.run());
+        if self.state.plans_at.0 != tried_for {
+            self.state.plans_at = (tried_for, BTreeMap::new());
+        }
+        observed.plans_at.clone_from(&self.state.plans_at.1);
+        self.state.searched |= !job.is_over();
+        self.state.gauges = metrics.count(job.status.phase, plan);
+        (self.status, self.plan, self.workload) = (job.status.clone(), planned.clone().ok(), workload);
+        Ok((job, planned))
+    }
 
-            let plan_or_problems = planned.as_deref().map_err(|problems| &**problems);
-            let decision = lifecycle::decide(&job, plan_or_problems, &observed, now().as_second());
-            let Decision::Proceed(step) = decision else {
-                cache.refresh_pods(api, key).await?;
-                self.refresh_job(&mut observed).await?;
+    async fn answer(&mut self, query: Query, observed: &mut Observed) -> Result<(), Stop> {
+        let Reconciler { api, cache, planner, .. } = self.reconciler;
+        match query {
+            Query::LiveView => {
+                cache.refresh_pods(api, &Key::from_obj(&self.job)).await?;
+                self.reread_job().await?;
                 observed.live = true;
-                continue;
-            };
-            if observed.admission.is_none() && step.begins_attempt(&job.status) {
-                observed.default_queue = workload::default_queue(api, &self.job).await;
-                if observed.default_queue.is_some() {
-                    continue;
+            }
+            Query::DefaultQueue => {
+                observed.default_queue = Some(workload::default_queue(api, &self.job).await)
+            }
+            Query::MissingCode => {
+                observed.missing_code =
+                    Some(code::find_missing(self.context(&self.status), self.plan.as_deref()).await);
+            }
+            Query::PlansAt(size) => {
+                let (_, run) = self.state.plans_at.0;
+                let planned = planner.plan_at(api, self.turn, self.job.clone(), run, Some(size)).await?;
+                if let Err(problems) = &planned {
+                    tracing::warn!(size, "passing over a size: {}", lifecycle::problems(problems));
                 }
+                self.state.plans_at.1.insert(size, planned.is_ok());
             }
-            let size = plan.and_then(|plan| step.new_size(plan));
-            if let Some((plan, size)) = plan.zip(size) {
-                if !self.find_size_that_plans(plan, size).await? {
-                    return Ok(Duration::ZERO);
-                }
-                if self.state.sizes.invalid() != observed.invalid_sizes {
-                    continue;
-                }
-            }
-            let postponed = self.save(&job.status, &step.status, plan).await?;
-            if turn.should_yield() {
-                return Ok(Duration::ZERO);
-            }
-            if !self.confirmed
-                && step.actions.iter().any(goes_by_name)
-                && self.refresh_job(&mut observed).await?
-            {
-                continue;
-            }
-            if !step.needs_deleted_pods() {
-                let gone = observed.pods.iter().filter(|pod| pod.gone);
-                let seen: HashMap<_, _> = gone.map(|pod| (&pod.uid, pod)).collect();
-                cache.pods().forget_gone(key, |pod| seen.get(&pod.uid) == Some(&pod));
-            }
-
-            let context = Context { api, cache, turn, job: &self.job, status: &step.status };
-            let (plan, workload) = (planned.as_ref().ok(), workload.as_ref());
-            let mut next = Observed { live: observed.live, ..Observed::default() };
-            if !actions::perform(context, plan, workload, step.actions, &mut next).await? && size.is_none() {
-                gather_events(observed.pods.len()).await;
-                return Ok(postponed.into_iter().chain(step.wake.map(until)).fold(RESYNC, Duration::min));
-            }
-            observed = next;
         }
-        Ok(Duration::from_secs(1))
+        Ok(())
     }
 
-    /// Tries the allowed sizes from `most` down until one plans. Returns false if it has yet to find one.
-    async fn find_size_that_plans(&mut self, plan: &Plan, most: u32) -> Result<bool> {
-        let Reconciler { api, planner, .. } = self.reconciler;
-        for _ in 0..MAX_SIZES_TRIED {
-            let Some(size) = self.state.sizes.next(plan, most) else { return Ok(true) };
-            let planned =
-                planner.plan_at(api, self.turn, self.job.clone(), plan.identity.run, Some(size)).await?;
-            if let Err(problems) = &planned {
-                tracing::warn!(size, "passing over a size: {}", lifecycle::problems(problems));
-            }
-            self.state.sizes.record(size, planned.is_ok());
-        }
-        Ok(false)
-    }
-
-    /// Saves a changed status, or says for how long a slight change is put off.
     async fn save(
         &mut self,
         old: &TrainingJobStatus,
         new: &TrainingJobStatus,
-        plan: Option<&Plan>,
-    ) -> Result<Option<Duration>> {
+        urgency: Urgency,
+    ) -> Result<bool, Stop> {
         let Reconciler { api, metrics, .. } = self.reconciler;
-        let interval = match (lifecycle::urgency(old, new), self.state.last_write) {
-            (Urgency::None, _) => return Ok(None),
+        let interval = match (urgency, self.state.last_write) {
             (Urgency::Low, Some((at, interval))) if at.elapsed() < interval => {
-                return Ok(Some(interval.saturating_sub(at.elapsed())));
+                self.postponed = Some(interval.saturating_sub(at.elapsed()));
+                return Ok(false);
             }
             (Urgency::Low, Some((_, interval))) => MAX_WRITE_INTERVAL.min(interval * 2),
             _ => Duration::from_secs(1),
@@ -251,56 +254,59 @@ impl Reconcile<'_> {
             (api.of::<StoredJob>(self.job.namespace()), &self.job.metadata.resource_version);
         let written: StoredJob = jobs.set_status(self.job.name(), version.as_deref(), new).await?;
         self.job = Arc::new(written.trim());
-        self.confirmed = true;
         self.state.written = Some(self.job.clone());
-        self.state.last_write = Some((Instant::now(), interval));
+        (self.state.last_write, self.postponed) = (Some((Instant::now(), interval)), None);
 
         if (old.phase, old.run, old.attempt) != (new.phase, new.run, new.attempt) {
             let phase = new.phase.map(tracing::field::debug);
             tracing::info!(phase, run = new.run, attempt = new.attempt, "{}", new.message);
         }
         metrics.saved(old, new);
-        for event in lifecycle::events(old, new, plan.map_or(&[], |plan| &plan.warnings)) {
+        for event in lifecycle::events(old, new, self.plan.as_ref().map_or(&[], |plan| &plan.warnings)) {
             events::publish(api, &self.job.object_ref(&()), event).await;
         }
-        Ok(None)
+        Ok(true)
     }
 
-    /// Reads the job from the API server. Returns whether it has changed.
-    async fn refresh_job(&mut self, observed: &mut Observed) -> Result<bool> {
-        let jobs = self.reconciler.api.of::<StoredJob>(self.job.namespace());
-        let job: StoredJob = jobs.get(self.job.name()).await?;
-        let (old, new) = (&self.job.metadata, &job.metadata);
-        let changed = new.resource_version != old.resource_version;
-        // A refusal or a release applies only to the spec that it was made for.
-        if new.uid != old.uid || new.generation != old.generation {
-            *observed = Observed::default();
-        }
+    async fn reread_job(&mut self) -> Result<bool, Stop> {
+        let job: StoredJob =
+            self.reconciler.api.of::<StoredJob>(self.job.namespace()).get(self.job.name()).await?;
+        let has_changed = job.metadata.resource_version != self.job.metadata.resource_version;
         self.job = Arc::new(job.trim());
-        self.confirmed = true;
-        Ok(changed)
+        Ok(has_changed)
     }
-}
 
-/// An action that goes by name needs the latest job. Pods are changed by UID, which a stale view cannot get wrong.
-fn goes_by_name(action: &Action) -> bool {
-    matches!(
-        action,
-        Action::Create(_)
-            | Action::Replace(_)
-            | Action::CreateSpares(_)
-            | Action::Assign { .. }
-            | Action::CreateWorkload
-            | Action::Release(_)
-            | Action::DeleteJob
-    )
+    fn forget(&mut self, pods: &[Arc<Pod>]) {
+        let seen: HashMap<_, _> = pods.iter().map(|pod| (&pod.uid, pod)).collect();
+        self.reconciler
+            .cache
+            .pods()
+            .forget_gone(&Key::from_obj(&self.job), |pod| seen.get(&pod.uid) == Some(&pod));
+    }
+
+    async fn act(
+        &mut self,
+        status: &TrainingJobStatus,
+        actions: Vec<Action>,
+    ) -> Result<Option<Outcomes>, Stop> {
+        if self.turn.should_yield() {
+            return Err(Stop::Requeue(Duration::ZERO));
+        }
+        let outcomes =
+            actions::perform(self.context(status), self.plan.as_ref(), self.workload.as_ref(), actions)
+                .await?;
+        if outcomes.is_none() {
+            gather_events(status.progress.replicas).await;
+        }
+        Ok(outcomes)
+    }
 }
 
 /// Lets a large gang's events pile up, since each reconcile goes through all its pods. Those events never stop,
 /// so a debounce would put the job off for ever.
-async fn gather_events(pods: usize) {
+async fn gather_events(pods: u32) {
     if pods >= 100 {
-        tokio::time::sleep(Duration::from_micros(50 * pods as u64)).await;
+        tokio::time::sleep(Duration::from_micros(50 * u64::from(pods))).await;
     }
 }
 

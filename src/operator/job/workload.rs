@@ -35,13 +35,14 @@ pub async fn observe(context: Context<'_>, held: Option<Held>) -> (Option<Admiss
 }
 
 /// Looks for the LocalQueue that takes the namespace's unlabelled jobs.
-pub async fn default_queue(api: &Api, job: &StoredJob) -> Option<DefaultQueue> {
+pub async fn default_queue(api: &Api, job: &StoredJob) -> DefaultQueue {
     let queues = api.of_type((kueue::API_VERSION, "LocalQueue"), job.namespace());
     match queues.find::<IgnoredAny>(DEFAULT_QUEUE).await {
-        Ok(found) => found.map(|_| DefaultQueue::Found),
+        Ok(Some(_)) => DefaultQueue::Found,
+        Ok(None) => DefaultQueue::Absent,
         // An admin who uses no Kueue may withhold this permission, and that must not stop every job.
-        Err(error) if error.code() == Some(403) => None,
-        Err(error) => Some(DefaultQueue::Blocked(format!("cannot look for a default LocalQueue: {error}"))),
+        Err(error) if error.code() == Some(403) => DefaultQueue::Absent,
+        Err(error) => DefaultQueue::Unreadable(format!("cannot look for a default LocalQueue: {error}")),
     }
 }
 
@@ -121,7 +122,7 @@ pub async fn tie_to_pods(context: Context<'_>, plan: &Plan, workload: &Workload)
     let mut pods = cache.pods().pods(&Key::from_obj(job));
     let attempt_id = plan.identity.attempt_id(status.attempt);
     pods.retain(|pod| *pod.attempt_id == attempt_id && !pod.gone);
-    pods.sort_by_key(|pod| pod.replica);
+    pods.sort_by_key(|pod| pod.member);
     let pods = pods.iter().map(|pod| (&*pod.name, &*pod.uid));
     let Some(lease) = quota_lease::lease(&plan.identity, status.attempt, pods) else { return Ok(()) };
     match api.of::<Lease>(job.namespace()).create::<Value>(lease.to_string()).await {

@@ -1,0 +1,131 @@
+//! The status of the training itself, from the agents' samples.
+
+use crate::api::{EarlierRun, Phase, StepValue, Training, TrainingJobStatus};
+use crate::lifecycle::view::View;
+use crate::lifecycle::{seconds, time};
+use crate::protocol::{Outcome, Point, Sample, Series, number, shortened};
+
+const MAX_HISTORY: usize = 10;
+
+/// Takes in the latest sample of this run's pods. A finished job's may come after its verdict.
+pub fn with_samples(view: &View, status: &TrainingJobStatus) -> Option<Training> {
+    let mut known = status.training.as_ref().map(from_status).unwrap_or_default();
+    if let Some(sample) = latest_sample(view).filter(|sample| sample.time >= known.time) {
+        known = sample.clone().after(&known);
+    }
+    if status.phase == Some(Phase::Succeeded) {
+        known = final_values(view, known);
+    }
+    if status.phase != Some(Phase::Running) {
+        known.remaining_seconds = None;
+    }
+    (!known.is_empty()).then(|| to_status(known))
+}
+
+/// A job that has succeeded shows a metric's final value or none. The kubelet shares 12 KiB among the termination
+/// messages of a pod's containers, so some values may not arrive.
+fn final_values(view: &View, mut known: Sample) -> Sample {
+    let samples = view.members().filter(|pod| pod.exited_zero()).map(|pod| {
+        // A message with no outcome is from mid-training: the agent's last write has failed.
+        let is_last = pod.report.as_ref().is_none_or(|report| report.outcome != Outcome::Open);
+        pod.sample.as_deref().filter(|sample| sample.is_saved && is_last)
+    });
+    let last = match samples.max_by_key(|sample| sample.map(|it| (!it.is_cut, it.metrics.len()))) {
+        None => return known,
+        Some(Some(last)) if !last.is_cut => return last.clone().after(&known),
+        Some(last) => last.cloned().unwrap_or_default(),
+    };
+    if let (None, Some(series)) = (&last.series, &mut known.series) {
+        series.best = None;
+    }
+    known.metrics.clear();
+    last.after(&known)
+}
+
+fn latest_sample<'a>(view: &View<'a>) -> Option<&'a Sample> {
+    let pods = view.trainers().filter(|pod| pod.run == view.run.number);
+    let samples = pods.filter_map(|pod| Some((pod, pod.sample.as_deref()?)));
+    // A member has only the leader's last sample, which an ended pod has and a running one may not have been asked for.
+    let latest = samples.max_by_key(|(pod, sample)| {
+        (pod.attempt, sample.time, pod.has_ended(), pod.replica() == Some(0), pod.resize_count, pod.member)
+    });
+    latest.map(|(_, sample)| sample)
+}
+
+/// The history for the run after this one.
+pub fn history_with(status: &TrainingJobStatus) -> Vec<EarlierRun> {
+    let mut history = status.history.clone();
+    if status.phase.is_some() {
+        let training = status.training.clone().unwrap_or_default();
+        history.push(EarlierRun {
+            run: status.run,
+            phase: status.phase,
+            message: status.message.clone(),
+            start_time: status.start_time.clone(),
+            completion_time: status.completion_time.clone(),
+            step: training.step,
+            metrics: training.metrics,
+        });
+    }
+    history.split_off(history.len().saturating_sub(MAX_HISTORY))
+}
+
+pub fn to_status(sample: Sample) -> Training {
+    let loss = sample.loss().and_then(|(_, value)| number(value)).map(shortened);
+    let Sample { step, total_steps, epoch, remaining_seconds, mut metrics, series, .. } = sample;
+    metrics.retain(|_, value| value != Sample::WITHDRAWN);
+    let progress = step.map(|step| match total_steps.and_then(|total| (step * 100).checked_div(total)) {
+        Some(percent) => format!("{percent}%"),
+        None => step.to_string(),
+    });
+    let tracked = series.as_ref().map(|series| series.name.clone());
+    let Series { curve, best, at_steps, .. } = series.unwrap_or_default();
+    let step_value = |Point(step, value)| StepValue { step, value };
+    Training {
+        step,
+        total_steps,
+        epoch,
+        remaining_seconds,
+        update_time: time(sample.time),
+        metrics,
+        progress,
+        eta: remaining_seconds.map(roughly),
+        loss,
+        tracked,
+        curve: curve.into_iter().map(step_value).collect(),
+        best: best.map(step_value),
+        at_steps: at_steps.into_iter().map(|(step, value)| StepValue { step, value }).collect(),
+    }
+}
+
+fn from_status(training: &Training) -> Sample {
+    let point = |point: &StepValue| Point(point.step, point.value.clone());
+    let series = training.tracked.clone().map(|name| Series {
+        name,
+        curve: training.curve.iter().map(point).collect(),
+        best: training.best.as_ref().map(point),
+        at_steps: training.at_steps.iter().map(|point| (point.step, point.value.clone())).collect(),
+        ..Series::default()
+    });
+    let sample = Sample {
+        time: seconds(&training.update_time).unwrap_or(0),
+        step: training.step,
+        total_steps: training.total_steps,
+        epoch: training.epoch,
+        remaining_seconds: training.remaining_seconds,
+        metrics: training.metrics.clone(),
+        series,
+        ..Sample::default()
+    };
+    sample.bounded()
+}
+
+/// As kubectl shows an age.
+fn roughly(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds}s"),
+        120..10_800 => format!("{}m", seconds / 60),
+        10_800..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
+}

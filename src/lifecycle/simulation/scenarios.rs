@@ -1,0 +1,342 @@
+//! Races that the seeds reach only once in many thousands. Each is scripted here, so that no change to the model's
+//! random numbers can lose it. The promises are checked every second, as under a seed.
+
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
+
+use fastrand::Rng;
+
+use super::cluster::Cluster;
+use super::node::{Container, Node, Rank};
+use super::operator::{Operator, Shared};
+use super::specs::Spec;
+use super::{Verdict, calm_second, come_to_rest};
+use crate::api::{Phase, TrainingJobStatus};
+use crate::lifecycle::{Exit, NEVER, Seconds};
+use crate::scheduling::kueue::Admission;
+
+struct Scenario {
+    cluster: Shared<Cluster>,
+    operator: Operator,
+    seen: usize,
+}
+
+/// Runs a script, and then lets the job finish. Chance decides only when the operator polls, so a few seeds cover that.
+fn play(spec: Spec, script: impl Fn(&mut Scenario)) {
+    for seed in 0..4 {
+        let cluster = Rc::new(RefCell::new(Cluster::calm(Rng::with_seed(seed), spec, None)));
+        let mut scenario = Scenario { cluster, operator: Operator::default(), seen: 0 };
+        script(&mut scenario);
+        scenario.cluster().calm_down();
+        let verdict = come_to_rest(&scenario.cluster, &mut scenario.operator);
+        scenario.check(verdict);
+    }
+}
+
+fn elastic(least: u32, most: u32, strategy: &'static str, policy: (u32, u32, u32)) -> Spec {
+    let mut spec = Spec::new(most, strategy, policy);
+    spec.elastic = Some((least, most));
+    spec
+}
+
+impl Scenario {
+    fn cluster(&self) -> RefMut<'_, Cluster> {
+        self.cluster.borrow_mut()
+    }
+
+    /// The pods are numbered in the order of their making.
+    fn pod(&self, number: usize) -> RefMut<'_, Node> {
+        RefMut::map(self.cluster(), |cluster| cluster.nodes_mut().nth(number).unwrap())
+    }
+
+    fn status(&self) -> TrainingJobStatus {
+        self.cluster().job.status.clone()
+    }
+
+    fn now(&self) -> Seconds {
+        self.cluster().now
+    }
+
+    #[track_caller]
+    fn check(&self, verdict: Verdict) {
+        if let Err(broken) = verdict {
+            panic!("{broken}\n{}", self.cluster().story());
+        }
+    }
+
+    #[track_caller]
+    fn wait(&mut self, seconds: Seconds) {
+        for _ in 0..seconds {
+            let verdict = calm_second(&self.cluster, &mut self.operator, &mut self.seen);
+            self.check(verdict);
+        }
+    }
+
+    #[track_caller]
+    fn wait_without_operator(&mut self, seconds: Seconds) {
+        let verdict = (0..seconds).try_for_each(|_| self.cluster().tick());
+        self.check(verdict);
+    }
+
+    #[track_caller]
+    fn wait_until(&mut self, holds: impl Fn(&Self) -> bool) {
+        let deadline = self.now() + 3000;
+        while !holds(self) {
+            self.check(if self.now() < deadline { Ok(()) } else { Err("waited in vain".into()) });
+            self.wait(1);
+        }
+    }
+
+    #[track_caller]
+    fn await_phase(&mut self, phase: Phase) {
+        self.wait_until(|scenario| scenario.status().phase == Some(phase));
+    }
+
+    /// Waits for the ranks to start, and sets how long each takes to save.
+    #[track_caller]
+    fn start(&mut self, save_seconds: &[Seconds]) {
+        self.await_phase(Phase::Running);
+        self.wait(5);
+        (0..).zip(save_seconds).for_each(|(number, seconds)| self.pod(number).save_seconds = Some(*seconds));
+    }
+
+    /// Cuts a node off from the control plane and from its peers, each for so long.
+    fn cut(&self, number: usize, from_control_plane: Seconds, from_peers: Seconds) {
+        let (now, mut node) = (self.now(), self.pod(number));
+        node.cut = now..now.saturating_add(from_control_plane);
+        node.deaf = now..now.saturating_add(from_peers);
+        node.mute = node.deaf.clone();
+    }
+
+    fn crash(&self, number: usize) {
+        let (now, start) = (self.now(), *self.pod(number).starts.last().unwrap());
+        self.cluster().gangs.last_mut().unwrap().crashes.push(start);
+        self.pod(number).end_rank(1, now);
+    }
+
+    fn resize(&self, size: u32) {
+        let mut cluster = self.cluster();
+        cluster.spec.elastic = Some((size, size));
+        cluster.edit_job(|job| job.generation += 1);
+    }
+
+    /// The reasons of the failures, and the charged restarts.
+    #[track_caller]
+    fn assert_failures(&self, reasons: &[&str], restarts: u32) {
+        let status = self.status();
+        let actual =
+            (Vec::from_iter(status.failures.iter().map(|failure| &*failure.reason)), status.restarts);
+        assert_eq!(actual, (reasons.into(), restarts), "{}", self.cluster().story());
+    }
+}
+
+#[test]
+fn a_pod_that_still_saves_when_its_cut_off_leader_has_left_has_not_lost_its_node() {
+    play(Spec::new(3, "Recreate", (1, 120, 10)), |scenario| {
+        scenario.start(&[0, 0, NEVER]);
+        scenario.crash(1);
+        scenario.wait(4);
+        scenario.pod(2).mute = scenario.now()..scenario.now() + 9;
+        scenario.await_phase(Phase::Restarting);
+        scenario.assert_failures(&["Error"], 1);
+    });
+}
+
+#[test]
+fn a_pod_that_waits_for_a_leader_which_has_given_up_has_not_lost_its_node() {
+    play(Spec::new(2, "InPlace", (0, 30, 30)), |scenario| {
+        scenario.wait(1);
+        // The leader hears its member, which hears nothing back and so never gets a lease.
+        scenario.wait_until(|scenario| scenario.pod(1).pod.node.is_some());
+        scenario.cluster().rounds = 4;
+        scenario.wait(1);
+        scenario.cluster().rounds = 40;
+        scenario.cut(0, 100, 100);
+        scenario.await_phase(Phase::Restarting);
+        scenario.assert_failures(&["ReplicaLost"], 0);
+    });
+}
+
+#[test]
+fn leases_that_lapse_as_a_cut_heals_cost_no_restart() {
+    play(Spec::new(3, "Recreate", (0, 30, 30)), |scenario| {
+        scenario.start(&[0, 0, 0]);
+        scenario.cut(2, 390, 29);
+        scenario.wait(60);
+        assert_eq!(
+            (scenario.status().attempt, scenario.status().restarts),
+            (2, 0),
+            "{}",
+            scenario.cluster().story()
+        );
+    });
+}
+
+#[test]
+fn a_resize_that_follows_another_while_the_ranks_save_keeps_the_pods() {
+    play(elastic(1, 4, "Recreate", (0, 120, 30)), |scenario| {
+        scenario.start(&[60; 4]);
+        scenario.resize(3);
+        scenario.wait(20);
+        scenario.resize(2);
+        scenario.wait(2);
+        scenario.await_phase(Phase::Running);
+        assert_eq!((scenario.status().attempt, scenario.status().replicas), (1, Some(2)));
+        assert_eq!(scenario.pod(0).starts, [0, 1], "it started at the size between");
+    });
+}
+
+#[test]
+fn a_start_number_that_agents_skip_in_a_resize_is_not_used_by_the_next_attempt() {
+    play(elastic(1, 2, "InPlace", (0, 30, 30)), |scenario| {
+        scenario.cluster().port_is_open = false;
+        scenario.start(&[0, 0]);
+        // As if the ranks had been prepared for, and had not started, when the resize came.
+        scenario.cluster().edit_job(|job| job.status.progress.starts = 0);
+        scenario.pod(0).starts.clear();
+        scenario.pod(0).places.clear();
+        scenario.pod(1).starts.clear();
+        scenario.pod(1).places.clear();
+        (scenario.pod(0).rank, scenario.pod(1).rank) = (Rank::Absent, Rank::Absent);
+        scenario.resize(1);
+        scenario.wait(30);
+        assert_eq!(scenario.pod(0).starts, [1]);
+        scenario.cut(0, NEVER, NEVER);
+        scenario.pod(0).exit(Exit::default());
+        scenario.wait_until(|scenario| scenario.status().attempt == 2);
+        scenario.await_phase(Phase::Running);
+    });
+}
+
+#[test]
+fn a_pod_that_cannot_reach_the_others_after_a_resize_costs_no_restart() {
+    play(elastic(1, 2, "InPlace", (1, 30, 30)), |scenario| {
+        scenario.start(&[0, 0]);
+        scenario.pod(1).mute = scenario.now()..NEVER;
+        scenario.resize(3);
+        scenario.wait_until(|scenario| scenario.status().attempt == 2);
+        scenario.assert_failures(&["StartTimeout"], 0);
+    });
+}
+
+#[test]
+fn a_start_is_counted_though_its_only_pod_is_gone_before_its_making_was_saved() {
+    play(Spec::new(1, "InPlace", (0, 30, 30)), |scenario| {
+        scenario.wait(1);
+        scenario.cluster().edit_job(|job| job.status.progress.stage = crate::api::Stage::Creating);
+        scenario.wait_without_operator(10);
+        scenario.pod(0).force_delete(1011);
+        scenario.cluster().edit_job(|job| job.restart_request = Some("1".into()));
+        scenario.wait(1);
+        scenario.await_phase(Phase::Running);
+        assert_eq!(scenario.pod(1).starts, [1]);
+    });
+}
+
+#[test]
+fn quota_is_not_given_back_on_a_view_from_before_the_gang() {
+    let mut spec = Spec::new(2, "InPlace", (0, 120, 30));
+    spec.is_queued = true;
+    play(spec, |scenario| {
+        scenario.wait(1);
+        let stale = std::mem::take(&mut scenario.operator);
+        scenario.start(&[NEVER; 2]);
+        scenario.cluster().set_workload(Admission::Evicted(String::new()));
+        stale.cache.borrow_mut().is_stalled = true;
+        scenario.operator = stale;
+        scenario.wait(5);
+        assert!(matches!(scenario.cluster().workload, Admission::Evicted(_)));
+    });
+}
+
+#[test]
+fn new_pods_wait_for_a_replaced_pod_that_is_cut_off_only_from_the_control_plane() {
+    play(Spec::new(2, "InPlace", (0, 30, 90)), |scenario| {
+        scenario.start(&[0, NEVER]);
+        scenario.cluster().full_until = NEVER;
+        scenario.cut(1, 390, 0);
+        scenario.await_phase(Phase::Restarting);
+        scenario.wait(100);
+        assert_eq!(scenario.pod(1).rank, Rank::Training);
+        scenario.cluster().full_until = 0;
+        scenario.pod(1).deaf = scenario.now()..NEVER;
+        scenario.cluster().edit_job(|job| job.restart_request = Some("1".into()));
+        scenario.wait(1);
+        scenario.await_phase(Phase::Running);
+    });
+}
+
+#[test]
+fn a_failed_run_keeps_its_quota_while_a_pod_that_vanished_unseen_may_still_save() {
+    let mut spec = Spec::new(2, "InPlace", (0, 120, 30));
+    spec.is_queued = true;
+    play(spec, |scenario| {
+        scenario.start(&[0, NEVER]);
+        let now = scenario.now();
+        scenario.cluster().gangs[0].crashes.push(0);
+        scenario.pod(0).exit(Exit { code: 137, out_of_memory: true, time: now, ..Exit::default() });
+        scenario.pod(1).mute = now..now + 1;
+        scenario.await_phase(Phase::Failed);
+        scenario.wait(2);
+        scenario.pod(1).force_delete(now);
+        scenario.operator = Operator::default();
+        assert!(matches!(scenario.pod(1).rank, Rank::Saving(_)));
+        scenario.wait(60);
+    });
+}
+
+#[test]
+fn a_start_that_a_stopping_pod_shows_is_counted() {
+    play(Spec::new(2, "InPlace", (0, 30, 30)), |scenario| {
+        scenario.cluster().port_is_open = false;
+        scenario.wait_until(|scenario| {
+            scenario.cluster().nodes().any(|node| node.container == Container::Running)
+        });
+        scenario.cluster().edit_job(|job| job.restart_request = Some("1".into()));
+        scenario.cut(0, NEVER, 0);
+        scenario.cut(1, 3, 0);
+        scenario.wait(1);
+        assert_eq!(scenario.status().progress.starts, 0);
+        scenario.await_phase(Phase::Running);
+        assert_eq!(scenario.pod(2).starts, [1]);
+    });
+}
+
+#[test]
+fn agents_that_lose_each_other_cost_no_restart() {
+    play(Spec::new(2, "Recreate", (0, 30, 30)), |scenario| {
+        scenario.start(&[0, 0]);
+        scenario.cut(1, 0, 100);
+        scenario.await_phase(Phase::Restarting);
+        assert_eq!(scenario.status().restarts, 0);
+    });
+}
+
+#[test]
+fn a_replacement_that_cannot_reach_its_gang_costs_no_restart() {
+    play(Spec::new(2, "InPlace", (0, 30, 30)), |scenario| {
+        scenario.cluster().port_is_open = false;
+        scenario.start(&[0, 0]);
+        let now = scenario.now();
+        scenario.pod(1).delete(now);
+        scenario.wait(1);
+        scenario.cut(2, 0, NEVER);
+        scenario.wait_until(|scenario| scenario.status().attempt == 2);
+        assert_eq!(scenario.status().restarts, 0);
+    });
+}
+
+#[test]
+fn a_member_that_answers_again_is_not_replaced_because_another_stays_away() {
+    play(Spec::new(4, "InPlace", (0, 30, 30)), |scenario| {
+        scenario.start(&[0; 4]);
+        scenario.cut(2, 0, 35);
+        scenario.cut(3, 0, NEVER);
+        scenario.wait_without_operator(45);
+        scenario.operator = Operator::default();
+        scenario.wait(20);
+        let replaced =
+            Vec::from_iter(scenario.status().progress.seats.iter().map(|replaced| replaced.replica));
+        assert_eq!(replaced, [3]);
+    });
+}
