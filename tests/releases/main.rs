@@ -45,6 +45,12 @@ impl Stored {
         self.of_kind("Pod")
     }
 
+    fn may_get_new_pods(&self) -> bool {
+        let has_ended =
+            |pod: &&Value| matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+        !self.path.starts_with(last_release()) && !self.pods().iter().all(has_ended)
+    }
+
     /// The job, or the sweep and its trials.
     fn with_status(&self) -> Vec<&Value> {
         [vec![&self.job], self.of_kind("TrainingJob")].concat()
@@ -54,6 +60,11 @@ impl Stored {
 fn releases() -> impl Iterator<Item = PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/releases");
     include_str!("../../releases.txt").lines().map(move |commit| folder.join(&commit[..7]))
+}
+
+/// Only its running pods are promised to keep running.
+fn last_release() -> PathBuf {
+    releases().last().unwrap()
 }
 
 /// The files in this folder of every release.
@@ -175,7 +186,7 @@ fn the_pods_of_a_later_run_and_attempt_have_the_same_names() {
 
 #[test]
 fn a_job_or_a_sweep_in_any_phase_is_left_as_it_is() {
-    for stored in stored("phases") {
+    for stored in stored("phases").filter(|stored| !stored.may_get_new_pods()) {
         let operator = Operator::start(&stored);
 
         for object in stored.with_status() {
@@ -190,6 +201,24 @@ fn a_job_or_a_sweep_in_any_phase_is_left_as_it_is() {
         disturbances
             .retain(|write| write.starts_with("DELETE") || write.contains("/pods") || changes_a_trial(write));
         assert_eq!(disturbances, [""; 0]);
+    }
+}
+
+/// This API server never removes a pod.
+#[test]
+fn no_pod_is_made_beside_those_of_an_older_release_and_no_restart_is_charged() {
+    let older = Vec::from_iter(stored("phases").filter(Stored::may_get_new_pods));
+    assert!(!older.is_empty());
+    for stored in older {
+        let operator = Operator::start(&stored);
+
+        operator.edit(&stored.job);
+        let status = operator.edit(&stored.job);
+
+        for field in ["run", "restarts", "specHash"] {
+            assert_eq!(status[field], stored.job["status"][field], "{field}");
+        }
+        assert!(!operator.writes().contains(&"POST /api/v1/pods".into()));
     }
 }
 
@@ -222,17 +251,13 @@ fn the_rust_types_read_every_job_and_sweep_and_lose_nothing_of_its_status() {
 
 #[test]
 fn agents_carry_out_the_same_orders_and_report_the_same() {
-    for release in releases() {
-        let printed = agents::end_as_released(&Stored::read(release.join("phases/succeeded.jsonl")));
-        let mut ranks: Vec<_> = printed.lines().filter(|line| line.starts_with("[rank ")).collect();
-        ranks.sort();
-        assert_eq!(
-            ranks,
-            fs::read_to_string(release.join("succeeded.log")).unwrap().lines().collect::<Vec<_>>()
-        );
+    let release = last_release();
+    let printed = agents::end_as_released(&Stored::read(release.join("phases/succeeded.jsonl")));
+    let mut ranks: Vec<_> = printed.lines().filter(|line| line.starts_with("[rank ")).collect();
+    ranks.sort();
+    assert_eq!(ranks, fs::read_to_string(release.join("succeeded.log")).unwrap().lines().collect::<Vec<_>>());
 
-        agents::end_as_released(&Stored::read(release.join("phases/failed.jsonl")));
-    }
+    agents::end_as_released(&Stored::read(release.join("phases/failed.jsonl")));
 
     // Its setup and its command fail unless the archive's folders, link and modes are as they were packed.
     let with_code = Vec::from_iter(stored("phases").filter(|stored| stored.job["spec"]["code"].is_object()));

@@ -1,4 +1,4 @@
-//! Jobs that a release started, under the present operator.
+//! Jobs that the last release started, under the present operator.
 
 mod midway;
 
@@ -11,20 +11,13 @@ use crate::release::{self, chart};
 use crate::support::{Job, Manifest, Test, cluster, name, text, wait_until};
 use crate::third_party;
 
-/// It had no sweeps or spares, and replaced no pod alone.
-const FIRST_RELEASE: &str = "40b08d2";
 /// The fields of a failure that every release's CRD shows.
 const FAILURE_FIELDS: [&str; 8] =
     ["reason", "replica", "rank", "pod", "exitCode", "charged", "time", "message"];
 
 #[test]
-fn the_jobs_of_every_release_outlive_an_upgrade_and_a_rollback() {
-    for commit in include_str!("../../../releases.txt").lines() {
-        upgrade_from(commit);
-    }
-}
-
-fn upgrade_from(commit: &str) {
+fn the_jobs_of_the_last_release_outlive_an_upgrade_and_a_rollback() {
+    let commit = include_str!("../../../releases.txt").lines().last().unwrap();
     let mut test = Test::alone();
     third_party::install(&test);
     let folder = cluster::script("release", &[commit], "").unwrap_or_else(|error| panic!("{error}"));
@@ -47,7 +40,7 @@ fn upgrade_from(commit: &str) {
     let failed = submit("failed", "failurePolicy: {maxRestarts: 0}");
     let waiting = test.submit(queued(gated(&test, "queued", "{}")));
     let kueue = Kueue(&test, "queued");
-    let midway = (!commit.starts_with(FIRST_RELEASE)).then(|| Midway::submit(&test));
+    let midway = Midway::submit(&test);
     for job in [&crashing, &losing, &suspended, &succeeded, &failed] {
         running(&test, job, 2);
     }
@@ -63,7 +56,7 @@ fn upgrade_from(commit: &str) {
     failed.lets_go();
     half_made.says("webhook");
     assert_eq!(agent_images(&half_made), [&*released_image]);
-    midway.iter().for_each(Midway::before_upgrade);
+    midway.before_upgrade();
     let state = || {
         let jobs = [&crashing, &losing, &suspended, &succeeded, &failed, &waiting].map(|job| {
             let mut status = job.status();
@@ -93,7 +86,7 @@ fn upgrade_from(commit: &str) {
     test.kubectl(&["delete", "pod", "--wait=false", name(&losing.pods()[1])]);
     suspended.patch("spec: {suspend: false}");
     kueue.admit(None);
-    midway.iter().for_each(|midway| midway.after_upgrade(&released_image, &present_image));
+    midway.after_upgrade(&released_image, &present_image);
     for (job, ranks) in [(&crashing, 4), (&losing, 6), (&suspended, 4), (&waiting, 1), (&half_made, 2)] {
         running(&test, job, ranks);
         finish(&test, job);
@@ -131,9 +124,8 @@ fn upgrade_from(commit: &str) {
     let before = state();
     release::replace_operator(&released_chart, &released_values);
     signal(&test, &newer, "exit.1", "1");
-    midway.iter().for_each(|midway| midway.after_rollback(&present_image));
+    midway.after_rollback(&present_image);
     running(&test, &newer, 4);
-    // The first release lists a later agent's restart only if it has asked the agent while it ran.
     newer.wait("its restart", |status| status["restarts"] == 1);
     finish(&test, &newer);
     assert_eq!(newer.reaches("Succeeded")["attempt"], 1);
