@@ -9,21 +9,21 @@ use futures::FutureExt;
 use futures::future::{OptionFuture, select_all};
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal, setsid};
 use tokio::signal::unix::{self, SignalKind, signal};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::clock::{now, until};
 use super::coordination::{Action, Input, Member, Past, ToMember, failure, unix_seconds};
 use super::executor::{self, Handle};
-use super::gang::{Fence, Reporter, Uplink};
+use super::gang::{Fence, Reporter, Uplink, status};
 use super::output::{Archive, Log};
-use super::pod::{Assignments, Settings, assignment, given, spare};
+use super::pod::{Assignments, Settings, assignment, given};
 use super::system::{self, memory};
-use crate::protocol::{Assignment, Cause, Failure};
+use crate::protocol::{Assignment, Cause, Failure, Report};
 
 /// How a pod's time in its present place ends.
 enum End {
     Exit(u8),
-    Reassign(Box<(Assignment, Past)>),
+    Reassign(Box<Assignment>, Box<Past>),
 }
 
 /// What the coordinating thread uses to reach the other threads.
@@ -80,11 +80,8 @@ pub async fn run() -> Result<u8> {
     let mut agent = Agent { settings, log, reporter, inbox, assignments, executor, fence };
 
     let end = if agent.settings.is_waiting_spare() {
-        let Agent { settings, log, reporter, inbox, assignments, .. } = &mut agent;
         tokio::select! {
-            place = spare::stand_by(settings, log, reporter, inbox, assignments) => {
-                place?.map_or(End::Exit(1), |place| End::Reassign(Box::new((place, Past::default()))))
-            }
+            end = agent.stand_by() => end?,
             () = stops.recv() => End::Exit(Failure::TERMINATED as u8),
         }
     } else {
@@ -105,15 +102,28 @@ pub async fn run() -> Result<u8> {
     match end {
         End::Exit(code) => Ok(code),
         // The agent that runs next would not hear of a signal that came during the flush.
-        End::Reassign(_) if stops.recv().now_or_never().is_some() => Ok(Failure::TERMINATED as u8),
-        End::Reassign(next) => {
-            let ((assignment, past), sample) = (*next, agent.reporter.sample.borrow().clone());
-            assignment::take(&agent.settings, assignment, past, sample)
+        End::Reassign(..) if stops.recv().now_or_never().is_some() => Ok(Failure::TERMINATED as u8),
+        End::Reassign(place, past) => {
+            assignment::take(&agent.settings, *place, *past, agent.reporter.sample.borrow().clone())
         }
     }
 }
 
 impl Agent {
+    /// A spare sets itself up, and waits for a place.
+    async fn stand_by(&mut self) -> Result<End> {
+        let is_set_up = watch::Sender::default();
+        status::open(&self.settings, &self.reporter, is_set_up.subscribe(), |_| {})?;
+        if let Some(Input::Described(Err(failure))) = self.inbox.recv().await {
+            self.reporter.publish(&Report { alone: true, ..Report::default().failed(failure) });
+            return Ok(End::Exit(1));
+        }
+        is_set_up.send_replace(true);
+        self.log.say("ready as a spare");
+        let place = self.assignments.next().await;
+        Ok(place.map_or(End::Exit(1), |place| End::Reassign(place.into(), Box::default())))
+    }
+
     async fn take_part(&mut self, mut member: Member, mut uplink: Uplink, stops: &mut Stops) -> Result<End> {
         let settings = &self.settings;
         if settings.saved_assignment.is_some() {
@@ -151,7 +161,7 @@ impl Agent {
                     // The ranks may have saved for so long that another resize has come. The pod skips the size between.
                     Action::Reassign(past) => {
                         let place = self.assignments.next().await.context("the pod's new place has gone")?;
-                        return Ok(End::Reassign(Box::new((place, *past))));
+                        return Ok(End::Reassign(place.into(), past));
                     }
                     action => self.executor.perform(action),
                 }

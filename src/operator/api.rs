@@ -20,12 +20,12 @@ use crate::object::create_strictly;
 
 const FIELD_MANAGER: &str = "muster";
 const CONCURRENT_REQUESTS: usize = 48;
-/// Without one, a single hung request would block its job for ever.
+/// Without a deadline, a single hung request would block its job for ever.
 const DEADLINE: Duration = Duration::from_secs(20);
 /// In a large cluster the API server may go through many pods to fill one page.
 const LIST_DEADLINE: Duration = Duration::from_secs(60);
 const RETRIES_WHEN_BUSY: u32 = 6;
-/// The longest that an API server asks for.
+/// The longest wait that an API server asks for.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(32);
 /// An answer holds the whole object, which a user can make very large. Past this size, few are read at once.
 const SMALL_ANSWER: u64 = 64 << 10;

@@ -85,10 +85,8 @@ impl Election {
     async fn claim(&mut self) -> anyhow::Result<bool> {
         let found = timeout(REQUEST_DEADLINE, self.api.get_opt(&self.name)).await??;
         let mut lease = found.clone().unwrap_or_default();
-        let (_, since) = match self.seen.take().filter(|(seen, _)| *seen == lease) {
-            Some(unchanged) => self.seen.insert(unchanged),
-            None => self.seen.insert((lease.clone(), Instant::now())),
-        };
+        self.seen.take_if(|(seen, _)| *seen != lease);
+        let (_, since) = self.seen.get_or_insert_with(|| (lease.clone(), Instant::now()));
         let before = lease.spec.take().unwrap_or_default();
         let rival =
             before.holder_identity.clone().filter(|holder| !["", &self.identity].contains(&&**holder));

@@ -98,7 +98,7 @@ pub const WAIT_PATH: &str = "/wait";
 /// The header in which each answer gives its attempt id.
 pub const ATTEMPT_HEADER: &str = "muster-gang";
 
-/// Whether a field can be left out, so that what an older version wrote stays as it was.
+/// Whether a field can be left out of the JSON.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -31,7 +31,7 @@ pub struct Orders {
 }
 
 impl Orders {
-    /// Agents meet only those that have the same, so that gangs of two attempts or of two sizes never mix.
+    /// Only agents with the same id meet, so that gangs of two attempts or of two sizes never mix.
     pub fn gang_id(&self) -> String {
         match self.replacements.resize_count {
             0 => self.rendezvous.attempt_id.clone(),
@@ -69,7 +69,7 @@ pub struct Logs {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rendezvous {
-    /// It differs between any two attempts. Agents refuse a peer with another one.
+    /// Unique to the attempt. Agents refuse a peer that has another id.
     #[serde(rename = "id")]
     pub attempt_id: String,
     pub replicas: u32,
@@ -82,42 +82,36 @@ pub struct Rendezvous {
 }
 
 /// What to run, in terms that name no framework.
-#[skip_serializing_none]
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Work {
+    #[serde_with(skip_apply)]
     pub start: StartMode,
     /// Ranks per replica. See [`Layout`](super::Layout).
+    #[serde_with(skip_apply)]
     pub slots: u32,
+    #[serde_with(skip_apply)]
     pub launch: Launch,
     /// With [`StartMode::Leader`]: the ranks that the driver starts through the rank wrapper.
     pub ranks: Option<Ranks>,
     /// A command that runs in every replica, with `launch`'s variables, and is stopped last. Any exit is a failure.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub daemon: Vec<Text>,
     /// Made in every replica before each start.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub folders: Vec<Text>,
     /// Written in every replica, as regular files, before each start.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<File>,
     /// Files to delete and folders to empty before a restart in place. Outside a pod they are under the root.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub leftovers: Vec<String>,
     /// How the paths of the devices' files begin. A restart waits until no process has one open.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
     /// Whether other programs may use the devices too, so that a restart does not wait for them.
-    #[serde(skip_serializing_if = "is_default")]
     pub shares_devices: bool,
     /// Whether a restart waits for the ports of the pod's other containers, which the kubelet restarts.
-    #[serde(skip_serializing_if = "is_default")]
     pub awaits_sidecars: bool,
     /// Whether the job has succeeded once rank 0 has exited 0, whatever the other ranks are doing.
-    #[serde(skip_serializing_if = "is_default")]
     pub ends_with_rank_zero: bool,
     /// Whether the only rank gets the agent's standard input, which is a terminal.
-    #[serde(skip_serializing_if = "is_default")]
     pub interactive: bool,
     /// A file in which a failing process may explain itself better than its last lines do.
     pub failure_file: Option<Text>,
@@ -209,7 +203,7 @@ pub struct Share {
     pub wait_seconds: u32,
 }
 
-/// Text, marked with who may have a say in it. What users write is never a template.
+/// Text, with how it is expanded. What users write is never a template.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Text {

@@ -21,7 +21,7 @@ pub struct Policy {
     pub hang_timeout_seconds: Option<u32>,
     pub step_timeout_seconds: Option<u32>,
     pub reset_after_seconds: Option<u32>,
-    /// Absent for the default, so that an upgrade has no running pod's policy to change.
+    /// Absent for the default. A value here would make an upgrade patch the policy of every running pod.
     pub lost_timeout_seconds: Option<u32>,
     /// A longer lost timeout that the pod had before an edit. A pod that is cut off may still go by it.
     pub former_lost_timeout_seconds: Option<u32>,
@@ -81,7 +81,7 @@ pub enum Cause {
 pub enum Charge {
     /// Not the job's doing.
     Free,
-    /// Free, but only so many times in a row, lest a job loop for ever.
+    /// Free, but only a limited number of times in a row, so that no job loops for ever.
     Excused,
     /// One of `maxRestarts`.
     Charged,
@@ -111,7 +111,7 @@ impl Policy {
             (Cause::Stopped | Cause::Reassigned, _) => Charge::Excused,
             (Cause::Hang | Cause::Lost | Cause::Setup, _) => Charge::Charged,
             (_, Some(code)) if self.fatal_exit_codes.contains(&code) => Charge::Fatal,
-            // Whoever lists 137 as free means a kill from outside.
+            // A user who lists 137 as free means a kill from outside, and not one for memory.
             (Cause::OutOfMemory, _) => Charge::Charged,
             (_, Some(code)) if self.free_exit_codes.contains(&code) => Charge::Excused,
             _ => Charge::Charged,

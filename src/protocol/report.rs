@@ -9,43 +9,38 @@ use serde_with::skip_serializing_none;
 use super::{Cause, Counters, MemberId, RestartWait, Sample, Suspect, is_default};
 
 /// What has happened in an attempt so far. The operator decides what its `ending` costs.
-#[skip_serializing_none]
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Report {
     /// They count restarts in place, but not the `ending`.
+    #[serde_with(skip_apply)]
     pub counters: Counters,
+    #[serde_with(skip_apply)]
     pub outcome: Outcome,
     /// When the ranks last started, in Unix seconds.
     pub started_at: Option<i64>,
     /// What ended the attempt.
     pub ending: Option<Failure>,
     /// Whether only this pod exits on the `ending`, while the others wait for its replacement.
-    #[serde(skip_serializing_if = "is_default")]
     pub alone: bool,
     /// How many resizes came before the agent's present place. `started_at` and all that names a pod are of that size.
-    #[serde(rename = "seating", skip_serializing_if = "is_default")]
+    #[serde(rename = "seating")]
     pub resize_count: u32,
     /// How many pods had been replaced when the ranks last started.
-    #[serde(skip_serializing_if = "is_default")]
     pub replacements: u32,
     /// Charged restarts that the operator has paid for in this attempt, and that `counters` leaves out.
-    #[serde(skip_serializing_if = "is_default")]
     pub paid: u32,
     /// What has stopped the ranks, while the agent waits for a replacement.
     pub pause: Option<Failure>,
     /// The peers that have been silent for the lost timeout.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub silent: Vec<MemberId>,
     /// Whether it is a replacement that has tried for the lost timeout to join its gang.
-    #[serde(skip_serializing_if = "is_default")]
     pub cannot_reach_leader: bool,
     pub restart_wait: Option<RestartWait>,
-    /// The pods that a charged failure has been blamed on. The next one replaces the pod.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    /// The pods that a charged failure has been blamed on. A pod that is blamed again is replaced.
     pub blamed: BTreeSet<MemberId>,
     /// The latest failures that were restarted in place, oldest first.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub recovered: Vec<Failure>,
     /// What the replica's ranks wrote last, if the agent was killed before it had an `ending`.
     /// Only a termination message has it, so it never changes a polled report.
@@ -59,7 +54,7 @@ pub struct Report {
 pub struct Answer {
     #[serde(flatten)]
     pub report: Report,
-    /// Only a leader has one.
+    /// The training so far, which only a leader knows.
     pub sample: Option<Sample>,
 }
 
@@ -132,7 +127,7 @@ impl Report {
     pub const MAX_MEMBERS: usize = 64;
     /// The kubelet reads only the end of a longer termination message.
     const MAX_ENCODED: usize = 4096;
-    /// Starts the line of the ending's suspect. An older operator stops reading at a line that is not JSON.
+    /// Starts the line of the ending's suspect, to tell it from a recovered failure's.
     const SUSPECT_MARK: &str = "suspect ";
 
     /// The report once this failure has ended the attempt.
@@ -140,7 +135,7 @@ impl Report {
         Self { outcome: Outcome::Failed, ending: Some(ending), ..self }
     }
 
-    /// Agents hear of a start one after another, so their reports can differ. The greatest of these is the latest.
+    /// A key that orders the reports of one gang by age. They can differ, since agents hear of a start one by one.
     pub fn freshness(&self) -> (u32, u32, usize) {
         let Counters { restarts, disruptions, starts, .. } = self.counters;
         (restarts.saturating_add(disruptions), starts, self.recovered.len())

@@ -11,7 +11,7 @@ use super::expand::expand;
 use super::{Environment, Launch, Layout, Text};
 
 /// What templates can name. Most of it is known only once the gang has met.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Facts {
     /// The prefix of muster's own paths: empty in a pod.
     pub root: String,
@@ -91,19 +91,12 @@ impl Facts {
     /// Clones are cheap whatever the size of the gang.
     pub fn new(hosts: impl IntoIterator<Item = impl AsRef<str>>, shared: &[serde_json::Value]) -> Self {
         Self {
-            root: String::new(),
             user: "muster".into(),
             interface: "eth0".into(),
             cpus: 1,
-            shared_ports: false,
-            progress_url: String::new(),
-            open_mpi_4: false,
-            restarts: 0,
-            replica: 0,
-            rank: 0,
-            local_rank: 0,
             hosts: Vec::from_iter(hosts.into_iter().map(|host| Value::from(host.as_ref()))).into(),
             shared: Serde(shared).into(),
+            ..Self::default()
         }
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct RestartWait {
     pub replica: u32,
     pub awaited: Awaited,
-    /// That of the sidecar.
+    /// The port of the sidecar that is awaited.
     pub port: u16,
 }
 

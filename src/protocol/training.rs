@@ -40,7 +40,7 @@ pub struct Sample {
     /// Whether the next step is taking far longer than any before it.
     #[serde(skip_serializing_if = "is_default")]
     pub is_overdue: bool,
-    /// Whether what was taken for the step has turned out not to be, so that earlier values are void.
+    /// Whether the counter that was read as the step has proved wrong, so that earlier values are void.
     #[serde(skip_serializing_if = "is_default")]
     pub is_step_withdrawn: bool,
     /// A rank that exited 0 a while ago, though others still run.
@@ -73,7 +73,7 @@ pub struct Series {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Point(pub u64, pub String);
 
-/// Where a number comes from, the least sure first.
+/// Where a number comes from. A later variant is trusted over an earlier one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Source {
     /// A program that counts only epochs has those as its steps.
@@ -91,7 +91,7 @@ pub enum Source {
 pub struct Update {
     /// The `MUSTER_RESTARTS` of the start.
     pub start: u32,
-    /// That of the step.
+    /// Where the sample's step comes from.
     pub source: Option<Source>,
     pub sample: Sample,
 }
@@ -104,7 +104,7 @@ impl Sample {
     pub const MAX_STEP: u64 = (1 << 53) - 1;
     /// Stands for a value that could not be read, so that no earlier value takes its place.
     pub const WITHDRAWN: &str = "";
-    /// Starts a sample's line in a termination message. An older operator stops reading at a line that is not JSON.
+    /// Starts a sample's line in a termination message.
     const MARK: &str = "training ";
     /// Starts the line of a sample's [essentials](Self::essentials).
     const ESSENTIALS_MARK: &str = "result ";

@@ -17,11 +17,11 @@ use crate::agent::system::calls::kill_all_others;
 use crate::agent::threads;
 use crate::process::children_of;
 
-/// These two together must stay well within the lease's margin.
+/// How long the executor has to send SIGKILL. With [`PERIOD`], it must stay well within the lease's margin.
 const PATIENCE: Duration = Duration::from_millis(500);
 const PERIOD: Duration = Duration::from_millis(250);
 
-/// Its times are in milliseconds.
+/// Both times are in milliseconds since the Unix epoch.
 pub struct Fence {
     deadline: AtomicU64,
     /// When the executor last sent SIGKILL to every process.
@@ -56,7 +56,7 @@ impl Fence {
         self.last_kill.store(milliseconds(now()), Relaxed);
     }
 
-    /// No process may be started while it is.
+    /// Whether the deadline has passed and nobody is killing the processes. None may be started then.
     pub fn is_overdue(&self) -> bool {
         let since = milliseconds(now().saturating_sub(PATIENCE));
         self.deadline.load(Relaxed) <= since && self.last_kill.load(Relaxed) <= since

@@ -44,7 +44,7 @@ pub async fn lead(
     };
     let mut leader = Leader::new(orders);
     let mut board = Board::default();
-    // What it knew before a resize may not have reached the operator.
+    // The sample from before a resize may not have reached the operator.
     let earlier = sample.borrow().clone();
     let whole = |latest: Sample| if earlier.is_empty() { latest } else { latest.after(&earlier) };
     let mut callers = Callers::listen(&settings);

@@ -21,7 +21,7 @@ pub struct Reporter {
     settings: Arc<Settings>,
     log: Log,
     pub report: watch::Sender<Report>,
-    /// The gang's. A member other than replica 0 learns it only at the end.
+    /// The gang's training so far. A member other than replica 0 learns it only at the end.
     pub sample: watch::Sender<Sample>,
     flushes: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }

@@ -29,7 +29,7 @@ pub enum Hello {
 #[serde(default)]
 pub struct Join {
     pub replica: u32,
-    /// That of the coordination protocol.
+    /// The version of the coordination protocol that it speaks.
     pub version: u32,
     pub incarnation: u32,
     /// A random number, which tells the member from an agent that claims the same place.

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::frame::{self, Connection};
 
-/// A peer holds on to its messages until it hears how many have arrived. It hears that after so many more.
+/// A peer keeps its messages until a receipt says how many have arrived. One is sent after this many messages.
 const RECEIPT_INTERVAL: u64 = 32;
 
 pub struct Session {

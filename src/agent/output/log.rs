@@ -35,7 +35,7 @@ pub enum Author {
     Unmarked(u32),
 }
 
-/// A place in the backlog.
+/// The right to add one chunk to the backlog.
 pub type Permit = Option<OwnedSemaphorePermit>;
 
 struct Chunk {

@@ -46,7 +46,7 @@ pub fn follow(settings: Arc<Settings>) -> io::Result<Assignments> {
             assignments.send_replace(Some(given));
         }
     };
-    // There is no lease yet, so this first read may wait.
+    // The first read may block this thread, which has no lease to keep yet.
     read_files();
     threads::spawn_async("given-files", async move || {
         let mut events = urgent.and_then(|folder| watch_folder(&folder).ok());

@@ -4,7 +4,6 @@ pub mod assignment;
 pub mod given;
 mod settings;
 pub mod setup;
-pub mod spare;
 
 pub use given::Assignments;
 pub use settings::{Settings, create_parent, environment};

@@ -22,9 +22,9 @@ struct Reading {
     epoch: Option<f64>,
     /// A value that cannot be read is absent, and withdraws the one before it.
     metrics: Vec<(String, Option<String>)>,
-    /// The name among them of an evaluation's value of the metric that the user has named.
+    /// Which of `metrics` is an evaluation's value of the tracked metric.
     evaluated: Option<String>,
-    /// That of the metrics.
+    /// Where the metrics come from.
     source: Source,
 }
 

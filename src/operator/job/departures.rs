@@ -53,7 +53,7 @@ impl Departures {
     /// Sets [`Pod::departure`]. A pod that was made after the taint came is on that node because it tolerates the
     /// taint. It stays, or each of its replacements could go there and be replaced in turn.
     ///
-    /// An earlier version's pod can have held up a node's removal for days. An upgrade restarts no job, so it stays too.
+    /// An upgrade restarts no job, so a pod with an earlier agent also stays if the taint came before this operator.
     pub fn mark(&self, pods: &mut [Arc<Pod>], agent_image: Option<&str>) {
         for pod in pods.iter_mut().filter(|pod| !pod.has_ended()) {
             if let Some(departure) = pod.node.as_deref().and_then(|node| self.nodes.get(node))

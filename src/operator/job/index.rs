@@ -50,7 +50,7 @@ impl Index {
         if unverified.is_empty() { Ok(self.pods(job)) } else { Err(unverified) }
     }
 
-    /// Notes that a pod was looked up. If it exists and has changed since, the new state is judged by itself.
+    /// Notes that a pod was looked up. If it has changed since, its new state may need a look-up of its own.
     pub fn mark_verified(&mut self, job: &Key, pod: &Arc<Pod>, exists: bool) {
         let Some(entry) = self.jobs.get_mut(job).and_then(|pods| pods.get_mut(&pod.uid)) else { return };
         if !exists {

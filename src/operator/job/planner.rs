@@ -13,7 +13,7 @@ use crate::operator::lock;
 use crate::plan::Problem;
 use crate::stored::{SpecSummary, StoredJob};
 
-/// A plan that took less is made again when needed, so that thousands of ordinary jobs take little memory.
+/// A plan that took less time than this is not kept, so that thousands of ordinary jobs take little memory.
 const COSTLY: Duration = Duration::from_millis(25);
 const CACHE_BYTES: usize = 48 << 20;
 /// A plan is about as large as its spec, plus its command and variables, which planning limits.

@@ -122,7 +122,7 @@ impl Workload {
         number(&self.0["spec"]["podSets"][0]["count"])
     }
 
-    /// Kueue takes these from the count that was asked for, not from the one that it admitted.
+    /// The pods that were given back. Kueue subtracts them from the count that was asked for, not from the one that it admitted.
     fn reclaimable(&self) -> u32 {
         number(&self.0["status"]["reclaimablePods"][0]["count"]).unwrap_or(0)
     }

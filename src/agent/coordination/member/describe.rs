@@ -1,7 +1,9 @@
-//! What a member says of its state: to the operator, to a new leader, and to the agent of its next place.
+//! What is read from a member's state: its report, its deadlines and its exit code.
 
-use super::{Fate, History, Link, Member, Verdict};
-use crate::agent::coordination::{Arrival, Past, Peer, Time};
+use std::time::Duration;
+
+use super::{Exits, Fate, Link, Member, Ranks, Verdict};
+use crate::agent::coordination::{FINISHED_PATIENCE, KILL_PATIENCE, Time};
 use crate::protocol::{Cause, Failure, Report};
 
 impl Member {
@@ -22,25 +24,50 @@ impl Member {
         }
     }
 
-    pub(super) fn arrival(&self, peer: Peer, now: Time) -> Arrival {
-        let History { prepared, is_survivor, earlier_pods_ended } = self.history;
-        let mut report = self.report();
-        // The others may have begun a start that this member only prepared for.
-        let starts = prepared.map_or(0, |restarts| restarts.saturating_add(1));
-        report.counters.starts = report.counters.starts.max(starts);
-        let old_leases = self.lease.ranks_gone_by.saturating_sub(now);
-        Arrival { peer, report, is_survivor, old_leases, earlier_pods_ended }
+    pub fn is_described(&self) -> bool {
+        self.description.is_some()
     }
 
-    pub(super) fn past(&self, now: Time) -> Past {
-        // An original pod took part in every start so far.
-        let is_original = self.orders.replacements.resize_count == 0 && self.own.incarnation == 0;
-        Past {
-            report: Some(self.report()),
-            prepared: self.history.prepared,
-            is_survivor: self.history.is_survivor || is_original,
-            old_leases: self.lease.ranks_gone_by.saturating_sub(now),
+    /// Whether its ranks are saving together with the others'. Leaving its leader now would end everyone's lease.
+    pub fn is_saving(&self) -> bool {
+        matches!(self.ranks, Ranks::Stopping(stop) if stop.is_saving())
+    }
+
+    /// When an [`Tick`](super::Input::Tick) is next due.
+    pub fn deadline(&self) -> Option<Time> {
+        let of_ranks = match self.ranks {
+            Ranks::Stopping(stop) if !stop.has_killed => Some(self.kill_at),
+            Ranks::Stopping(_) => Some(self.kill_at + KILL_PATIENCE),
+            Ranks::None if self.exits() => Some(self.kill_at + KILL_PATIENCE),
+            Ranks::None => self.give_up_at(),
+            Ranks::Working(_) | Ranks::Stuck => None,
+        };
+        let of_link = if let Link::Searching(until) = self.link { until } else { None };
+        let of_fate = if let Fate::Moves(disband_at) = self.fate { disband_at } else { None };
+        [of_ranks, of_link, of_fate, self.lapse_time()].into_iter().flatten().min()
+    }
+
+    /// From when no process may be alive here, unless a later step says otherwise.
+    pub fn fence_time(&self) -> Option<Time> {
+        match self.ranks {
+            Ranks::None => None,
+            Ranks::Working(_) => self.lease.expiry(),
+            Ranks::Stopping(_) | Ranks::Stuck => self.lease.expiry().into_iter().chain([self.kill_at]).min(),
         }
+    }
+
+    /// When to stop waiting for the lease to be renewed.
+    pub(super) fn lapse_time(&self) -> Option<Time> {
+        let has_succeeded = matches!(self.ranks, Ranks::Working(Exits::AllZero));
+        Some(self.lease.expiry()? + if has_succeeded { FINISHED_PATIENCE } else { Duration::ZERO })
+    }
+
+    pub(super) fn give_up_at(&self) -> Option<Time> {
+        self.pause.as_ref()?.give_up_at
+    }
+
+    pub(super) fn exits(&self) -> bool {
+        matches!(self.fate, Fate::Exits(_))
     }
 }
 

@@ -3,18 +3,17 @@
 //! Its state is that of three small machines: [`Ranks`], [`Link`] and [`Fate`]. This file has all their transitions.
 
 mod describe;
+mod history;
 mod io;
 mod stop;
 
 use std::time::Duration;
 
+use self::history::History;
 pub use self::io::{Action, Input, Remains};
 use self::stop::{Stage, Stop};
 use super::lease::Holding;
-use super::{
-    FINISHED_PATIENCE, KILL_PATIENCE, Past, Peer, PolicyFn, Time, ToLeader, ToMember, failure_of,
-    note_early_kill,
-};
+use super::{KILL_PATIENCE, Peer, PolicyFn, Time, ToLeader, ToMember, failure_of, note_early_kill};
 use crate::protocol::{
     Awaited, Cause, Failure, MemberId, Orders, Outcome, Replacements, Report, RestartWait,
 };
@@ -83,17 +82,6 @@ struct Pause {
     give_up_at: Option<Time>,
 }
 
-/// What a member knows of the gang's earlier starts, for a leader that does not.
-#[derive(Default)]
-struct History {
-    /// The last start that it prepared for.
-    prepared: Option<u32>,
-    /// See [`Past::is_survivor`].
-    is_survivor: bool,
-    /// Whether the earlier pods of its replica are known to run nothing.
-    earlier_pods_ended: bool,
-}
-
 pub struct Member {
     own: MemberId,
     orders: Orders,
@@ -132,59 +120,6 @@ impl Member {
             history: History { earlier_pods_ended: !unconfirmed.contains(&replica), ..History::default() },
             for_operator: Report { counters: orders.counters, paid, resize_count, ..Report::default() },
             actions: Vec::new(),
-        }
-    }
-
-    /// The member of a pod that has been given this place since it was made.
-    pub fn reassigned(replica: u32, orders: &Orders, past: Past, now: Time) -> Self {
-        let mut member = Self::new(replica, orders);
-        let Past { report, prepared, is_survivor, old_leases } = past;
-        // The ranks of the gang that it comes from may run until their leases end.
-        let earlier_pods_ended = report.is_none() && (is_survivor || member.history.earlier_pods_ended);
-        member.history = History { prepared, is_survivor, earlier_pods_ended };
-        member.lease.ranks_gone_by = now + old_leases;
-        if let Some(Report { counters, recovered, paid, .. }) = report {
-            let paid = paid.max(orders.replacements.paid);
-            member.for_operator = Report { counters, recovered, paid, ..member.for_operator };
-        }
-        // A gang that has never run has its start timeout instead.
-        if prepared.is_some() || !is_survivor {
-            let give_up_at = Some(now + REPLACEMENT_PATIENCE + orders.policy.grace());
-            member.pause =
-                Some(Pause { failure: failure_of(member.own, Cause::Reassigned, now), give_up_at });
-        }
-        member
-    }
-
-    pub fn is_described(&self) -> bool {
-        self.description.is_some()
-    }
-
-    /// Whether its ranks are saving together with the others'. Leaving its leader now would end everyone's lease.
-    pub fn is_saving(&self) -> bool {
-        matches!(self.ranks, Ranks::Stopping(stop) if stop.is_saving())
-    }
-
-    /// When an [`Input::Tick`] is next due.
-    pub fn deadline(&self) -> Option<Time> {
-        let of_ranks = match self.ranks {
-            Ranks::Stopping(stop) if !stop.has_killed => Some(self.kill_at),
-            Ranks::Stopping(_) => Some(self.kill_at + KILL_PATIENCE),
-            Ranks::None if self.exits() => Some(self.kill_at + KILL_PATIENCE),
-            Ranks::None => self.give_up_at(),
-            Ranks::Working(_) | Ranks::Stuck => None,
-        };
-        let of_link = if let Link::Searching(until) = self.link { until } else { None };
-        let of_fate = if let Fate::Moves(disband_at) = self.fate { disband_at } else { None };
-        [of_ranks, of_link, of_fate, self.lapse_time()].into_iter().flatten().min()
-    }
-
-    /// From when no process may be alive here, unless a later step says otherwise.
-    pub fn fence_time(&self) -> Option<Time> {
-        match self.ranks {
-            Ranks::None => None,
-            Ranks::Working(_) => self.lease.expiry(),
-            Ranks::Stopping(_) | Ranks::Stuck => self.lease.expiry().into_iter().chain([self.kill_at]).min(),
         }
     }
 
@@ -420,12 +355,6 @@ impl Member {
         }
     }
 
-    /// When to stop waiting for the lease to be renewed.
-    fn lapse_time(&self) -> Option<Time> {
-        let has_succeeded = matches!(self.ranks, Ranks::Working(Exits::AllZero));
-        Some(self.lease.expiry()? + if has_succeeded { FINISHED_PATIENCE } else { Duration::ZERO })
-    }
-
     /// Kills the ranks if their lease has expired.
     fn check_lease(&mut self, now: Time, policy: PolicyFn) {
         if self.lapse_time().is_none_or(|time| now < time) {
@@ -465,10 +394,6 @@ impl Member {
         if let Some(pause) = &mut self.pause {
             pause.give_up_at = Some(now + REPLACEMENT_PATIENCE);
         }
-    }
-
-    fn give_up_at(&self) -> Option<Time> {
-        self.pause.as_ref()?.give_up_at
     }
 
     /// Ends the attempt if the gang has not become whole again, or if a process is stuck and there is no leader.
@@ -518,10 +443,6 @@ impl Member {
 
     fn exit_with(&mut self, verdict: Verdict) {
         (self.fate, self.pause) = (Fate::Exits(verdict), None);
-    }
-
-    fn exits(&self) -> bool {
-        matches!(self.fate, Fate::Exits(_))
     }
 
     fn tell(&mut self, news: ToLeader) {

@@ -10,7 +10,7 @@ const SHARE: f64 = 0.1;
 const MAX_CREDIT: f64 = 0.3;
 /// What the last pass of a start may use, even in debt.
 const LAST_PASS: Duration = Duration::from_millis(200);
-/// So many lines at the end of each source are read at any cost.
+/// This many lines at the end of each source are read at any cost.
 const LAST_LINES: usize = 4;
 
 #[derive(Default)]

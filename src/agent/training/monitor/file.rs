@@ -9,9 +9,9 @@ use rustix::fs::{FallocateFlags, fallocate};
 use crate::agent::pod::create_parent;
 use crate::agent::training::parse::is_break;
 
-/// The most that is read at once. Of more, the older lines are passed over.
+/// The most that is read at once. If more has been added, the older lines are skipped.
 const MAX_READ: u64 = 1 << 20;
-/// So much of the file's end stays on disk.
+/// This much of the file's end stays on disk.
 const KEPT: u64 = 16 << 20;
 
 pub struct MetricsFile {

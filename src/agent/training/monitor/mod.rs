@@ -65,7 +65,7 @@ impl Monitor {
         Rc::new(Self { settings, log, patterns, url: url.unwrap_or_default(), current })
     }
 
-    /// That of the progress endpoint, or empty if there is none.
+    /// The progress endpoint's URL, or empty if there is none.
     pub fn url(&self) -> &str {
         &self.url
     }

@@ -26,6 +26,7 @@ pub struct Snapshot {
     pub stillness: Option<Duration>,
     /// The last step that each rank printed, in its surest format.
     pub steps: BTreeMap<u32, (Source, u64)>,
+    /// A restarted program does not show again whether it counts epochs from 0 or from 1.
     pub first_epoch: Option<u64>,
 }
 
@@ -35,8 +36,6 @@ pub struct Worker {
     tracked: Option<String>,
     patterns: Arc<Patterns>,
     is_restart: bool,
-    /// A restarted program does not show again whether it counts epochs from 0 or from 1.
-    first_epoch: Option<u64>,
     /// One for each process.
     scanners: BTreeMap<u32, Scanner>,
     posts: Posts,
@@ -46,7 +45,7 @@ pub struct Worker {
     tracker: Tracker,
     /// When output was last passed over. It may have had a step.
     skip_time: Time,
-    steps: BTreeMap<u32, (Source, u64)>,
+    known: Snapshot,
 }
 
 impl Worker {
@@ -64,14 +63,13 @@ impl Worker {
             tracked: metrics.track.name.clone(),
             patterns,
             is_restart,
-            first_epoch,
             scanners: BTreeMap::new(),
             posts: Posts::default(),
             file: (MetricsFile::create(settings.path(METRICS_FILE)), Named::new(Source::File)),
             log: Some(log),
             tracker: Tracker::new(metrics.clone()),
             skip_time: Time::ZERO,
-            steps: BTreeMap::new(),
+            known: Snapshot { first_epoch, ..Snapshot::default() },
         }
     }
 
@@ -112,22 +110,21 @@ impl Worker {
             }
         }
         self.budget.spend(thread_cpu_time() - began);
+        // What the ranks have printed since `time` is not known, however long this pass took.
+        let stillness =
+            self.tracker.stillness(time).map(|still| still.min(time.saturating_sub(self.skip_time)));
         Snapshot {
             source: self.tracker.source(),
             sample: self.tracker.sample(now()),
-            // What the ranks have printed since `time` is not known, however long this pass took.
-            stillness: self
-                .tracker
-                .stillness(time)
-                .map(|still| still.min(time.saturating_sub(self.skip_time))),
-            steps: self.steps.clone(),
-            first_epoch: self.first_epoch,
+            stillness,
+            ..self.known.clone()
         }
     }
 
     fn scanner(&mut self, process: u32) -> &mut Scanner {
         self.scanners.entry(process).or_insert_with(|| {
-            let reader = || Reader::new(self.first_epoch, self.is_restart).tracking(self.tracked.clone());
+            let reader =
+                || Reader::new(self.known.first_epoch, self.is_restart).tracking(self.tracked.clone());
             Scanner::new(self.is_auto.then(reader), self.patterns.clone())
         })
     }
@@ -145,12 +142,13 @@ impl Worker {
         };
         let scanner = self.scanner(process);
         let readings = scanner.scan(stream, line);
-        self.first_epoch = scanner.reader.as_ref().and_then(|reader| reader.first_epoch).or(self.first_epoch);
+        self.known.first_epoch =
+            scanner.reader.as_ref().and_then(|reader| reader.first_epoch).or(self.known.first_epoch);
         for reading in readings {
             if let Some(Count { source, step: Some(step), .. }) = reading.count
-                && self.steps.get(&rank).is_none_or(|(known, _)| source >= *known)
+                && self.known.steps.get(&rank).is_none_or(|(known, _)| source >= *known)
             {
-                self.steps.insert(rank, (source, step));
+                self.known.steps.insert(rank, (source, step));
             }
             self.tracker.take(reading, rank, time);
         }

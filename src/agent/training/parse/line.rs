@@ -79,7 +79,7 @@ pub struct Line {
     pub total_steps: Option<u64>,
     /// A value that cannot be read is absent.
     pub metrics: Vec<(String, Option<String>)>,
-    /// The name in `metrics` of the metric that the user has named, if the training prints it and this is an evaluation's.
+    /// Which of `metrics` is an evaluation's value of the tracked metric, if the training prints that metric too.
     pub evaluated: Option<String>,
     /// Whether a metric is one by which training is judged, which a list of settings does not have.
     pub has_result: bool,
@@ -89,7 +89,7 @@ pub struct Line {
     pub words: Vec<String>,
     /// Whether it is a sentence, as `Step 2: loading the data` and `Resuming from step 500` are.
     pub is_prose: bool,
-    /// Whether its step is within a sentence, as in the second of those.
+    /// Whether its step is within a sentence, as in `Resuming from step 500`.
     pub only_mentions_step: bool,
 }
 

@@ -130,7 +130,7 @@ fn add_number<'a>(
         }
         return after.trim_start_matches(is_within_token);
     };
-    // Other bare fractions than these three may count samples.
+    // A fraction with no name may count samples, so only the formats below are read as steps.
     if let (true, Some(_), Some(Token::Pair(last))) = (name.is_empty(), out_of, tokens.last_mut()) {
         let before_bracket = before.strip_suffix('[').map(str::trim_end);
         if before_bracket.is_some() && last.name.last() == Some(&"Train") {

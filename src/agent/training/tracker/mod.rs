@@ -17,10 +17,10 @@ use crate::protocol::{
 
 /// Of two counters that disagree, the greater is believed: the surer source, and then the lower rank.
 type Authority = (Source, Reverse<u32>);
-/// The same for a metric. Between those two, a loss that changes wins over one that does not.
+/// Which writer of a metric is believed: the surer source, then a loss that changes, then the lower rank.
 type Weight = (Source, Evidence, Reverse<u32>);
 
-/// Any two counters agree at their first steps.
+/// Any two counters agree at their first steps, so agreement counts only from this step on.
 const FIRST_TELLING_STEP: u64 = 10;
 
 #[derive(Default)]
