@@ -5,8 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::input::job;
-use super::state::gang::{Gang, Leaving, Place};
-use super::{Inputs, NEVER, Pod, Query, Refusal, Run, Seconds, Trainer, seconds};
+use super::{Gang, Inputs, Leaving, NEVER, Place, Pod, Query, Refusal, Run, Seconds, Trainer, seconds};
 use crate::api::Held;
 use crate::digest::digest;
 use crate::protocol::{MemberId, Report};

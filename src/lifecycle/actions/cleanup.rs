@@ -4,11 +4,7 @@ use std::sync::Arc;
 
 use super::Action;
 use crate::api::Stage;
-use crate::lifecycle::observe::{Wait, wanted_objects};
-use crate::lifecycle::state::gang::Leaving;
-use crate::lifecycle::state::transition::{Attempt, Finish};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{Pod, Query, Seconds};
+use crate::lifecycle::{Attempt, Finish, Leaving, Pod, Query, Seconds, View, Wait, wanted_objects};
 
 /// After success the other agents exit by themselves. Stopping one sooner would mark its pod as failed.
 const LINGER_SECONDS: Seconds = 30;

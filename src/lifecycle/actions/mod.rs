@@ -6,9 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::observe::{AllowedSizes, Wait, spares};
-use super::state::transition::{Attempt, Change};
-use super::view::View;
-use super::{DefaultQueue, Pod, Query, Seconds};
+use super::{Attempt, Change, DefaultQueue, Pod, Query, Seconds, View};
 use crate::api::Held;
 use crate::scheduling::kueue::{self, Admission, WorkloadState};
 

@@ -2,9 +2,7 @@
 
 use super::wording;
 use crate::api::TrainingJobStatus;
-use crate::lifecycle::observe::AllowedSizes;
-use crate::lifecycle::view::View;
-use crate::lifecycle::{Trainer, problems};
+use crate::lifecycle::{AllowedSizes, Trainer, View, problems};
 use crate::plan::{Plan, Problem};
 use crate::protocol::{RestartWait, Sample, number};
 

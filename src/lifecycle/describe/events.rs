@@ -3,8 +3,7 @@
 use super::wording;
 use crate::api::{FailureRecord, Phase, TrainingJobStatus};
 use crate::lifecycle::input::text;
-use crate::lifecycle::state::reason::Remedy;
-use crate::lifecycle::{Reason, failure};
+use crate::lifecycle::{Reason, Remedy, failure};
 use crate::plan::Problem;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,9 +8,7 @@ pub mod training;
 pub mod wording;
 
 use super::observe::{Wait, spares};
-use super::state::transition::{Change, Verdict};
-use super::view::View;
-use super::{Job, MAX_COUNT, Reason, Seconds, line, seconds, time};
+use super::{Change, Job, MAX_COUNT, Reason, Seconds, Verdict, View, line, seconds, time};
 use crate::api::{Phase, Progress, TrainingJobStatus};
 
 pub fn describe(view: &View, changes: &[Change], wait: &Wait) -> TrainingJobStatus {
@@ -27,7 +25,7 @@ pub fn describe(view: &View, changes: &[Change], wait: &Wait) -> TrainingJobStat
     }
     let verdict = changes
         .iter()
-        .find_map(|change| if let Change::Finish(verdict, _) = change { Some(verdict) } else { None });
+        .find_map(|change| if let Change::Finish(verdict) = change { Some(verdict) } else { None });
     if verdict.is_some() {
         status.progress.job_name = view.plan.ok().map(|plan| plan.identity.name.clone());
     }

@@ -4,14 +4,9 @@
 
 use super::{concerns, wording};
 use crate::api::{Phase, TrainingJobStatus};
-use crate::lifecycle::input::text::not_admitted;
-use crate::lifecycle::observe::Wait;
-use crate::lifecycle::observe::holdup::Holdup;
-use crate::lifecycle::state::ledger::Cost;
-use crate::lifecycle::state::reason::Remedy;
-use crate::lifecycle::state::transition::{Attempt, Change, Ending, Verdict};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{DefaultQueue, Refusal};
+use crate::lifecycle::{
+    Attempt, Change, Cost, DefaultQueue, Ending, Holdup, Refusal, Remedy, Verdict, View, Wait, not_admitted,
+};
 use crate::scheduling::kueue::Admission;
 
 type Words = (Option<Phase>, Option<String>);
@@ -38,19 +33,19 @@ fn after(view: &View, status: &TrainingJobStatus, change: &Change, (phase, messa
         Change::NextRun(..) => (None, None),
         Change::Begin(_) if !is_starting(phase) => (Some(Phase::Starting), Some(wording::STARTING.into())),
         Change::Pay(Cost { down_since: Some(_), .. }) => restarting(),
-        Change::UseSpare { .. } if last_failure.is_some_and(|last| last.remedy == Remedy::Spare.name()) => {
+        Change::UseSpare(..) if last_failure.is_some_and(|last| last.remedy == Remedy::Spare.name()) => {
             restarting()
         }
-        Change::Resize { pods, .. } => {
+        Change::Resize(pods, _) => {
             let phase = if status.start_time.is_some() { Phase::Restarting } else { Phase::Starting };
             (Some(phase), Some(wording::resizing(pods.len() as u32)))
         }
-        Change::End(Ending::Superseded, remains) if remains.stopping.is_some() => {
+        Change::ActOnRestartRequest(_) if view.job.size().is_some() => {
             (Some(Phase::Restarting), Some("Restarting on request".into()))
         }
-        Change::End(Ending::Mismatch(why), _) => (remaking, Some(wording::mismatch(*why))),
-        Change::End(Ending::Denied(why), _) => (remaking, Some(why.clone())),
-        Change::Finish(verdict, _) => (phase, Some(finished(view, status, verdict))),
+        Change::End(Ending::Mismatch(why)) => (remaking, Some(wording::mismatch(*why))),
+        Change::End(Ending::Denied(why)) => (remaking, Some(why.clone())),
+        Change::Finish(verdict) => (phase, Some(finished(view, status, verdict))),
         _ => (phase, message),
     }
 }

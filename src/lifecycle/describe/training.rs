@@ -1,8 +1,7 @@
 //! The status of the training itself, from the agents' samples.
 
 use crate::api::{EarlierRun, Phase, StepValue, Training, TrainingJobStatus};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{seconds, time};
+use crate::lifecycle::{View, seconds, time};
 use crate::protocol::{Outcome, Point, Sample, Series, number, shortened};
 
 const MAX_HISTORY: usize = 10;

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use crate::api::{FailureRecord, Suspect, TrainingJobStatus};
-use crate::lifecycle::input::text::{MAX_NOTE, tail, telling_line, with_reason};
-use crate::lifecycle::observe::holdup::Holdup;
-use crate::lifecycle::state::reason::Remedy;
-use crate::lifecycle::state::transition::Mismatch;
-use crate::lifecycle::{Pod, Reason, Replica, SidecarExit};
+use crate::lifecycle::{
+    Holdup, MAX_NOTE, Mismatch, Pod, Reason, Remedy, Replica, SidecarExit, tail, telling_line, with_reason,
+};
 use crate::plan::Plan;
 use crate::protocol::{Awaited, Charge, RestartWait};
 

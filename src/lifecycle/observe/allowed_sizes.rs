@@ -1,7 +1,6 @@
 //! How many pods a job may have now: what it wants, within what its queue has admitted.
 
-use crate::lifecycle::Query;
-use crate::lifecycle::view::View;
+use crate::lifecycle::{Query, View};
 use crate::plan::Plan;
 use crate::scheduling::kueue::Quota;
 

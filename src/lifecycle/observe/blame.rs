@@ -4,8 +4,7 @@ use super::holdup::Holdup;
 use super::image_platform::{self, Image};
 use crate::api::{self, FailureRecord};
 use crate::lifecycle::input::text;
-use crate::lifecycle::state::reason::Remedy;
-use crate::lifecycle::{MAX_COUNT, Note, Pod, Reason, Replica, Seconds, Trainer, time};
+use crate::lifecycle::{MAX_COUNT, Note, Pod, Reason, Remedy, Replica, Seconds, Trainer, time};
 use crate::protocol::{Cause, Charge, Failure, MemberId, Policy, Suspect};
 
 /// How long to wait for a disruption to show. A disrupted pod's peers can fail before its own status says why.

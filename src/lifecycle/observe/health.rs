@@ -6,9 +6,7 @@ use super::blame::{self, Blame};
 use super::holdup::{Holdup, holdup};
 use super::silence::silent_replicas;
 use crate::api::Stage;
-use crate::lifecycle::state::transition::Mismatch;
-use crate::lifecycle::view::View;
-use crate::lifecycle::{Query, Replica, Seconds, SecretState};
+use crate::lifecycle::{Mismatch, Query, Replica, Seconds, SecretState, View};
 use crate::protocol::Cause;
 
 /// After this long, the message names a pod that is slow to start even if it gives no reason.

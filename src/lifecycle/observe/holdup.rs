@@ -1,7 +1,6 @@
 //! What keeps a gang from starting.
 
-use crate::lifecycle::Trainer;
-use crate::lifecycle::view::View;
+use crate::lifecycle::{Trainer, View};
 
 #[derive(Debug)]
 pub struct Holdup {

@@ -2,10 +2,7 @@
 
 use super::{AllowedSizes, Observation, Wait, resize, spares, stopping};
 use crate::api::HeldKind;
-use crate::lifecycle::state::gang::Gang;
-use crate::lifecycle::state::transition::{Attempt, Change, Ending};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{DefaultQueue, NEVER, Query, Seconds};
+use crate::lifecycle::{Attempt, Change, DefaultQueue, Ending, Gang, NEVER, Query, Seconds, View};
 use crate::scheduling::kueue::Admission;
 
 /// The longest between two checks that a slow start's objects still exist.

@@ -22,11 +22,10 @@ use self::blame::Blame;
 use self::health::{Health, Startup};
 use self::holdup::Holdup;
 pub use self::records::wanted_objects;
-use super::input::text::{not_admitted, problems};
-use super::state::ledger::{Cost, History};
-use super::state::transition::{Attempt, Change, Ending, IN_FLIGHT_SECONDS, Verdict};
-use super::view::View;
-use super::{Query, Reason, Refusal, freshest_report};
+use super::{
+    Attempt, Change, Cost, Ending, History, IN_FLIGHT_SECONDS, Query, Reason, Refusal, Verdict, View,
+    freshest_report, not_admitted, problems,
+};
 use crate::protocol::{Charge, Counters};
 use crate::scheduling::kueue::{Admission, Quota};
 

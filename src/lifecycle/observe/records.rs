@@ -5,11 +5,9 @@ use std::sync::Arc;
 use super::blame::Blame;
 use super::{Wait, health, start, stopping};
 use crate::api::{FailureRecord, Held, Stage};
-use crate::lifecycle::state::gang::{Gang, Leaving};
-use crate::lifecycle::state::reason::Remedy;
-use crate::lifecycle::state::transition::{Attempt, Change, Ending};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{MAX_COUNT, Pod, Query, Replica, freshest_report};
+use crate::lifecycle::{
+    Attempt, Change, Ending, Gang, Leaving, MAX_COUNT, Pod, Query, Remedy, Replica, View, freshest_report,
+};
 use crate::protocol::MemberId;
 use crate::scheduling::kueue::Admission;
 use crate::scheduling::{held_in_queue, held_with_pods};

@@ -10,13 +10,9 @@ use super::remedy::{Restart, remedy};
 use super::silence::is_leader_cut_off;
 use super::{spares, start, stopping};
 use crate::api::{FailureRecord, Stage};
-use crate::lifecycle::state::gang::Loss;
-use crate::lifecycle::state::ledger::Cost;
-use crate::lifecycle::state::nodes::Nodes;
-use crate::lifecycle::state::reason::Remedy;
-use crate::lifecycle::state::transition::{Change, Ending, Mismatch, Verdict};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{Pod, Reason, Seconds, seconds};
+use crate::lifecycle::{
+    Change, Cost, Ending, Loss, Mismatch, Nodes, Pod, Reason, Remedy, Seconds, Verdict, View, seconds,
+};
 use crate::protocol::Charge;
 
 /// The status and each replacement's orders list the replaced replicas. Past this many, a new attempt begins.
@@ -85,7 +81,7 @@ fn replace(view: &View, lost: &BTreeSet<u32>) -> Vec<Change> {
     };
     // The back-off of a replacement that has yet to be made goes on.
     let back_off = if view.unmade().is_empty() { None } else { view.run.attempt.not_before() };
-    let start = start::partial(view).map(Change::Start);
+    let start = start::partial(view);
     start
         .into_iter()
         .chain([Change::Replace(lost.iter().map(loss).collect())])

@@ -1,8 +1,7 @@
 //! What to do about a failure: some or all new pods after a back-off, or the end of the run.
 
 use super::blame::Blame;
-use crate::lifecycle::state::reason::Remedy;
-use crate::lifecycle::{History, Reason, Seconds};
+use crate::lifecycle::{History, Reason, Remedy, Seconds};
 use crate::protocol::{Charge, Policy};
 
 const MAX_BACK_OFF_SECONDS: Seconds = 300;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::allowed_sizes::{AllowedSizes, confirm_plan};
 use super::{spares, start, stopping};
-use crate::lifecycle::state::transition::{Attempt, Change, Ending, Mismatch};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{Pod, Query, Replica, Seconds, SpareRefusal, Trainer};
+use crate::lifecycle::{
+    Attempt, Change, Ending, Mismatch, Pod, Query, Replica, Seconds, SpareRefusal, Trainer, View,
+};
 use crate::plan::Plan;
 
 /// A size to change to, and the pods from which to fill it.
@@ -26,9 +26,7 @@ pub fn adjust(view: &View, plan: &Plan, allowed: &AllowedSizes) -> Result<Option
     match shrinking(view, plan, allowed).or_else(|| growing(view, plan, allowed)) {
         Some(resize) if can_move(view, plan) && has_survivor(view, &resize) && view.has_come(resize.due) => {
             confirm_plan(view, plan, resize.size)?;
-            Ok(Some(
-                start::partial(view).map(Change::Start).into_iter().chain([choose_pods(resize)]).collect(),
-            ))
+            Ok(Some(start::partial(view).into_iter().chain([choose_pods(resize)]).collect()))
         }
         _ => Ok(None),
     }
@@ -116,5 +114,5 @@ fn choose_pods(Resize { size, mut replicas, mut spares, .. }: Resize) -> Change 
         staying.next_if(|pod| pod.replica == replica).map(|replica| replica.pod).or_else(|| moving.next())
     });
     let pods = pods.map(|pod| pod.short_name().into()).collect();
-    Change::Resize { pods, spares: spares.iter().filter_map(|pod| pod.spare).collect() }
+    Change::Resize(pods, spares.iter().filter_map(|pod| pod.spare).collect())
 }

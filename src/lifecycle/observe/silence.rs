@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::lifecycle::Replica;
-use crate::lifecycle::view::View;
+use crate::lifecycle::{Replica, View};
 
 pub fn silent_replicas(view: &View) -> BTreeSet<u32> {
     let Some(leader) = view.replica(0) else { return BTreeSet::new() };

@@ -5,11 +5,9 @@ use std::sync::Arc;
 
 use super::AllowedSizes;
 use crate::api::Spares;
-use crate::lifecycle::input::text::{line, with_reason};
-use crate::lifecycle::state::gang::{Gang, Loss};
-use crate::lifecycle::state::transition::Change;
-use crate::lifecycle::view::View;
-use crate::lifecycle::{Pod, Seconds, SpareRefusal, Trainer, seconds, time};
+use crate::lifecycle::{
+    Change, Gang, Loss, Pod, Seconds, SpareRefusal, Trainer, View, line, seconds, time, with_reason,
+};
 use crate::plan::Plan;
 use crate::protocol::{Cause, Failure};
 
@@ -66,7 +64,7 @@ pub fn stand_in(view: &View) -> Option<Vec<Change>> {
         if saved.any(|saved| (saved.replica, saved.incarnation) == (replica, open.incarnation)) {
             changes.push(Change::Replace(vec![Loss { replica, with_node: false }]));
         }
-        changes.push(Change::UseSpare { replica, spare });
+        changes.push(Change::UseSpare(replica, spare));
     }
     Some(changes).filter(|changes| !changes.is_empty())
 }

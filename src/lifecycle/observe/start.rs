@@ -1,9 +1,6 @@
 //! Whether the ranks have started. An agent's report says so, and a pod's startup probe does for its first start.
 
-use crate::lifecycle::state::ledger::Start;
-use crate::lifecycle::state::transition::Attempt;
-use crate::lifecycle::view::View;
-use crate::lifecycle::{MAX_COUNT, Seconds, freshest_report};
+use crate::lifecycle::{Attempt, Change, MAX_COUNT, Replica, Seconds, Start, View, freshest_report};
 use crate::protocol::Report;
 
 /// After this long, a leader that does not answer is taken to be behind a NetworkPolicy, and to have started.
@@ -33,11 +30,10 @@ pub fn whole(view: &View) -> Option<Start> {
 }
 
 /// A first start that only some pods show. It counts if the ranks are stopped before the others do.
-pub fn partial(view: &View) -> Option<Start> {
-    let is_awaited = matches!(view.run.attempt.unbroken(), Attempt::Creating | Attempt::Starting { .. });
-    let mut pods = view.replicas.iter();
-    let is_shown = pods.any(|pod| pod.has_started() || (!view.gang.has_agent && pod.exit().is_some()));
-    (is_awaited && is_shown).then(|| unreported(view))
+pub fn partial(view: &View) -> Option<Change> {
+    let shows_start = |pod: &Replica| pod.has_started() || (!view.gang.has_agent && pod.exit().is_some());
+    let is_shown = view.run.attempt.awaits_first_start() && view.replicas.iter().any(shows_start);
+    is_shown.then(|| Change::PartialStart(unreported(view)))
 }
 
 fn reported(view: &View) -> Option<Start> {

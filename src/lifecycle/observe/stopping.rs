@@ -4,51 +4,49 @@ use std::sync::Arc;
 
 use super::start;
 use crate::api::{ReplacedReplica, Stage, Stopping};
-use crate::lifecycle::input::pod::CONFIRMATION_SECONDS;
-use crate::lifecycle::state::Fence;
-use crate::lifecycle::state::gang::{Leaving, Place};
-use crate::lifecycle::state::transition::{Attempt, Change, Ending, IN_FLIGHT_SECONDS, Remains, Verdict};
-use crate::lifecycle::view::View;
-use crate::lifecycle::{MAX_COUNT, Pod, Query, Seconds, Trainer, freshest_report, seconds, time};
+use crate::lifecycle::{
+    Attempt, CONFIRMATION_SECONDS, Change, Ending, Fence, IN_FLIGHT_SECONDS, Leaving, MAX_COUNT, Place, Pod,
+    Query, Seconds, Trainer, Verdict, View, freshest_report, seconds, time,
+};
 
 /// Ends the attempt. From here on its pods belong to an earlier one, and so are deleted.
 pub fn end(view: &View, ending: Ending) -> Vec<Change> {
     let (run, stored) = (view.run, &view.job.status.progress);
-    let start = start::partial(view);
-    let starts =
-        start.map_or(run.ledger.counters.starts, |start| start.number).saturating_add(unseen_starts(view));
-    let has_yet_to_start =
-        start.is_none() && matches!(run.attempt.unbroken(), Attempt::Creating | Attempt::Starting { .. });
-    let stopping = run.attempt.is_active().then(|| Stopping {
-        run: run.number,
-        attempt: run.attempt_number,
-        pods: (pods(view, run.number, run.attempt_number).len() + vanished(view)).min(MAX_COUNT as usize)
-            as u32,
-        starts: starts.saturating_add(has_yet_to_start.into()),
-        time: time(view.now),
-        grace_seconds: view.grace_seconds().or(planned_grace(view)).unwrap_or(0).min(MAX_COUNT),
-        superseded: false,
-    });
+    let (mut changes, mut fence) = (Vec::from_iter(start::partial(view)), fence_for_replaced(view));
+    if run.attempt.is_active() {
+        let starts = run.ledger.counters.starts.saturating_add(unseen_starts(view));
+        let pods = pods(view, run.number, run.attempt_number).len() + vanished(view);
+        changes.push(Change::MayHaveStarted(starts));
+        fence.stopping = Some(Stopping {
+            run: run.number,
+            attempt: run.attempt_number,
+            pods: pods.min(MAX_COUNT as usize) as u32,
+            starts: starts.saturating_add(run.attempt.awaits_first_start().into()),
+            time: time(view.now),
+            grace_seconds: view.grace_seconds().or(planned_grace(view)).unwrap_or(0).min(MAX_COUNT),
+            superseded: false,
+        });
+    }
+    if let (Some(stopping), Ending::Superseded) = (&mut fence.stopping, &ending) {
+        stopping.superseded = true;
+    }
+    changes.extend([Change::End(ending), Change::Fence(fence)]);
+    // A request for one of its pods may still be on its way, and must land before the next gang is made.
     let is_in_flight = stored.stage == Stage::Creating || stored.seats.iter().any(|replaced| !replaced.made);
-    let remains = Remains { stopping, replaced_pod_deadline: replaced_pod_deadline(view), is_in_flight };
-    start
-        .map(Change::Start)
-        .into_iter()
-        .chain([Change::MayHaveStarted(starts), Change::End(ending, remains)])
-        .collect()
+    changes.extend(
+        (is_in_flight && run.attempt.has_begun()).then_some(Change::BackOff(view.now + IN_FLIGHT_SECONDS)),
+    );
+    changes
 }
 
 /// Ends the run.
 pub fn finish(view: &View, verdict: Verdict) -> Vec<Change> {
-    let remains = Remains { replaced_pod_deadline: replaced_pod_deadline(view), ..Remains::default() };
-    start::partial(view).map(Change::Start).into_iter().chain([Change::Finish(verdict, remains)]).collect()
+    let changes = [Change::Finish(verdict), Change::Fence(fence_for_replaced(view))];
+    start::partial(view).into_iter().chain(changes).collect()
 }
 
 /// How many numbers the agents may have used for starts that nothing has shown. `MUSTER_RESTARTS` must never repeat.
 fn unseen_starts(view: &View) -> u32 {
-    if !view.run.attempt.is_active() {
-        return 0;
-    }
     // Agents skip the number of a start that they had prepared when a resize came.
     let reported_resizes = freshest_report(view.members()).map_or(0, |report| report.resize_count);
     u32::from(view.run.attempt.regroup().is_some())
@@ -76,15 +74,17 @@ fn planned_grace(view: &View) -> Option<u32> {
 
 /// A pod that never heard of its deletion trains with the others until they start without it. So the wait for its
 /// lease counts from now, and not from its deletion.
-fn replaced_pod_deadline(view: &View) -> Option<Seconds> {
-    let gang = view.gang;
+fn fence_for_replaced(view: &View) -> Fence {
+    let (gang, fence) = (view.gang, view.run.fence.clone());
     let unfenced = view.former().filter(|(_, member)| match member {
         Some(member) => {
             gang.replaced(member.replica).is_some_and(|replaced| replaced.ended <= member.incarnation)
         }
         None => gang.last_resize.as_ref().is_some_and(|resize| !resize.has_started),
     });
-    unfenced.filter(|(pod, _)| pod.is_unconfirmed()).map(|(pod, _)| view.now + pod.fence_seconds()).max()
+    let deadlines =
+        unfenced.filter(|(pod, _)| pod.is_unconfirmed()).map(|(pod, _)| view.now + pod.fence_seconds());
+    Fence { replaced_pod_deadline: deadlines.max().or(fence.replaced_pod_deadline), ..fence }
 }
 
 /// A pod's status lags its ranks by a second or so. If an attempt was ended in that gap, and its ranks turn

@@ -23,7 +23,7 @@ struct Scenario {
 
 /// Runs a script, and then lets the job finish. Chance decides only when the operator polls, so a few seeds cover that.
 fn play(spec: Spec, script: impl Fn(&mut Scenario)) {
-    for seed in 0..4 {
+    for seed in 0..3 {
         let cluster = Rc::new(RefCell::new(Cluster::calm(Rng::with_seed(seed), spec, None)));
         let mut scenario = Scenario { cluster, operator: Operator::default(), seen: 0 };
         script(&mut scenario);
@@ -100,6 +100,14 @@ impl Scenario {
         (0..).zip(save_seconds).for_each(|(number, seconds)| self.pod(number).save_seconds = Some(*seconds));
     }
 
+    /// Starts the pods, and lets each agent handle only so many messages.
+    fn meet_for(&mut self, rounds: u8) {
+        self.wait_until(|scenario| scenario.cluster().nodes().any(|node| node.pod.node.is_some()));
+        self.cluster().rounds = rounds;
+        self.wait(1);
+        self.cluster().rounds = 40;
+    }
+
     /// Cuts a node off from the control plane and from its peers, each for so long.
     fn cut(&self, number: usize, from_control_plane: Seconds, from_peers: Seconds) {
         let (now, mut node) = (self.now(), self.pod(number));
@@ -144,32 +152,29 @@ fn a_pod_that_still_saves_when_its_cut_off_leader_has_left_has_not_lost_its_node
 
 #[test]
 fn a_pod_that_waits_for_a_leader_which_has_given_up_has_not_lost_its_node() {
-    play(Spec::new(2, "InPlace", (0, 30, 30)), |scenario| {
-        scenario.wait(1);
-        // The leader hears its member, which hears nothing back and so never gets a lease.
-        scenario.wait_until(|scenario| scenario.pod(1).pod.node.is_some());
-        scenario.cluster().rounds = 4;
-        scenario.wait(1);
-        scenario.cluster().rounds = 40;
-        scenario.cut(0, 100, 100);
-        scenario.await_phase(Phase::Restarting);
-        scenario.assert_failures(&["ReplicaLost"], 0);
-    });
+    // The cut begins at each step of the gang's meeting.
+    for rounds in 1..12 {
+        play(Spec::new(2, "InPlace", (0, 30, 30)), |scenario| {
+            scenario.meet_for(rounds);
+            scenario.cut(0, 100, 100);
+            scenario.wait(200);
+            let avoided = scenario.status().avoided_nodes;
+            assert!(!avoided.contains(&"node of pod-001".into()) && scenario.status().restarts == 0);
+        });
+    }
 }
 
 #[test]
 fn leases_that_lapse_as_a_cut_heals_cost_no_restart() {
-    play(Spec::new(3, "Recreate", (0, 30, 30)), |scenario| {
-        scenario.start(&[0, 0, 0]);
-        scenario.cut(2, 390, 29);
-        scenario.wait(60);
-        assert_eq!(
-            (scenario.status().attempt, scenario.status().restarts),
-            (2, 0),
-            "{}",
-            scenario.cluster().story()
-        );
-    });
+    // The cut begins at each step of the gang's meeting, and ends at each second around the lost timeout.
+    for (rounds, seconds) in (1..12).flat_map(|rounds| (6..14).map(move |seconds| (rounds, seconds))) {
+        play(Spec::new(3, "Recreate", (0, 30, 10)), |scenario| {
+            scenario.meet_for(rounds);
+            scenario.cut(2, 390, seconds);
+            scenario.wait(80);
+            assert_eq!(scenario.status().restarts, 0);
+        });
+    }
 }
 
 #[test]
@@ -334,6 +339,7 @@ fn a_member_that_answers_again_is_not_replaced_because_another_stays_away() {
         scenario.cut(3, 0, NEVER);
         scenario.wait_without_operator(45);
         scenario.operator = Operator::default();
+        scenario.seen = 0;
         scenario.wait(20);
         let replaced =
             Vec::from_iter(scenario.status().progress.seats.iter().map(|replaced| replaced.replica));

@@ -75,11 +75,6 @@ impl Ledger {
         })
     }
 
-    /// A new attempt's agents are told all the run's restarts.
-    pub fn begin_attempt(&mut self) {
-        self.reported = None;
-    }
-
     /// The restarts in a report's counters that are not in the run's yet.
     pub fn unheard(&self, told: Counters) -> RestartCount {
         let heard = self.agents_counters();

@@ -15,7 +15,7 @@ use super::ledger::{Cost, Ledger, Start};
 use super::nodes::Nodes;
 use super::reason::Remedy;
 use super::{Fence, Run};
-use crate::api::{FailureRecord, Held, Stage, Stopping};
+use crate::api::{FailureRecord, Held, Stage};
 use crate::lifecycle::{Reason, Seconds};
 use crate::protocol::{Charge, Counters};
 
@@ -68,32 +68,29 @@ pub enum Change {
     Heal,
     /// These replicas get new pods, while the others keep theirs.
     Replace(Vec<Loss>),
-    /// This spare becomes that replica's awaited pod.
-    UseSpare {
-        replica: u32,
-        spare: u32,
-    },
-    /// The replicas of the new size, by the ends of their pods' names, and the spares among them.
-    Resize {
-        pods: Vec<String>,
-        spares: Vec<u32>,
-    },
+    /// A replica, and the number of the spare that becomes its awaited pod.
+    UseSpare(u32, u32),
+    /// The replicas of the new size, by the ends of their pods' names, and the numbers of the spares among them.
+    Resize(Vec<String>, Vec<u32>),
     /// Pods are about to be told their new places.
     Assign,
     /// Nothing more is to be created before this time.
     BackOff(Seconds),
     /// The objects that a slow start needs are about to be made again. The next time is this.
     Recheck(Seconds),
-    End(Ending, Remains),
+    End(Ending),
     /// The attempt that was ended last turns out to have succeeded just before.
     UndoEnd,
-    Finish(Verdict, Remains),
+    Finish(Verdict),
     /// With the run's number, and the restart annotation that it begins with.
     NextRun(u32, Option<String>),
 
     // These only keep the run's records.
     /// The agents' counters, and the failures that they have restarted in place since the last.
     Report(Counters, Vec<FailureRecord>),
+    /// A first start that only some pods show, as the ranks are being stopped.
+    PartialStart(Start),
+    /// The ranks may have been started this many times, though nothing has shown the last.
     MayHaveStarted(u32),
     Pay(Cost),
     /// The last failure came after the ranks' success, and costs nothing.
@@ -143,16 +140,6 @@ pub enum Verdict {
     DeadlineExceeded,
 }
 
-/// What may still happen to the pods of an attempt that ends.
-#[derive(Clone, Debug, Default)]
-pub struct Remains {
-    /// None if there are no pods to wait for.
-    pub stopping: Option<Stopping>,
-    pub replaced_pod_deadline: Option<Seconds>,
-    /// Whether a request for one of its pods may still be on its way.
-    pub is_in_flight: bool,
-}
-
 pub fn transition(mut run: Run, change: &Change, now: Seconds) -> Run {
     keep_records(&mut run, change);
     Run { attempt: next_state(run.attempt, change, now), ..run }
@@ -169,10 +156,10 @@ fn next_state(attempt: Attempt, change: &Change, now: Seconds) -> Attempt {
         (was, Change::Heal) => was.clone(),
 
         (_, Change::Replace(_)) => Attempt::Regrouping(Regroup { not_before: None, ..regroup }),
-        (_, Change::UseSpare { .. } | Change::Assign) => {
+        (_, Change::UseSpare(..) | Change::Assign) => {
             Attempt::Regrouping(Regroup { assigned_at: Some(now), ..regroup })
         }
-        (_, Change::Resize { .. }) => {
+        (_, Change::Resize(..)) => {
             Attempt::Regrouping(Regroup { assigned_at: Some(now), not_before: None, ..regroup })
         }
 
@@ -185,13 +172,11 @@ fn next_state(attempt: Attempt, change: &Change, now: Seconds) -> Attempt {
         }
 
         // A user who asks for new pods waits for no back-off, but only for requests that are still in flight.
-        (Attempt::Absent { not_before }, Change::End(..)) => {
+        (Attempt::Absent { not_before }, Change::End(_)) => {
             Attempt::Absent { not_before: soon.min(*not_before) }
         }
-        (_, Change::End(_, remains)) => {
-            Attempt::Absent { not_before: if remains.is_in_flight { soon } else { None } }
-        }
-        (was, Change::Finish(verdict, _)) => Attempt::Finished(Finish {
+        (_, Change::End(_)) => Attempt::Absent { not_before: None },
+        (was, Change::Finish(verdict)) => Attempt::Finished(Finish {
             has_succeeded: matches!(verdict, Verdict::Succeeded),
             time: Some(now),
             stage: was.stage(),
@@ -208,7 +193,8 @@ fn keep_records(run: &mut Run, change: &Change) {
     match change {
         Change::Begin(next) => {
             (*gang, *fence) = (next.clone(), Fence::default());
-            ledger.begin_attempt();
+            // A new attempt's agents are told all the run's restarts.
+            ledger.reported = None;
         }
         Change::AllMade => run.has_secret |= gang.agents_meet(),
         Change::Start(start) => {
@@ -216,36 +202,30 @@ fn keep_records(run: &mut Run, change: &Change) {
             gang.start(start.is_reported);
         }
         Change::Replace(losses) => losses.iter().for_each(|loss| gang.replace(*loss)),
-        Change::UseSpare { replica, spare } => {
+        Change::UseSpare(replica, spare) => {
             gang.use_spare(*replica, *spare);
             ledger.change_remedy(Remedy::Spare, regrouping_since);
         }
-        Change::Resize { pods, spares } => {
+        Change::Resize(pods, spares) => {
             gang.resize(pods, spares);
             ledger.change_remedy(Remedy::Shrink, regrouping_since);
         }
-        Change::End(ending, remains) => {
-            fence.stopping = remains.stopping.clone().or(fence.stopping.take());
-            fence.replaced_pod_deadline = remains.replaced_pod_deadline.or(fence.replaced_pod_deadline);
+        Change::End(ending) => {
             match ending {
-                Ending::Superseded => {
-                    fence.stopping.iter_mut().for_each(|stopping| stopping.superseded = true)
-                }
+                Ending::Superseded => {}
                 Ending::Suspended => ledger.down_since = None,
                 _ => ledger.change_remedy(Remedy::NewPods, regrouping_since),
             }
             run.attempt_number = run.attempt_number.saturating_add(attempt.has_begun().into());
         }
         Change::UndoEnd => run.attempt_number = fence.stopping.take().map_or(0, |stopping| stopping.attempt),
-        Change::Finish(_, remains) => {
-            fence.replaced_pod_deadline = remains.replaced_pod_deadline.or(fence.replaced_pod_deadline);
-        }
         Change::NextRun(number, request) => {
             (*gang, *ledger) = (Gang::default(), Ledger::default());
             (run.number, run.attempt_number) = (*number, 1);
             (run.restart_request, run.must_requeue) = (request.clone(), false);
         }
         Change::Report(counters, failures) => ledger.observe(*counters, failures),
+        Change::PartialStart(start) => ledger.start(*start, None),
         Change::MayHaveStarted(starts) => ledger.count_starts(*starts),
         Change::Pay(cost) => ledger.pay(cost.clone()),
         Change::Refund => ledger.refund(),
@@ -255,7 +235,12 @@ fn keep_records(run: &mut Run, change: &Change) {
         Change::Fence(next) => fence.clone_from(next),
         Change::Nodes(next) => ledger.nodes.clone_from(next),
         Change::Hold(objects) => run.held.extend_from_slice(objects),
-        Change::Break | Change::Heal | Change::Assign | Change::BackOff(_) | Change::Recheck(_) => {}
+        Change::Break
+        | Change::Heal
+        | Change::Assign
+        | Change::BackOff(_)
+        | Change::Recheck(_)
+        | Change::Finish(_) => {}
     }
 }
 
@@ -287,6 +272,10 @@ impl Attempt {
     /// Whether it has begun, and its run is not over.
     pub fn is_active(&self) -> bool {
         !matches!(self, Self::Absent { .. } | Self::Finished(_))
+    }
+
+    pub fn awaits_first_start(&self) -> bool {
+        matches!(self.unbroken(), Self::Creating | Self::Starting { .. })
     }
 
     pub fn running_since(&self) -> Option<Seconds> {
