@@ -9,12 +9,24 @@ use crate::lifecycle::{
 };
 use crate::plan::Plan;
 
-/// A size to change to, and the pods from which to fill it.
+/// A size to change to, and the pods that fill it.
 struct Resize<'a> {
     size: u32,
     replicas: Vec<Replica<'a>>,
     spares: Vec<&'a Arc<Pod>>,
     due: Seconds,
+}
+
+impl<'a> Resize<'a> {
+    /// It keeps the pods that have run first, and then the original ones: one of those must [survive](has_survivor).
+    fn down(size: u32, mut replicas: Vec<Replica<'a>>, due: Seconds) -> Self {
+        replicas.sort_by_key(|pod| {
+            let is_down = matches!(pod.trainer, Trainer::Waiting(_));
+            (pod.unreachable_time.is_some(), !pod.has_ranks(), pod.is_joining, is_down)
+        });
+        replicas.truncate(size as usize);
+        Self { size, replicas, spares: Vec::new(), due }
+    }
 }
 
 pub fn adjust(view: &View, plan: &Plan, allowed: &AllowedSizes) -> Result<Option<Vec<Change>>, Query> {
@@ -26,7 +38,7 @@ pub fn adjust(view: &View, plan: &Plan, allowed: &AllowedSizes) -> Result<Option
     match shrinking(view, plan, allowed).or_else(|| growing(view, plan, allowed)) {
         Some(resize) if can_move(view, plan) && has_survivor(view, &resize) && view.has_come(resize.due) => {
             confirm_plan(view, plan, resize.size)?;
-            Ok(Some(start::partial(view).into_iter().chain([choose_pods(resize)]).collect()))
+            Ok(Some(start::partial(view).into_iter().chain([place_pods(resize)]).collect()))
         }
         _ => Ok(None),
     }
@@ -56,17 +68,17 @@ fn needs_new_pods(view: &View, plan: &Plan, allowed: &AllowedSizes) -> bool {
 }
 
 fn shrinking<'a>(view: &View<'a>, plan: &Plan, allowed: &AllowedSizes) -> Option<Resize<'a>> {
-    let (mut replicas, spares) = (view.replicas.clone(), Vec::new());
+    let mut replicas = view.replicas.clone();
     if matches!(view.run.attempt, Attempt::Creating) {
         // A ResourceQuota has refused the rest.
         view.denial()?;
-        return Some(Resize { size: allowed.filled_by(replicas.len())?, replicas, spares, due: 0 });
+        return Some(Resize::down(allowed.filled_by(replicas.len())?, replicas, 0));
     }
     replicas.retain(|pod| pod.node.is_some());
     let size = allowed.filled_by(replicas.len()).filter(|size| *size < view.gang.size)?;
     // The user wants no more than that, or no pod is missing and the present size is not allowed.
     if Some(size) == allowed.largest() || replicas.len() == view.gang.size as usize {
-        return Some(Resize { size, replicas, spares, due: 0 });
+        return Some(Resize::down(size, replicas, 0));
     }
     let unscheduled = view.replicas.iter().filter(|pod| pod.node.is_none()).map(|pod| pod.creation_time);
     let is_refused = view.denial().is_some() && !view.unmade().is_empty();
@@ -76,7 +88,7 @@ fn shrinking<'a>(view: &View<'a>, plan: &Plan, allowed: &AllowedSizes) -> Option
     if !replicas.iter().any(Replica::has_ranks) {
         since = replicas.iter().filter_map(|pod| pod.scheduled_time).fold(since, Seconds::max);
     }
-    Some(Resize { size, replicas, spares, due: since + Seconds::from(plan.elastic.shrink_after_seconds) })
+    Some(Resize::down(size, replicas, since + Seconds::from(plan.elastic.shrink_after_seconds)))
 }
 
 fn growing<'a>(view: &View<'a>, plan: &Plan, allowed: &AllowedSizes) -> Option<Resize<'a>> {
@@ -89,6 +101,7 @@ fn growing<'a>(view: &View<'a>, plan: &Plan, allowed: &AllowedSizes) -> Option<R
     if Some(size) != allowed.largest() {
         due = due.max(latest + Seconds::from(plan.elastic.shrink_after_seconds));
     }
+    spares.truncate((size as usize).saturating_sub(view.replicas.len()));
     Some(Resize { size, replicas: view.replicas.clone(), spares, due })
 }
 
@@ -99,13 +112,8 @@ fn has_survivor(view: &View, resize: &Resize) -> bool {
     resize.replicas.iter().any(survives) && view.replicas.iter().all(|pod| pod.verdict().is_none())
 }
 
-/// The pods of the new size. Those that have run are kept first, and keep their replicas where they can.
-fn choose_pods(Resize { size, mut replicas, mut spares, .. }: Resize) -> Change {
-    replicas.sort_by_key(|pod| {
-        (pod.unreachable_time.is_some(), !pod.has_ranks(), matches!(pod.trainer, Trainer::Waiting(_)))
-    });
-    replicas.truncate(size as usize);
-    spares.truncate(size as usize - replicas.len());
+/// The pods of the new size, which keep their replicas where they can.
+fn place_pods(Resize { size, replicas, spares, .. }: Resize) -> Change {
     let (mut staying, moving): (Vec<_>, Vec<_>) = replicas.into_iter().partition(|pod| pod.replica < size);
     staying.sort_by_key(|pod| pod.replica);
     let mut staying = staying.into_iter().peekable();

@@ -64,7 +64,8 @@ pub struct Node {
     /// How long its rank takes to save, if that is not left to chance.
     pub save_seconds: Option<Seconds>,
     kill_time: Option<Seconds>,
-    sync_time: Seconds,
+    /// When its kubelet next acts and reports.
+    pub sync_time: Seconds,
 }
 
 /// An agent's place, which its pod's metadata may be ahead of.

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use fastrand::Rng;
 
 use super::cluster::Cluster;
-use super::node::{Container, Node, Rank};
+use super::node::{Node, Rank};
 use super::operator::{Operator, Shared};
 use super::specs::Spec;
 use super::{Verdict, calm_second, come_to_rest};
@@ -140,11 +140,11 @@ impl Scenario {
 
 #[test]
 fn a_pod_that_still_saves_when_its_cut_off_leader_has_left_has_not_lost_its_node() {
-    play(Spec::new(3, "Recreate", (1, 120, 10)), |scenario| {
+    play(Spec::new(3, "Recreate", (1, 120, 90)), |scenario| {
         scenario.start(&[0, 0, NEVER]);
         scenario.crash(1);
         scenario.wait(4);
-        scenario.pod(2).mute = scenario.now()..scenario.now() + 9;
+        scenario.cut(0, 20, 20);
         scenario.await_phase(Phase::Restarting);
         scenario.assert_failures(&["Error"], 1);
     });
@@ -179,16 +179,19 @@ fn leases_that_lapse_as_a_cut_heals_cost_no_restart() {
 
 #[test]
 fn a_resize_that_follows_another_while_the_ranks_save_keeps_the_pods() {
-    play(elastic(1, 4, "Recreate", (0, 120, 30)), |scenario| {
-        scenario.start(&[60; 4]);
-        scenario.resize(3);
-        scenario.wait(20);
-        scenario.resize(2);
-        scenario.wait(2);
-        scenario.await_phase(Phase::Running);
-        assert_eq!((scenario.status().attempt, scenario.status().replicas), (1, Some(2)));
-        assert_eq!(scenario.pod(0).starts, [0, 1], "it started at the size between");
-    });
+    for save_seconds in 12..24 {
+        play(elastic(1, 4, "Recreate", (0, 120, 30)), |scenario| {
+            scenario.start(&[save_seconds; 4]);
+            scenario.resize(3);
+            scenario.wait(10);
+            scenario.resize(2);
+            scenario.wait(3);
+            // The kubelets of the pods that stay have passed on the second size, and are then slow.
+            (0..2).for_each(|number| scenario.pod(number).sync_time += 30);
+            scenario.await_phase(Phase::Running);
+            assert_eq!((scenario.status().attempt, scenario.status().replicas), (1, Some(2)));
+        });
+    }
 }
 
 #[test]
@@ -291,19 +294,19 @@ fn a_failed_run_keeps_its_quota_while_a_pod_that_vanished_unseen_may_still_save(
 }
 
 #[test]
-fn a_start_that_a_stopping_pod_shows_is_counted() {
-    play(Spec::new(2, "InPlace", (0, 30, 30)), |scenario| {
-        scenario.cluster().port_is_open = false;
-        scenario.wait_until(|scenario| {
-            scenario.cluster().nodes().any(|node| node.container == Container::Running)
-        });
-        scenario.cluster().edit_job(|job| job.restart_request = Some("1".into()));
-        scenario.cut(0, NEVER, 0);
-        scenario.cut(1, 3, 0);
-        scenario.wait(1);
-        assert_eq!(scenario.status().progress.starts, 0);
+fn a_gang_that_shrinks_keeps_the_pod_that_knows_when_the_old_leases_end() {
+    play(elastic(1, 1, "InPlace", (0, 30, 30)), |scenario| {
+        // Its node dies after its agent has reported a start, and before its kubelet has shown one.
+        scenario.meet_for(40);
+        scenario.pod(0).sync_time = NEVER;
         scenario.await_phase(Phase::Running);
-        assert_eq!(scenario.pod(2).starts, [1]);
+        scenario.cut(0, NEVER, NEVER);
+        scenario.pod(0).exit(Exit::default());
+        scenario.resize(2);
+        scenario.wait_until(|scenario| scenario.status().replicas == Some(2));
+        scenario.resize(1);
+        scenario.wait_until(|scenario| scenario.status().attempt == 2);
+        scenario.assert_failures(&["NodeLost"], 0);
     });
 }
 

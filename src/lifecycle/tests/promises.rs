@@ -251,6 +251,16 @@ fn a_start_too_brief_to_be_seen_is_counted_and_one_that_cannot_have_happened_is_
 }
 
 #[test]
+fn a_start_that_only_a_stopping_member_shows_is_counted() {
+    let mut story = Story::new("replicas: 2");
+    story.make_pods();
+    story.job.controls.suspend = true;
+    story.after(0).pod(0).trainer = exited(143);
+    story.pod(1).trainer = Trainer::Running;
+    assert_eq!(story.after(1).status().progress.starts, 1);
+}
+
+#[test]
 fn a_free_restart_in_place_that_is_heard_of_late_adds_to_the_operators() {
     let mut story = Story::running("");
     story.pod(1).deletion_time = Some(story.now + 30);
