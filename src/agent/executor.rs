@@ -208,7 +208,7 @@ impl Executor {
 
     fn prepare(&mut self, restarts: u32) {
         let mut facts = system::facts(&self.context.settings, &self.peers, restarts);
-        facts.progress_url = self.context.monitor.url().into();
+        facts.progress_url = self.context.monitor.url.clone();
         let start = Start::new(self.context.clone(), self.peers.clone(), facts);
         let before = self.start.send_replace(Some(start.clone()));
         spawn_local(start.prepare(before));

@@ -64,17 +64,13 @@ impl Archive {
 impl LogFile {
     /// A gap is marked where it begins, since no output may follow it.
     pub fn write(&self, bytes: &[u8]) {
-        let fits = self.archive.room.available_permits() >= bytes.len() + OVERHEAD + RESERVE;
-        let was_dropping = self.is_dropping.replace(!fits);
-        if fits {
-            self.send(bytes);
-        } else if !was_dropping {
-            self.send(GAP);
-        }
-    }
-
-    fn send(&self, bytes: &[u8]) {
         let Archive { chunks, room, .. } = &self.archive;
+        let fits = room.available_permits() >= bytes.len() + OVERHEAD + RESERVE;
+        let was_dropping = self.is_dropping.replace(!fits);
+        if !fits && was_dropping {
+            return;
+        }
+        let bytes = if fits { bytes } else { GAP };
         if let Ok(_room) = room.clone().try_acquire_many_owned((bytes.len() + OVERHEAD) as u32) {
             chunks.send(Chunk { path: self.path.clone(), bytes: bytes.into(), _room }).ok();
         }

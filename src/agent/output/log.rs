@@ -18,8 +18,9 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 /// How many bytes of output to keep for the sake of its last lines.
 const TAIL: usize = 4 << 10;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default)]
 pub enum Stream {
+    #[default]
     Out,
     Err,
 }
@@ -74,10 +75,8 @@ impl Log {
     }
 
     pub fn write(&self, stream: Stream, author: Author, bytes: Vec<u8>, permit: Permit) {
-        if !bytes.is_empty() {
-            let _guards = (permit, self.pending.subscribe());
-            self.chunks.send(Chunk { stream, author, bytes, _guards }).ok();
-        }
+        let _guards = (permit, self.pending.subscribe());
+        self.chunks.send(Chunk { stream, author, bytes, _guards }).ok();
     }
 
     /// Waits until everything that was written has gone out.
@@ -93,11 +92,11 @@ pub fn extend_tail(tail: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 fn write_chunks(chunks: mpsc::Receiver<Chunk>, tail: &watch::Sender<Vec<u8>>) {
-    let (mut out, mut err) = (Lines::default(), Lines::default());
+    let (mut out, mut err) = (None, None);
     for Chunk { stream, author, bytes, _guards } in chunks {
         let (file, bytes) = match stream {
-            Stream::Out => (rustix::stdio::stdout(), out.prefixed(author, bytes)),
-            Stream::Err => (rustix::stdio::stderr(), err.prefixed(author, bytes)),
+            Stream::Out => (rustix::stdio::stdout(), prefixed(&mut out, author, bytes)),
+            Stream::Err => (rustix::stdio::stderr(), prefixed(&mut err, author, bytes)),
         };
         if author != Author::Agent {
             tail.send_modify(|tail| extend_tail(tail, &bytes));
@@ -117,32 +116,26 @@ fn write_all(file: BorrowedFd, mut bytes: &[u8]) {
     }
 }
 
-/// One stream, on which no two authors ever share a line.
-#[derive(Default)]
-struct Lines {
-    unfinished: Option<Author>,
-}
-
-impl Lines {
-    fn prefixed(&mut self, author: Author, bytes: Vec<u8>) -> Vec<u8> {
-        let before = std::mem::replace(&mut self.unfinished, (!bytes.ends_with(b"\n")).then_some(author));
-        let continues = before == Some(author);
-        let interrupts = before.is_some() && !continues;
-        let prefix = match author {
-            Author::Rank(rank) => format!("[rank {rank}] "),
-            _ if interrupts => String::new(),
-            _ => return bytes,
-        };
-        let mut lines = Vec::with_capacity(bytes.len() * 5 / 4 + prefix.len());
-        lines.extend(interrupts.then_some(b'\n'));
-        for (index, line) in bytes.split_inclusive(|byte| *byte == b'\n').enumerate() {
-            if index > 0 || !continues {
-                lines.extend_from_slice(prefix.as_bytes());
-            }
-            lines.extend_from_slice(line);
+/// Sees to it that no two authors share a line.
+/// `unfinished` is the author of the stream's last line, if it has no end yet.
+fn prefixed(unfinished: &mut Option<Author>, author: Author, bytes: Vec<u8>) -> Vec<u8> {
+    let before = std::mem::replace(unfinished, (!bytes.ends_with(b"\n")).then_some(author));
+    let continues = before == Some(author);
+    let interrupts = before.is_some() && !continues;
+    let prefix = match author {
+        Author::Rank(rank) => format!("[rank {rank}] "),
+        _ if interrupts => String::new(),
+        _ => return bytes,
+    };
+    let mut lines = Vec::with_capacity(bytes.len() * 5 / 4 + prefix.len());
+    lines.extend(interrupts.then_some(b'\n'));
+    for (index, line) in bytes.split_inclusive(|byte| *byte == b'\n').enumerate() {
+        if index > 0 || !continues {
+            lines.extend_from_slice(prefix.as_bytes());
         }
-        lines
+        lines.extend_from_slice(line);
     }
+    lines
 }
 
 #[cfg(test)]
@@ -151,7 +144,7 @@ mod tests {
 
     #[test]
     fn no_two_authors_share_a_line() {
-        let mut lines = Lines::default();
+        let mut unfinished = None;
         let chunks = [
             (Author::Rank(0), "a\n\nb"),
             (Author::Rank(0), "c\r"),
@@ -160,7 +153,7 @@ mod tests {
             (Author::Agent, "g\n"),
             (Author::Rank(0), "h\n"),
         ];
-        let written = chunks.map(|(author, text)| lines.prefixed(author, text.into())).concat();
+        let written = chunks.map(|(author, text)| prefixed(&mut unfinished, author, text.into())).concat();
         let expected = "[rank 0] a\n[rank 0] \n[rank 0] bc\r\n[rank 1] d\ne\nf\ng\n[rank 0] h\n";
         assert_eq!(String::from_utf8(written).unwrap(), expected);
     }

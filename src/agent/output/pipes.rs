@@ -56,15 +56,17 @@ pub enum Unfinished {
 
 impl Sink {
     fn write(&self, stream: Stream, bytes: Vec<u8>, permit: Permit) {
-        if !bytes.is_empty()
-            && let Some(file) = &self.file
-        {
+        if bytes.is_empty() {
+            return;
+        }
+        if let Some(file) = &self.file {
             file.write(&bytes);
         }
         self.log.write(stream, self.author, bytes, permit);
     }
 }
 
+#[derive(Default)]
 struct Pipe {
     stream: Stream,
     reader: Option<pipe::Receiver>,
@@ -77,13 +79,7 @@ struct Pipe {
 impl Output {
     pub fn new(files: [OwnedFd; 2], sink: Sink, observe: Observer) -> io::Result<Self> {
         let [out, err] = files.map(pipe::Receiver::from_owned_fd);
-        let pipe = |stream, reader| Pipe {
-            stream,
-            reader: Some(reader),
-            held: Vec::new(),
-            cursor: Cursor::default(),
-            since: None,
-        };
+        let pipe = |stream, reader| Pipe { stream, reader: Some(reader), ..Pipe::default() };
         let pipes = [pipe(Stream::Out, out?), pipe(Stream::Err, err?)];
         Ok(Self { pipes, observe, _writer: sink.log.pending.subscribe(), sink, tail: Vec::new() })
     }

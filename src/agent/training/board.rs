@@ -1,7 +1,6 @@
 //! The leader's view of the whole gang's training, over all the starts that it has led.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use super::tracker::stages::{Evidence, is_placeholder};
 use crate::protocol::{Sample, Update};
@@ -14,7 +13,8 @@ pub struct Board {
     earlier: Sample,
     /// The `MUSTER_RESTARTS` of the latest start.
     start: u32,
-    replicas: BTreeMap<u32, Update>,
+    /// Each replica's last update. The one that knows the training best comes first.
+    replicas: Vec<(u32, Update)>,
     exited_rank: Option<u32>,
 }
 
@@ -26,16 +26,17 @@ impl Board {
         if update.start == self.start {
             self.exited_rank = self.exited_rank.or(update.sample.exited_rank);
             update.sample = update.sample.bounded();
-            self.replicas.insert(replica, update);
-            if let Some(&(least, _)) = self.ranked().get(MAX_REPLICAS) {
-                self.replicas.remove(&least);
-            }
+            self.replicas.retain(|(other, _)| *other != replica);
+            self.replicas.push((replica, update));
+            self.replicas
+                .sort_by_cached_key(|(index, it)| (Reverse((it.source, evidence(&it.sample))), *index));
+            self.replicas.truncate(MAX_REPLICAS);
         }
     }
 
     /// The step of the replica that knows it best, and the metrics of all. Megatron prints from its last rank.
     pub fn sample(&self) -> Sample {
-        let mut samples = self.ranked().into_iter().map(|(_, update)| &update.sample);
+        let mut samples = self.replicas.iter().map(|(_, update)| &update.sample);
         let mut sample = samples.next().cloned().unwrap_or_default();
         for other in samples {
             sample.series = sample.series.or_else(|| other.series.clone());
@@ -43,12 +44,6 @@ impl Board {
             sample.add_metrics(&other.metrics);
         }
         Sample { exited_rank: self.exited_rank, ..sample.after(&self.earlier) }
-    }
-
-    fn ranked(&self) -> Vec<(u32, &Update)> {
-        let mut ranked: Vec<_> = self.replicas.iter().map(|(replica, update)| (*replica, update)).collect();
-        ranked.sort_by_cached_key(|(_, update)| Reverse((update.source, evidence(&update.sample))));
-        ranked
     }
 }
 

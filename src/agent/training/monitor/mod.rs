@@ -31,7 +31,8 @@ pub struct Monitor {
     settings: Arc<Settings>,
     log: Log,
     patterns: Arc<Patterns>,
-    url: String,
+    /// The progress endpoint's URL, or empty if there is none.
+    pub url: String,
     current: Rc<RefCell<Option<Rc<Progress>>>>,
 }
 
@@ -65,23 +66,17 @@ impl Monitor {
         Rc::new(Self { settings, log, patterns, url: url.unwrap_or_default(), current })
     }
 
-    /// The progress endpoint's URL, or empty if there is none.
-    pub fn url(&self) -> &str {
-        &self.url
-    }
-
     pub fn begin(&self, start: u32) -> Rc<Progress> {
         let metrics = &self.settings.orders.metrics;
         let first_epoch = self.current.take().and_then(|before| before.latest.borrow().first_epoch);
-        let worker =
-            Worker::new(&self.settings, self.patterns.clone(), self.log.clone(), start > 0, first_epoch);
+        let worker = Worker::new(self, start > 0, first_epoch);
         let progress = Rc::new(Progress {
             start,
             reads_output: metrics.auto || !metrics.patterns.is_empty(),
             processes: Cell::new(0),
             backlog: Backlog::new(metrics.track.name.clone()).into(),
+            latest: worker.known.clone().into(),
             worker: Arc::new(Mutex::new(worker)),
-            latest: Snapshot { first_epoch, ..Snapshot::default() }.into(),
             first_exit: OnceCell::new(),
             sent: (start == 0).then(Sample::default).into(),
         });

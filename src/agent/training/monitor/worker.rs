@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Monitor;
 use super::backlog::{Origin, Piece};
 use super::budget::{Budget, Pass};
 use super::file::MetricsFile;
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
 use crate::agent::output::Log;
-use crate::agent::pod::Settings;
 use crate::agent::system::calls::thread_cpu_time;
 use crate::agent::training::Count;
 use crate::agent::training::parse::{Named, Patterns, Posts, Reader, Scanner, is_break, last_line_with};
 use crate::agent::training::tracker::Tracker;
-use crate::protocol::{METRICS_FILE, Sample, Source};
+use crate::protocol::{METRICS_FILE, Metrics, Sample, Source};
 
-/// What was known after a pass.
+/// What is known after a pass.
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub source: Option<Source>,
@@ -32,8 +32,8 @@ pub struct Snapshot {
 
 pub struct Worker {
     pub budget: Budget,
-    is_auto: bool,
-    tracked: Option<String>,
+    pub known: Snapshot,
+    metrics: Metrics,
     patterns: Arc<Patterns>,
     is_restart: bool,
     /// One for each process.
@@ -45,31 +45,24 @@ pub struct Worker {
     tracker: Tracker,
     /// When output was last passed over. It may have had a step.
     skip_time: Time,
-    known: Snapshot,
 }
 
 impl Worker {
-    pub fn new(
-        settings: &Settings,
-        patterns: Arc<Patterns>,
-        log: Log,
-        is_restart: bool,
-        first_epoch: Option<u64>,
-    ) -> Self {
+    pub fn new(monitor: &Monitor, is_restart: bool, first_epoch: Option<u64>) -> Self {
+        let Monitor { settings, patterns, log, .. } = monitor;
         let metrics = &settings.orders.metrics;
         Self {
             budget: Budget::default(),
-            is_auto: metrics.auto,
-            tracked: metrics.track.name.clone(),
-            patterns,
+            known: Snapshot { first_epoch, ..Snapshot::default() },
+            metrics: metrics.clone(),
+            patterns: patterns.clone(),
             is_restart,
             scanners: BTreeMap::new(),
             posts: Posts::default(),
-            file: (MetricsFile::create(settings.path(METRICS_FILE)), Named::new(Source::File)),
-            log: Some(log),
+            file: (MetricsFile::create(settings.path(METRICS_FILE)), Named::default()),
+            log: Some(log.clone()),
             tracker: Tracker::new(metrics.clone()),
             skip_time: Time::ZERO,
-            known: Snapshot { first_epoch, ..Snapshot::default() },
         }
     }
 
@@ -85,7 +78,7 @@ impl Worker {
         let mut pass = Pass::new(allowance, unread.len() + usize::from(!appended.is_empty()));
         // The tracked metric's last value is a trial's result, so a flood after it must not hide it.
         let last_mentions = BTreeMap::from_iter(pieces.iter().filter_map(|piece| {
-            Some((piece.origin, last_line_with(self.tracked.as_ref()?, &piece.bytes)?.as_ptr()))
+            Some((piece.origin, last_line_with(self.metrics.track.name.as_ref()?, &piece.bytes)?.as_ptr()))
         }));
         for piece in pieces {
             let later = unread.entry(piece.origin).or_default();
@@ -110,22 +103,19 @@ impl Worker {
             }
         }
         self.budget.spend(thread_cpu_time() - began);
+        self.known.source = self.tracker.source();
+        self.known.sample = self.tracker.sample(now());
         // What the ranks have printed since `time` is not known, however long this pass took.
-        let stillness =
-            self.tracker.stillness(time).map(|still| still.min(time.saturating_sub(self.skip_time)));
-        Snapshot {
-            source: self.tracker.source(),
-            sample: self.tracker.sample(now()),
-            stillness,
-            ..self.known.clone()
-        }
+        let since_skip = time.saturating_sub(self.skip_time);
+        self.known.stillness = self.tracker.stillness(time).map(|still| still.min(since_skip));
+        self.known.clone()
     }
 
     fn scanner(&mut self, process: u32) -> &mut Scanner {
         self.scanners.entry(process).or_insert_with(|| {
             let reader =
-                || Reader::new(self.known.first_epoch, self.is_restart).tracking(self.tracked.clone());
-            Scanner::new(self.is_auto.then(reader), self.patterns.clone())
+                || Reader::new(self.known.first_epoch, self.is_restart, self.metrics.track.name.clone());
+            Scanner::new(self.metrics.auto.then(reader), self.patterns.clone())
         })
     }
 

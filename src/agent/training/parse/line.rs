@@ -163,7 +163,7 @@ impl Line {
 
     /// A record such as `{'config': {...}, 'val_loss': 0.3}` may hold a result too.
     fn results_among_settings(mut self, text: &str, wanted: Option<&Wanted>) -> Self {
-        let is_result = |name: &str| wanted.map_or(loss_rank(name).is_some(), |wanted| wanted.name() == name);
+        let is_result = |name: &str| wanted.map_or(loss_rank(name).is_some(), |wanted| wanted.name == name);
         self.metrics.retain(|(name, value)| text.starts_with('{') && value.is_some() && is_result(name));
         Self { has_result: !self.metrics.is_empty(), metrics: self.metrics, ..Self::default() }
     }
@@ -215,7 +215,7 @@ impl Line {
             let is_score = name.has(&SCORES) && value.parse::<u64>().is_err();
             self.has_result |= is_wanted || name.is_loss() || is_score;
         }
-        let bare = wanted.filter(|wanted| wanted.is_printed_bare()).map(Wanted::name);
+        let bare = wanted.filter(|wanted| wanted.is_printed_bare()).map(|wanted| &*wanted.name);
         if bare.is_some_and(|bare| pair.name == [bare] && metric != bare && loss_rank(bare).is_none()) {
             self.evaluated = Some(metric.clone());
         }

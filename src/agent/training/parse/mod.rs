@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub use self::named::{Named, Posts};
 pub use self::patterns::Patterns;
 pub use self::reader::Reader;
-use super::Reading;
+use super::{Count, Reading};
 use crate::protocol::Source;
 
 /// Of a longer line, only the two ends are read.
@@ -34,27 +34,19 @@ pub struct Scanner {
 impl Scanner {
     pub fn new(reader: Option<Reader>, patterns: Arc<Patterns>) -> Self {
         let unfinished = [Some(Vec::new()), Some(Vec::new())];
-        Self { reader, patterns, named: Named::new(Source::Pattern), unfinished }
+        Self { reader, patterns, named: Named::default(), unfinished }
     }
 
-    /// Takes in more of a stream. No bytes mean that it has ended.
+    /// Takes in a stream's next line with its break, or a part of that line. No bytes mean that the stream has ended.
     pub fn scan(&mut self, stream: usize, bytes: &[u8]) -> Vec<Reading> {
-        let (mut readings, mut parts) = (Vec::new(), bytes.split(is_break).peekable());
-        while let Some(part) = parts.next() {
-            let is_whole = parts.peek().is_some() || bytes.is_empty();
-            if let Some(mut line) = self.unfinished[stream].take() {
-                extend(&mut line, part);
-                // tqdm ends a state only when it begins the next, which may never come.
-                let is_bar = line.trim_ascii_end().ends_with(b"]") && line.contains(&b'|');
-                if (is_whole && !line.is_empty()) || is_bar {
-                    self.read(&line, &mut readings);
-                }
-                self.unfinished[stream] = Some(line);
-            }
-            if is_whole {
-                self.unfinished[stream] = Some(Vec::new());
-            }
-        }
+        let is_whole = bytes.last().is_none_or(is_break);
+        let begun = std::mem::replace(&mut self.unfinished[stream], is_whole.then(Vec::new));
+        let Some(mut line) = begun else { return Vec::new() };
+        extend(&mut line, &bytes[..bytes.len().saturating_sub(is_whole.into())]);
+        // tqdm ends a state only when it begins the next, which may never come.
+        let is_bar = line.trim_ascii_end().ends_with(b"]") && line.contains(&b'|');
+        let readings = if (is_whole && !line.is_empty()) || is_bar { self.read(&line) } else { Vec::new() };
+        self.unfinished[stream].get_or_insert(line);
         readings
     }
 
@@ -63,15 +55,15 @@ impl Scanner {
         self.unfinished[stream] = bytes.last().is_some_and(is_break).then(Vec::new);
     }
 
-    fn read(&mut self, line: &[u8], readings: &mut Vec<Reading>) {
+    fn read(&mut self, line: &[u8]) -> Vec<Reading> {
         let text = anstream::adapter::strip_str(&String::from_utf8_lossy(line)).to_string();
         let text = text.split_once(GAP).map(join_ends).unwrap_or(text);
         let values = self.patterns.values(&text);
-        let mut matched = (!values.is_empty()).then(|| self.named.read(values));
+        let mut matched = (!values.is_empty()).then(|| self.named.read(Source::Pattern, values));
         // Whichever of the two has the line's step goes first, so that the other's metrics belong to it.
-        readings.extend(matched.take_if(|reading| reading.count.is_some()));
-        readings.extend(self.reader.iter_mut().flat_map(|reader| reader.read(&text)));
-        readings.extend(matched);
+        let first = matched.take_if(|reading| reading.count.is_some());
+        let formats = self.reader.iter_mut().flat_map(|reader| reader.read(&text));
+        first.into_iter().chain(formats).chain(matched).collect()
     }
 }
 
@@ -84,6 +76,10 @@ pub fn last_line_with<'a>(name: &str, bytes: &'a [u8]) -> Option<&'a [u8]> {
     let at = memchr::memmem::find_iter(bytes, name).last()?;
     let start = bytes[..at].iter().rposition(is_break).map_or(0, |end| end + 1);
     Some(&bytes[start..=at + bytes[at..].iter().position(is_break)?])
+}
+
+fn count_epochs(epoch: f64, total: Option<u64>) -> Option<Count> {
+    (epoch.fract() == 0.0).then_some(Count { source: Source::Epochs, step: Some(epoch as u64), total })
 }
 
 fn extend(line: &mut Vec<u8>, bytes: &[u8]) {

@@ -7,23 +7,19 @@ use regex::{Captures, Regex};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::numbers;
+use super::{count_epochs, numbers};
 use crate::agent::training::{Count, Reading};
 use crate::protocol::{Source, number};
 
 /// Makes readings of named values, of which a step and its total may come at different times.
+#[derive(Default)]
 pub struct Named {
-    source: Source,
     total: Option<u64>,
 }
 
 impl Named {
-    pub fn new(source: Source) -> Self {
-        Self { source, total: None }
-    }
-
-    pub fn read(&mut self, values: impl IntoIterator<Item = (String, String)>) -> Reading {
-        let (mut reading, mut step) = (Reading { source: self.source, ..Reading::default() }, None);
+    pub fn read(&mut self, source: Source, values: impl IntoIterator<Item = (String, String)>) -> Reading {
+        let (mut reading, mut step) = (Reading { source, ..Reading::default() }, None);
         for (name, text) in values {
             let value = numbers::read(&text);
             match &*name {
@@ -35,24 +31,21 @@ impl Named {
                 _ => reading.metrics.push((name.replace(' ', "_"), value)),
             }
         }
-        let epochs = reading.epoch.filter(|epoch| epoch.fract() == 0.0).map(|epoch| epoch as u64);
-        reading.count = match (step, epochs) {
-            (Some(step), _) => Some(Count { source: self.source, step, total: self.total }),
-            (None, Some(_)) => Some(Count { source: Source::Epochs, step: epochs, total: None }),
-            (None, None) => None,
-        };
+        let steps = step.map(|step| Count { source, step, total: self.total });
+        reading.count = steps.or_else(|| count_epochs(reading.epoch?, None));
         reading
     }
 
-    /// Reads a JSON object. One that is whole but malformed withdraws the metrics that it names.
+    /// Reads a line of the metrics file. An object that is whole but malformed withdraws the metrics that it names.
     pub fn read_json(&mut self, line: &str) -> Option<Reading> {
         let line = line.trim_start_matches('\u{feff}').trim();
         if let Ok(object) = serde_json::from_str::<BTreeMap<String, Value>>(&with_quoted_values(line)) {
-            return Some(self.read(object.into_iter().map(|(name, value)| (name, text(value)))));
+            let values = object.into_iter().map(|(name, value)| (name, text(value)));
+            return Some(self.read(Source::File, values));
         }
         let inside = line.strip_prefix("{\"")?.strip_suffix('}')?;
         let names = inside.split('"').step_by(2).map(|name| (name.replace(' ', "_"), None));
-        Some(Reading { source: self.source, metrics: names.collect(), ..Reading::default() })
+        Some(Reading { source: Source::File, metrics: names.collect(), ..Reading::default() })
     }
 }
 
@@ -93,16 +86,11 @@ struct Metric {
 }
 
 /// Reads what Transformers posts to Kubeflow's progress endpoint.
+#[derive(Default)]
 pub struct Posts {
     named: Named,
     /// Each post repeats every value that has ever been logged.
     values: BTreeMap<String, String>,
-}
-
-impl Default for Posts {
-    fn default() -> Self {
-        Self { named: Named::new(Source::Endpoint), values: BTreeMap::new() }
-    }
 }
 
 impl Posts {
@@ -122,7 +110,7 @@ impl Posts {
             let step = last_step(&before, &self.values);
             fresh.extend(step.map(|step| ("step".into(), step.to_string())));
         }
-        let mut reading = self.named.read(fresh);
+        let mut reading = self.named.read(Source::Endpoint, fresh);
         reading.count.take_if(|count| count.source == Source::Epochs);
         Some(reading)
     }

@@ -128,7 +128,7 @@ fn add_number<'a>(
         if !name.is_empty() {
             tokens.push(Token::Unreadable { name, is_abbreviated: is_abbreviated(after) });
         }
-        return after.trim_start_matches(is_within_token);
+        return after.trim_start_matches(|letter: char| letter.is_alphanumeric() || ":-./".contains(letter));
     };
     // A fraction with no name may count samples, so only the formats below are read as steps.
     if let (true, Some(_), Some(Token::Pair(last))) = (name.is_empty(), out_of, tokens.last_mut()) {
@@ -221,10 +221,6 @@ fn split_total(text: &str) -> (Option<u64>, &str) {
         Some((total, rest)) => (numbers::read(total).and_then(|total| numbers::whole(&total)), rest),
         None => (None, text),
     }
-}
-
-fn is_within_token(letter: char) -> bool {
-    letter.is_alphanumeric() || ":-./".contains(letter)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! training.
 
 use super::bar::{Bar, Style};
+use super::count_epochs;
 use super::line::{Counter, Line};
 use super::wanted::Wanted;
 use crate::agent::training::{Count, Reading};
@@ -89,13 +90,9 @@ impl BarState {
 }
 
 impl Reader {
-    pub fn new(first_epoch: Option<u64>, may_resume: bool) -> Self {
-        Self { first_epoch, may_resume, ..Self::default() }
-    }
-
-    /// Also reads the metric of this name, in any line and any bar.
-    pub fn tracking(self, name: Option<String>) -> Self {
-        Self { wanted: name.map(Wanted::new), ..self }
+    /// The metric that the user has named is read in any line and any bar.
+    pub fn new(first_epoch: Option<u64>, may_resume: bool, named: Option<String>) -> Self {
+        Self { first_epoch, may_resume, wanted: named.map(Wanted::new), ..Self::default() }
     }
 
     /// `text` is one line, or one state of a bar, as a terminal would show it.
@@ -191,7 +188,7 @@ impl Reader {
                 } else if line.is_summary() {
                     self.summarised = Some(epoch);
                 }
-                (count_epochs(epoch), last_epoch.is_some_and(|last| last < epoch.value))
+                (count_epochs(epoch.value, epoch.total), last_epoch.is_some_and(|last| last < epoch.value))
             }
             (None, None) => (None, false),
         }
@@ -315,7 +312,7 @@ impl Reader {
 
     /// What counts of a bar that is not the training's. The `loss` in it is not the training loss.
     fn only_wanted(&self, mut metrics: Vec<(String, Option<String>)>) -> Option<Reading> {
-        let wanted = self.wanted.as_ref()?.name();
+        let wanted = &self.wanted.as_ref()?.name;
         metrics.retain(|(name, _)| name == wanted && loss_rank(name).is_none());
         only_metrics(metrics)
     }
@@ -409,11 +406,6 @@ fn carry_on(state: BarState, done: u64, epoch: Option<Counter<f64>>) -> Option<B
     };
     let before = if done > state.done { state.done } else { state.before.min(done) };
     Some(BarState { done, before, epoch: epoch.or(state.epoch), scope, ..state })
-}
-
-fn count_epochs(epoch: Counter<f64>) -> Option<Count> {
-    let count = Count { source: Source::Epochs, step: Some(epoch.value as u64), total: epoch.total };
-    (epoch.value.fract() == 0.0).then_some(count)
 }
 
 fn has_loss(line: &Line) -> bool {

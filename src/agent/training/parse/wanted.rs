@@ -8,7 +8,7 @@ const QUALIFIERS: [&str; 11] =
 
 /// `Final Score 0.3` gives `Score` too, unless the program prints `Score` itself.
 pub struct Wanted {
-    name: String,
+    pub name: String,
     normal: String,
     /// The name itself once that has been printed, and until then the first that ended in it.
     printed_as: Option<String>,
@@ -17,10 +17,6 @@ pub struct Wanted {
 impl Wanted {
     pub fn new(name: String) -> Self {
         Self { normal: normal_name(&name), name, printed_as: None }
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
     }
 
     /// Whether a line has had the name with no word before it.

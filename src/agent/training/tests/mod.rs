@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::parse::{Named, Patterns, Posts, Reader, Scanner};
+use super::parse::{Named, Patterns, Posts, Reader, Scanner, is_break};
 use super::tracker::Tracker;
 use super::{Board, Reading};
-use crate::protocol::{Metrics, Pattern, Point, Sample, Source, Track, Update};
+use crate::protocol::{Metrics, Pattern, Point, Sample, Track, Update};
 
 /// One replica, on which a second passes with each write.
 pub struct Replica {
@@ -30,14 +30,15 @@ impl Replica {
     }
 
     pub fn with(settings: Metrics, may_resume: bool) -> Self {
-        let reader = Reader::new(None, may_resume).tracking(settings.track.name.clone());
+        let reader = Reader::new(None, may_resume, settings.track.name.clone());
         let scanner = Scanner::new(Some(reader), Arc::new(Patterns::compile(&settings.patterns)));
         Self { scanner, tracker: Tracker::new(settings), now: Duration::from_secs(100) }
     }
 
     pub fn write(&mut self, stream: usize, text: &str) -> String {
         self.now += Duration::from_secs(1);
-        for reading in self.scanner.scan(stream, text.as_bytes()) {
+        let lines = text.as_bytes().split_inclusive(is_break);
+        for reading in lines.flat_map(|line| self.scanner.scan(stream, line)) {
             self.tracker.take(reading, 0, self.now);
         }
         self.shown()

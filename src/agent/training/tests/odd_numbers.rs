@@ -5,7 +5,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
 
-use super::{Named, Posts, Replica, Source};
+use super::{Named, Posts, Replica};
 use crate::protocol::{Metrics, Pattern, Sample, Track, number};
 
 /// No generated text means this, so it shows if it stays.
@@ -102,7 +102,7 @@ proptest! {
     fn in_the_metrics_file(written in written(), format in select(vec!["@", "\"@\""])) {
         check(None, &written, |replica, text| {
             let line = format!("{{\"step\": 5, \"val_loss\": {}, \"top\": [NaN]}}\n", format.replace('@', text));
-            replica.take(Named::new(Source::File).read_json(&line).unwrap(), 0);
+            replica.take(Named::default().read_json(&line).unwrap(), 0);
         })?;
     }
 
@@ -121,7 +121,7 @@ proptest! {
         let mut replica = Replica::new();
         for step in ["123456789", &text] {
             match is_file {
-                true => replica.take(Named::new(Source::File).read_json(&format!("{{\"step\": {step}}}")).unwrap(), 0),
+                true => replica.take(Named::default().read_json(&format!("{{\"step\": {step}}}")).unwrap(), 0),
                 false => drop(replica.print(&format!("step: {step} loss: 0.5"))),
             }
         }

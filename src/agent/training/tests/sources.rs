@@ -25,7 +25,7 @@ fn patterns_win_over_the_formats_and_the_file_over_both() {
     assert_eq!(replica.print("#7 cost 0.5"), "7/50 loss=0.5");
     assert_eq!(replica.print("step 9 loss 3"), "7/50 loss=0.5");
 
-    let mut file = Named::new(Source::File);
+    let mut file = Named::default();
     let line = r#"{"step": 8.0, "loss": NaN, "top 5": 0.9, "note": "text", "nested": {"a": 1}}"#;
     replica.tracker.take(file.read_json(line).unwrap(), 0, replica.now);
     assert_eq!(replica.print("#9 cost 0.1"), "8/50 loss=NaN top_5=0.9");

@@ -31,7 +31,7 @@ fn a_value_that_cannot_be_read_withdraws_the_one_before_and_a_sentence_does_not(
 
 #[test]
 fn a_malformed_line_of_the_file_withdraws_the_metrics_that_it_names() {
-    let (mut replica, mut file) = (Replica::new(), Named::new(Source::File));
+    let (mut replica, mut file) = (Replica::new(), Named::default());
     for line in [r#"{"step": 1, "loss": 2, "acc": 0.5}"#, r#"{"step": 2, "loss": 1,5}"#] {
         replica.take(file.read_json(line).unwrap(), 0);
     }

@@ -30,7 +30,9 @@ pub struct Tracker {
     counter: Option<Authority>,
     /// The last step of each counter that is not believed, and whether it has been seen to agree with the one that is.
     others: BTreeMap<Authority, (u64, bool)>,
-    stride: Stride,
+    /// How the believed counter moves. A loop that prints every tenth step from 0 ends at `990/1000`.
+    least_stride: Option<u64>,
+    begins_at_zero: bool,
     /// Whether an evaluation has printed the tracked metric.
     tracks_evaluation: bool,
     writers: BTreeMap<String, Writers>,
@@ -47,13 +49,6 @@ struct Writers {
     histories: BTreeMap<Authority, History>,
 }
 
-/// How the believed counter moves. A loop that prints every tenth step from 0 ends at `990/1000`.
-#[derive(Default)]
-struct Stride {
-    begins_at_zero: bool,
-    least: Option<u64>,
-}
-
 impl Tracker {
     pub fn new(settings: Metrics) -> Self {
         Self { settings, ..Self::default() }
@@ -67,7 +62,7 @@ impl Tracker {
     /// For how long the training has made no progress, once it has made some. The step timeout and the warning
     /// that a step is overdue both go by this. A finished count owes no further step.
     pub fn stillness(&self, now: Time) -> Option<Duration> {
-        let last = self.pace.last_tick()?;
+        let last = self.pace.last_tick?;
         Some(if self.is_finished() { Duration::ZERO } else { now.saturating_sub(last) })
     }
 
@@ -95,8 +90,8 @@ impl Tracker {
     fn is_finished(&self) -> bool {
         // A bar shows 0 before its first step, and the endpoint comes by the clock.
         let is_printed_by_loop = matches!(self.source(), Some(Source::Line | Source::Pattern | Source::File));
-        let stride = if is_printed_by_loop { self.stride.least } else { None };
-        let next = stride.map_or(1, |stride| stride + u64::from(self.stride.begins_at_zero));
+        let stride = if is_printed_by_loop { self.least_stride } else { None };
+        let next = stride.map_or(1, |stride| stride + u64::from(self.begins_at_zero));
         self.steps_left().is_some_and(|left| left < next)
     }
 
@@ -124,7 +119,7 @@ impl Tracker {
             is_progress |= is_new && (counts_epochs || is_loss(&name) || self.is_tracked(&name));
         }
         // Until the first step, loading may take any time.
-        if is_progress && self.pace.last_tick().is_some() {
+        if is_progress && self.pace.last_tick.is_some() {
             self.pace.tick(now);
         }
         if has_changed {
@@ -165,13 +160,14 @@ impl Tracker {
         } else if self.counter.replace(authority) == Some(authority) || is_same_scale || agrees {
             self.sample.total_steps = total.or(self.sample.total_steps);
             let strides = known.and_then(|known| step.checked_sub(known)).filter(|stride| *stride > 0);
-            self.stride.least = strides.into_iter().chain(self.stride.least).min();
+            self.least_stride = strides.into_iter().chain(self.least_stride).min();
         } else {
             // What was counted so far was something else.
             self.sample.total_steps = total;
-            self.stride = Stride { begins_at_zero: step == 0, least: None };
+            self.least_stride = None;
+            self.begins_at_zero = step == 0;
             self.restart_series();
-            self.pace.forget_marks();
+            self.pace.marks.clear();
         }
         self.sample.is_step_withdrawn = false;
         if self.sample.step.replace(step) != Some(step) {

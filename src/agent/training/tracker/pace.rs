@@ -14,9 +14,9 @@ const OVERDUE_FACTOR: u32 = 5;
 
 #[derive(Default)]
 pub struct Pace {
-    marks: VecDeque<(Time, u64)>,
+    pub marks: VecDeque<(Time, u64)>,
     /// When it last made progress, and how often it has.
-    last: Option<Time>,
+    pub last_tick: Option<Time>,
     changes: u64,
     longest: Duration,
 }
@@ -24,10 +24,10 @@ pub struct Pace {
 impl Pace {
     /// Notes progress, even if the step is not known. What comes at one time counts once.
     pub fn tick(&mut self, now: Time) {
-        if self.last == Some(now) {
+        if self.last_tick == Some(now) {
             return;
         }
-        if let Some(last) = self.last.replace(now) {
+        if let Some(last) = self.last_tick.replace(now) {
             self.longest = self.longest.max(now.saturating_sub(last));
         }
         self.changes += 1;
@@ -45,20 +45,11 @@ impl Pace {
         self.marks.push_back((now, step));
     }
 
-    pub fn forget_marks(&mut self) {
-        self.marks.clear();
-    }
-
     pub fn seconds_for(&self, steps: u64) -> Option<u64> {
         // The first mark is left out: it may be from before the jump to a checkpoint's step, or a slow first step.
         let ((began, first), (ended, last)) = (self.marks.get(1)?, self.marks.back()?);
         let seconds = ended.saturating_sub(*began).as_secs_f64() * steps as f64 / (last - first) as f64;
         (last > first).then_some(seconds.round() as u64)
-    }
-
-    /// When it last made progress, if it has made any.
-    pub fn last_tick(&self) -> Option<Time> {
-        self.last
     }
 
     /// How long it may go without progress before that is worth a warning, once there is a pace to go by.
