@@ -10,7 +10,7 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GetParams, ListParams, Patch, PatchParams, PostParams,
     Preconditions, WatchParams,
 };
-use kube::core::{GroupVersionKind, ObjectList, Request, Status};
+use kube::core::{GroupVersionKind, ObjectList, ObjectMeta, Request, Status};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
@@ -250,14 +250,14 @@ impl Collection<'_> {
         self.api.send(self.requests.replace_subresource("status", name, &post_params(), json)?).await
     }
 
-    /// Replaces the status, if the object is still at `version`. A PUT that left out the labels and annotations
-    /// would take them from their owner, whose server-side apply could then never remove one.
+    /// Replaces the status, if the object has not changed since it was read. A PUT that left out the labels and
+    /// annotations would take them from their owner, whose server-side apply could then never remove one.
     pub async fn set_status<T: DeserializeOwned>(
         &self,
-        name: &str,
-        version: Option<&str>,
+        object: &ObjectMeta,
         status: &impl serde::Serialize,
     ) -> Result<T> {
+        let (name, version) = (object.name.as_deref().unwrap_or_default(), &object.resource_version);
         let steps = json!([
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
             {"op": "add", "path": "/status", "value": status},

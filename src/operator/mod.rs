@@ -14,8 +14,8 @@ mod thread;
 mod watch;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Context as _;
@@ -69,8 +69,8 @@ pub async fn run(options: Options, site: Site, mut config: kube::Config) -> anyh
     registry.register("leader", "1 on the operator that acts, 0 on a standby", leading.clone());
     let (job_metrics, sweep_metrics) = (job::Metrics::new(&mut registry), sweep::Metrics::new(&mut registry));
     let ready = Arc::new(AtomicBool::new(false));
-    let listener = server::listen(options.listen_port).await.context("cannot listen on --listen-port")?;
-    tokio::spawn(server::serve(listener, Arc::new(registry), ready.clone()));
+    let started = server::start(options.listen_port, Arc::new(registry), ready.clone()).await;
+    started.context("cannot listen on --listen-port")?;
 
     let scopes = watch::scopes(&options.namespaces);
     let taints = site.departure_taints();
@@ -122,11 +122,6 @@ fn start_logging(format: LogFormat) {
         LogFormat::Text => log.init(),
         LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
     }
-}
-
-/// Nothing panics while holding one of these, so a poisoned lock is still sound.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(not(test))]

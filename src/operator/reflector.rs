@@ -1,7 +1,7 @@
 //! The objects that a controller reconciles, and its queue.
 
 use std::fmt::Debug;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{Stream, StreamExt, stream};
@@ -10,10 +10,10 @@ use kube::api::ObjectMeta;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::{Controller, controller, watcher};
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::api::{Api, Error};
-use super::lock;
 use super::watch::{Event, Scope, Watched, covers, follow, watch};
 use crate::stored::version;
 
@@ -48,7 +48,7 @@ impl<K: Resource<DynamicType = ()> + Watched + Debug + Send + Sync> Reflector<K>
             let key = ObjectRef::from_obj(&object);
             // The two watches below can each be ahead of the other.
             if self.store.get(&key).is_none_or(|known| version(known.meta()) <= version(object.meta())) {
-                lock(&self.writer).apply_watcher_event(&event(object));
+                self.writer.lock().apply_watcher_event(&event(object));
                 self.trigger(key);
             }
         };

@@ -1,6 +1,6 @@
 //! Probes and metrics.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -12,15 +12,8 @@ use tokio::net::TcpListener;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Listens on both families, or on IPv4 where the kernel has no IPv6.
-pub async fn listen(port: u16) -> std::io::Result<TcpListener> {
-    match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
-        Ok(listener) => Ok(listener),
-        Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await,
-    }
-}
-
-pub async fn serve(listener: TcpListener, metrics: Arc<Registry>, ready: Arc<AtomicBool>) {
+/// Serves in a task of its own.
+pub async fn start(port: u16, metrics: Arc<Registry>, ready: Arc<AtomicBool>) -> std::io::Result<()> {
     let readiness = move || match ready.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "the API server has not answered yet\n"),
@@ -35,7 +28,9 @@ pub async fn serve(listener: TcpListener, metrics: Arc<Registry>, ready: Arc<Ato
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(|| async move { readiness() }))
         .route("/metrics", get(|| async move { encoded() }));
-    if let Err(error) = axum::serve(listener, routes).await {
-        tracing::error!(%error, "the probes are no longer served");
-    }
+    // The first serves both families. The second is tried where the kernel has no IPv6.
+    let addresses: [SocketAddr; 2] =
+        [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    tokio::spawn(axum::serve(TcpListener::bind(addresses.as_slice()).await?, routes).into_future());
+    Ok(())
 }

@@ -83,20 +83,16 @@ pub async fn follow_until_forbidden<K: Watched>(
 ) -> Error {
     let (path, mut version) = (objects.path(), None);
     loop {
-        let result = match &mut version {
-            Some(version) => {
-                timeout(WATCH_DEADLINE, watch(objects, labels, version, &mut handle)).await.unwrap_or(Ok(()))
+        let list_and_watch = async {
+            if version.is_none() {
+                let listing = list(objects, labels, |object| handle(Event::Changed(object))).await?;
+                version = Some(listing.version.clone());
+                handle(Event::Listed(listing));
             }
-            None => match list(objects, labels, |object| handle(Event::Changed(object))).await {
-                Ok(listing) => {
-                    version = Some(listing.version.clone());
-                    handle(Event::Listed(listing));
-                    continue;
-                }
-                Err(error) => Err(error),
-            },
+            let events = watch(objects, labels, version.get_or_insert_default(), &mut handle);
+            timeout(WATCH_DEADLINE, events).await.unwrap_or(Ok(()))
         };
-        match result {
+        match list_and_watch.await {
             Ok(()) => {}
             Err(error) if error.code() == Some(403) => return error,
             Err(error) if error.code() == Some(410) => {

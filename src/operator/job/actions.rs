@@ -2,25 +2,23 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::create::{Kind, create};
-use super::{CONCURRENT_PODS, Context, join, workload};
+use super::{Context, join, try_each, workload};
 use crate::api::{Held, HeldKind, Phase};
 use crate::lifecycle::{Action, Outcomes, Pod, Refusal, SpareRefusal};
 use crate::operator::api::Result;
 use crate::plan::Plan;
 use crate::render::{ATTEMPT_ID_LABEL, POLICY_ANNOTATION};
-use crate::scheduling::kueue::{Workload, WorkloadState};
+use crate::scheduling::kueue::WorkloadState;
 use crate::stored::{StoredJob, StoredPod};
 
 /// Returns the outcomes that no watch will report, if there are any.
 pub async fn perform(
     context: Context<'_>,
     plan: Option<&Arc<Plan>>,
-    workload: Option<&Workload>,
     actions: Vec<Action>,
 ) -> Result<Option<Outcomes>> {
     let mut outcomes: Option<Outcomes> = None;
@@ -28,14 +26,14 @@ pub async fn perform(
     let mut failure = None;
     for action in actions {
         match (action, plan) {
-            (Action::Delete(pods), _) => change_pods(context, pods, |pod| delete(context, pod)).await?,
+            (Action::Delete(pods), _) => try_each(pods, |pod| delete(context, pod)).await?,
             (Action::Stop(pods), _) => {
                 let stop = json!({"spec": {"activeDeadlineSeconds": 1}});
-                change_pods(context, pods, |pod| patch(context, pod, stop.clone())).await?;
+                try_each(pods, |pod| context.patch_pod(pod, stop.clone())).await?;
             }
             (Action::Unlabel(pods), _) => {
                 let unlabel = json!({"metadata": {"labels": {ATTEMPT_ID_LABEL: null}}});
-                change_pods(context, pods, |pod| patch(context, pod, unlabel.clone())).await?;
+                try_each(pods, |pod| context.patch_pod(pod, unlabel.clone())).await?;
             }
             (Action::Release(held), _) => {
                 for object in held {
@@ -46,7 +44,7 @@ pub async fn perform(
                 }
             }
             (Action::UpdateWorkload(state), _) => {
-                failure = workload::update(context, workload, state).await.err().or(failure);
+                failure = workload::update(context, context.workload, state).await.err().or(failure);
             }
             (Action::JoinDefaultQueue, _) => match workload::join_default_queue(context).await {
                 Err(error) if error.code() != Some(409) => {
@@ -57,9 +55,8 @@ pub async fn perform(
                 _ => {}
             },
             (Action::DeleteJob, _) => {
-                let Context { api, job, .. } = context;
-                let jobs = api.of::<StoredJob>(job.namespace());
-                jobs.delete::<IgnoredAny>(job.name(), job.metadata.uid.as_deref()).await?;
+                let (name, uid) = (context.job.name(), context.job.metadata.uid.as_deref());
+                context.of::<StoredJob>().delete::<IgnoredAny>(name, uid).await?;
                 return Ok(None);
             }
             // The others are made from the plan.
@@ -67,35 +64,35 @@ pub async fn perform(
             (Action::PatchPolicy(pods), Some(plan)) => {
                 let change = |pod: Arc<Pod>| {
                     let policy = json!(pod.edited_policy(&plan.policy)).to_string();
-                    patch(context, pod, json!({"metadata": {"annotations": {POLICY_ANNOTATION: policy}}}))
+                    context.patch_pod(pod, json!({"metadata": {"annotations": {POLICY_ANNOTATION: policy}}}))
                 };
-                change_pods(context, pods, change).await?;
+                try_each(pods, change).await?;
             }
             (Action::AllowAvoidedNodes, Some(plan)) => {
-                failure = workload::allow_avoided_nodes(context, plan, workload).await.err().or(failure);
+                failure = workload::allow_avoided_nodes(context, plan).await.err().or(failure);
             }
             (Action::CreateWorkload, Some(plan)) => {
                 outcomes.get_or_insert_default().refusal = workload::create(context, plan).await.err();
             }
             (Action::EnsureSupportingObjects, Some(plan)) => {
                 let Outcomes { refusal, secret, .. } = outcomes.get_or_insert_default();
-                *refusal = create(context, plan, workload, &[], secret).await.err();
+                *refusal = create(context, plan, &[], secret).await.err();
             }
             (Action::Create(replicas), Some(plan)) => {
                 let Outcomes { refusal, secret, .. } = outcomes.get_or_insert_default();
-                *refusal = create(context, plan, workload, &replicas, secret).await.err();
+                *refusal = create(context, plan, &replicas, secret).await.err();
             }
             (Action::Replace(replicas), Some(plan)) => {
-                let result = join::create(context, plan, workload, Kind::Replica, &replicas).await;
+                let result = join::create(context, plan, Kind::Replica, &replicas).await;
                 note_joining(result, outcomes.get_or_insert_default());
             }
             (Action::Assign { pods, leader }, Some(plan)) => {
-                let result = join::assign(context, plan, workload, pods, leader).await;
+                let result = join::assign(context, plan, pods, leader).await;
                 note_joining(result, outcomes.get_or_insert_default());
             }
             (Action::CreateSpares(numbers), Some(plan)) => {
                 outcomes.get_or_insert_default().spare_refusal =
-                    match join::create(context, plan, workload, Kind::Spare, &numbers).await {
+                    match join::create(context, plan, Kind::Spare, &numbers).await {
                         Ok(were_made) => (!were_made).then_some(SpareRefusal::Outdated),
                         Err(refusal) => Some(SpareRefusal::Refused(refusal.why().into())),
                     };
@@ -115,30 +112,10 @@ fn note_joining(result: Result<bool, Refusal>, outcomes: &mut Outcomes) {
     }
 }
 
-async fn change_pods<F>(
-    context: Context<'_>,
-    pods: Vec<Arc<Pod>>,
-    change: impl Fn(Arc<Pod>) -> F,
-) -> Result<()>
-where
-    F: Future<Output = Result<Option<StoredPod>>>,
-{
-    let mut answers = futures::stream::iter(pods).map(change).buffer_unordered(CONCURRENT_PODS);
-    while let Some(answer) = answers.try_next().await? {
-        if let Some(pod) = answer {
-            context.cache.pods().record_answer(&pod);
-        }
-    }
+async fn delete(context: Context<'_>, pod: Arc<Pod>) -> Result<()> {
+    let answer = context.of::<StoredPod>().delete(&pod.name, Some(&pod.uid)).await?;
+    answer.iter().for_each(|pod| context.cache.pods.lock().record_answer(pod));
     Ok(())
-}
-
-async fn delete(context: Context<'_>, pod: Arc<Pod>) -> Result<Option<StoredPod>> {
-    context.pods().delete(&pod.name, Some(&pod.uid)).await
-}
-
-async fn patch(context: Context<'_>, pod: Arc<Pod>, mut patch: Value) -> Result<Option<StoredPod>> {
-    patch["metadata"]["uid"] = json!(pod.uid);
-    context.pods().patch(&pod.name, &patch).await
 }
 
 async fn release(context: Context<'_>, held: &Held) -> Result<()> {

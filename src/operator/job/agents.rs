@@ -62,7 +62,7 @@ struct Polled {
 pub async fn poll_leaders(cache: &Cache) {
     let mut polled = HashMap::<Box<str>, Polled>::new();
     loop {
-        let leaders = cache.pods().leaders();
+        let leaders = cache.pods.lock().leaders();
         // With very many jobs, each is asked less often.
         let jobs = leaders.len() as u32;
         let next = Instant::now() + POLL_INTERVAL.max(Duration::from_millis(5).saturating_mul(jobs));
@@ -94,7 +94,7 @@ async fn poll_gang(
     }
     // A gang may also be waiting for a replacement that cannot reach it.
     let is_waiting = own.as_ref().is_some_and(|(_, answer)| answer.report.pause.is_some());
-    let mut pods = cache.pods();
+    let mut pods = cache.pods.lock();
     let mut changed = pods.edit_unended(&job, &leader, |pod| pod.answers = own.is_some());
     for (member, Answer { report, .. }) in answers.into_iter().flatten() {
         // Any number of members may be asked in time, so only what they say of the leader is kept.
@@ -127,7 +127,7 @@ async fn poll_gang(
 
 /// A few of a leader's members, and of the replacements that are joining it, from other nodes than its own if there are any.
 fn witnesses(cache: &Cache, job: &Key, leader: &Pod) -> Vec<Arc<Pod>> {
-    let mut pods = cache.pods().pods(job);
+    let mut pods = cache.pods.lock().pods(job);
     pods.retain(|pod| pod.replica() > Some(0) && is_listening(pod));
     pods.retain(|pod| (&pod.attempt_id, pod.resize_count) == (&leader.attempt_id, leader.resize_count));
     pods.retain(|pod| (pod.trainer == Trainer::Running || pod.is_replacement()) && !pod.is_deleted());
@@ -150,7 +150,7 @@ pub async fn keep_waiting(cache: &Cache) {
     };
     // Each job has slots of its own, so that one whose pods do not answer holds up no other.
     let tell_gang = async |job: Arc<StoredJob>| {
-        let mut pods = cache.pods().pods(&Key::from_obj(&job));
+        let mut pods = cache.pods.lock().pods(&Key::from_obj(&job));
         pods.retain(|pod| is_listening(pod) && !pod.is_deleted());
         futures::stream::iter(pods).for_each_concurrent(CONCURRENT_WAITS, tell).await;
     };
@@ -158,9 +158,8 @@ pub async fn keep_waiting(cache: &Cache) {
         let mut jobs = cache.jobs.store.state();
         jobs.retain(|job| job.is_replacing());
         let next = Instant::now() + WAIT_INTERVAL;
-        timeout_at(next, futures::stream::iter(jobs).for_each_concurrent(CONCURRENT_POLLS, tell_gang))
-            .await
-            .ok();
+        let round = futures::stream::iter(jobs).for_each_concurrent(CONCURRENT_POLLS, tell_gang);
+        timeout_at(next, round).await.ok();
         sleep_until(next).await;
     }
 }

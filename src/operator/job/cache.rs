@@ -1,8 +1,8 @@
 //! What the watches have shown of jobs, pods and nodes. Each change triggers a reconcile of its job.
 
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::Key;
@@ -11,9 +11,9 @@ use super::index::Index;
 use crate::api::{HeldKind, JOB_LABEL};
 use crate::object::type_of;
 use crate::operator::api::{Api, Result};
+use crate::operator::now;
 use crate::operator::reflector::Reflector;
 use crate::operator::watch::{self, Event, Scope};
-use crate::operator::{lock, now};
 use crate::stored::{StoredJob, StoredMetadata, StoredNode, StoredPod};
 
 /// How often an operator that may not watch nodes asks again.
@@ -21,10 +21,10 @@ const FORBIDDEN_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Cache {
     pub jobs: Reflector<StoredJob>,
-    pods: Mutex<Index>,
-    departures: Mutex<Departures>,
+    pub pods: Mutex<Index>,
+    pub departures: Mutex<Departures>,
     /// Set by the first job that has a Workload. Until then none is watched, since Kueue may not be installed.
-    kueue_in_use: SetOnce<()>,
+    pub kueue_in_use: SetOnce<()>,
 }
 
 impl Cache {
@@ -32,24 +32,12 @@ impl Cache {
         Self { jobs, pods: Mutex::default(), departures: Mutex::default(), kueue_in_use: SetOnce::new() }
     }
 
-    pub fn pods(&self) -> MutexGuard<'_, Index> {
-        lock(&self.pods)
-    }
-
-    pub fn departures(&self) -> MutexGuard<'_, Departures> {
-        lock(&self.departures)
-    }
-
-    pub fn start_watching_workloads(&self) {
-        let _ = self.kueue_in_use.set(());
-    }
-
     /// Brings one job's pods up to date, without waiting for the watch.
     pub async fn refresh_pods(&self, api: &Api, job: &Key) -> Result<()> {
         let (pods, labels) =
             (api.of::<StoredPod>(job.namespace.as_deref()), format!("{JOB_LABEL}={}", job.name));
-        let listing = watch::list(&pods, &labels, |pod| drop(self.pods().update(&pod))).await?;
-        self.pods().mark_unlisted(&listing, |other| other == job);
+        let listing = watch::list(&pods, &labels, |pod| drop(self.pods.lock().update(&pod))).await?;
+        self.pods.lock().mark_unlisted(&listing, |other| other == job);
         Ok(())
     }
 
@@ -69,11 +57,11 @@ impl Cache {
     async fn follow_pods(&self, api: &Api, scope: &Scope, listed: &SetOnce<()>) {
         let handle = |event| {
             let changed = match event {
-                Event::Changed(pod) => Vec::from_iter(self.pods().update(&pod)),
-                Event::Deleted(pod) => Vec::from_iter(self.pods().delete(&pod)),
+                Event::Changed(pod) => Vec::from_iter(self.pods.lock().update(&pod)),
+                Event::Deleted(pod) => Vec::from_iter(self.pods.lock().delete(&pod)),
                 Event::Listed(listing) => {
                     let _ = listed.set(());
-                    self.pods().mark_unlisted(&listing, |job| watch::covers(scope, &job.namespace))
+                    self.pods.lock().mark_unlisted(&listing, |job| watch::covers(scope, &job.namespace))
                 }
             };
             // After the first list every job is reconciled anyway.
@@ -88,18 +76,18 @@ impl Cache {
     pub async fn follow_nodes(&self, api: &Api, taints: &[String]) {
         let handle = |event: Event<StoredNode>| match event {
             Event::Changed(node) => {
-                if self.departures().update(&node, taints, now().as_second()) {
-                    self.pods().jobs_on(node.name()).into_iter().for_each(|job| self.jobs.trigger(job));
+                if self.departures.lock().update(&node, taints, now().as_second()) {
+                    self.pods.lock().jobs_on(node.name()).into_iter().for_each(|job| self.jobs.trigger(job));
                 }
             }
-            Event::Deleted(node) => self.departures().remove(&node),
-            Event::Listed(listing) => self.departures().remove_unlisted(&listing),
+            Event::Deleted(node) => self.departures.lock().remove(&node),
+            Event::Listed(listing) => self.departures.lock().remove_unlisted(&listing),
         };
         let nodes = api.of::<StoredNode>(None);
         let error = watch::follow_until_forbidden(&nodes, "", handle).await;
         tracing::warn!(%error, "ranks will not be told to save when their node is going: set the chart's rbac.clusterReads");
         loop {
-            *self.departures() = Departures::default();
+            *self.departures.lock() = Departures::default();
             tokio::time::sleep(FORBIDDEN_PAUSE).await;
             watch::follow_until_forbidden(&nodes, "", handle).await;
         }

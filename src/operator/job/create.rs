@@ -10,15 +10,14 @@ use k8s_openapi::api::core::v1::Secret;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::lanes::Turn;
 use super::objects::{self, refusal, render_with};
-use super::{CONCURRENT_PODS, Context, Key, volume_claims, workload};
+use super::{CONCURRENT_PODS, Context, Key, workload};
 use crate::api::{HeldKind, TrainingJobStatus};
 use crate::lifecycle::{Refusal, Run, SecretState};
 use crate::plan::Plan;
 use crate::protocol::Keys;
 use crate::render::{self, Attempt, Pods};
-use crate::scheduling::kueue::Workload;
+use crate::stored::StoredPod;
 
 /// The pods that one job renders at a time, and those that it has in flight, each stay near this size.
 const BATCH_BYTES: usize = 256 << 10;
@@ -47,7 +46,6 @@ impl Rendered {
 pub async fn create(
     context: Context<'_>,
     plan: &Arc<Plan>,
-    workload: Option<&Workload>,
     replicas: &[u32],
     secret_state: &mut Option<SecretState>,
 ) -> Result<(), Refusal> {
@@ -65,16 +63,14 @@ pub async fn create(
     let (secret, others) = tokio::join!(ensure_secret(context, plan, replicas), join_all(others));
     *secret_state = secret?;
     let addresses = others.into_iter().collect::<Result<Vec<_>, _>>()?;
-    let attempt = attempt(context, plan, workload, addresses.into_iter().flatten().next()).await?;
+    let attempt = attempt(context, plan, addresses.into_iter().flatten().next()).await?;
     if let Some(service) = headless {
         create_pods(context, plan, &attempt, Kind::Replica, early).await?;
         objects::ensure(context, HeldKind::Service, service).await?;
     }
     create_pods(context, plan, &attempt, Kind::Replica, last).await?;
     // The gang can train without this.
-    if let Some(workload) = workload
-        && let Err(error) = workload::tie_to_pods(context, plan, workload).await
-    {
+    if let Err(error) = workload::tie_to_pods(context, plan).await {
         tracing::warn!(%error, "if the job is deleted, its quota will go before its pods");
     }
     Ok(())
@@ -83,7 +79,6 @@ pub async fn create(
 pub async fn attempt(
     context: Context<'_>,
     plan: &Arc<Plan>,
-    workload: Option<&Workload>,
     leader_address: Option<String>,
 ) -> Result<Attempt, Refusal> {
     let run = Run::from(context.status);
@@ -92,7 +87,7 @@ pub async fn attempt(
         number: run.attempt_number,
         counters: run.ledger.agents_counters(),
         leader_address,
-        placement: workload::placement(context, plan, workload).await?,
+        placement: workload::placement(context, plan).await?,
         replacements: run.replacements(),
         lost_replicas: lost.map(|replaced| replaced.replica).collect(),
         avoided_nodes: run.ledger.nodes.avoided,
@@ -120,7 +115,7 @@ async fn ensure_secret(
     let keys =
         Keys::generate().map_err(|error| Refusal::Failed(format!("cannot make the job's keys: {error}")))?;
     let secret = render::secret(plan, &keys).to_string();
-    match context.api.of::<Secret>(context.job.namespace()).create::<IgnoredAny>(secret).await {
+    match context.of::<Secret>().create::<IgnoredAny>(secret).await {
         Ok(_) if missing.len() < plan.replicas as usize => Ok(Some(SecretState::Replaced)),
         Ok(_) => Ok(Some(SecretState::Present)),
         Err(error) if error.exists() || (error.may_exist() && context.status.progress.has_secret) => {
@@ -143,7 +138,9 @@ pub async fn create_pods(
     loop {
         while allowed > 0 && result.is_ok() && !is_outdated(context) && !context.turn.should_yield() {
             if rendered.is_empty() && !numbers.is_empty() {
-                match render_batch(context.turn, plan, attempt, kind, numbers).await {
+                let (attempt, rest) = (attempt.clone(), numbers.to_vec());
+                let render = move |plan: &Plan| render_batch(plan, &attempt, kind, &rest);
+                match render_with(context.turn, plan, render).await {
                     Ok(batch) => rendered = batch,
                     Err(refusal) => result = Err(refusal),
                 }
@@ -163,34 +160,28 @@ pub async fn create_pods(
 }
 
 /// The first few of these pods, as JSON.
-async fn render_batch(
-    turn: &Turn<'_>,
-    plan: &Arc<Plan>,
+fn render_batch(
+    plan: &Plan,
     attempt: &Attempt,
     kind: Kind,
     numbers: &[u32],
 ) -> Result<VecDeque<Rendered>, Refusal> {
-    let (attempt, numbers) = (attempt.clone(), numbers.to_vec());
     let named = |object: Value| {
         (object["metadata"]["name"].as_str().unwrap_or_default().to_owned(), object.to_string())
     };
-    let render = move |plan: &Plan| {
-        let (pods, mut batch, mut bytes) = (Pods::new(plan, &attempt), VecDeque::new(), 0);
-        for number in numbers {
-            let pod = if kind == Kind::Spare { pods.spare(number) } else { pods.pod(number) };
-            let (name, pod) = named(pod.map_err(|error| Refusal::Invalid(error.to_string()))?);
-            // A job with spares has no claims.
-            let next =
-                Rendered { name, claims: render::volume_claims(plan, number).map(named).collect(), pod };
-            bytes += next.bytes();
-            batch.push_back(next);
-            if bytes >= BATCH_BYTES {
-                break;
-            }
+    let (pods, mut batch, mut bytes) = (Pods::new(plan, attempt), VecDeque::new(), 0);
+    for &number in numbers {
+        let pod = if kind == Kind::Spare { pods.spare(number) } else { pods.pod(number) };
+        let (name, pod) = named(pod.map_err(|error| Refusal::Invalid(error.to_string()))?);
+        // A job with spares has no claims.
+        let next = Rendered { name, claims: render::volume_claims(plan, number).map(named).collect(), pod };
+        bytes += next.bytes();
+        batch.push_back(next);
+        if bytes >= BATCH_BYTES {
+            break;
         }
-        Ok(batch)
-    };
-    render_with(turn, plan, render).await
+    }
+    Ok(batch)
 }
 
 /// A large gang takes long to make, and its job may be edited or deleted meanwhile.
@@ -201,14 +192,14 @@ fn is_outdated(Context { cache, job, .. }: Context) -> bool {
 
 async fn create_pod(context: Context<'_>, Rendered { name, claims, pod }: Rendered) -> Result<(), Refusal> {
     for (name, json) in claims {
-        volume_claims::ensure(context, &name, json).await?;
+        objects::ensure_claim(context, &name, json).await?;
     }
-    let pods = context.pods();
+    let pods = context.of::<StoredPod>();
     let made = match pods.create(pod).await {
         // An earlier request got through, though its answer did not.
         Err(error) if error.exists() => pods.get(&name).await,
         result => result,
     };
-    context.cache.pods().record_answer(&made.map_err(|error| refusal("Pod", &error))?);
+    context.cache.pods.lock().record_answer(&made.map_err(|error| refusal("Pod", &error))?);
     Ok(())
 }

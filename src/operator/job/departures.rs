@@ -32,11 +32,9 @@ impl Departures {
         };
         let is_new = !self.nodes.contains_key(node.name());
         if is_new {
-            let node_uid = node.metadata.uid.clone().unwrap_or_default();
-            self.nodes.insert(
-                node.name().into(),
-                Departure { node_uid, taint: taint.into(), since: now, is_old: !self.has_listed },
-            );
+            let (node_uid, is_old) = (node.metadata.uid.clone().unwrap_or_default(), !self.has_listed);
+            let departure = Departure { node_uid, taint: taint.into(), since: now, is_old };
+            self.nodes.insert(node.name().into(), departure);
         }
         is_new
     }

@@ -42,12 +42,10 @@ impl Index {
         self.jobs.get(job).into_iter().flat_map(HashMap::values).map(|entry| entry.pod.clone()).collect()
     }
 
-    /// The job's pods, or else those that must be looked up first.
-    pub fn verified_pods(&self, job: &Key) -> Result<Vec<Arc<Pod>>, Vec<Arc<Pod>>> {
+    /// The job's pods that must be looked up before a decision.
+    pub fn unverified(&self, job: &Key) -> Vec<Arc<Pod>> {
         let entries = self.jobs.get(job).into_iter().flat_map(HashMap::values);
-        let unverified: Vec<_> =
-            entries.filter(|entry| entry.unverified).map(|entry| entry.pod.clone()).collect();
-        if unverified.is_empty() { Ok(self.pods(job)) } else { Err(unverified) }
+        entries.filter(|entry| entry.unverified).map(|entry| entry.pod.clone()).collect()
     }
 
     /// Notes that a pod was looked up. If it has changed since, its new state may need a look-up of its own.
@@ -177,12 +175,11 @@ impl Index {
 
     /// Notes what a running agent has answered. Returns whether that has changed the pod.
     pub fn edit_unended(&mut self, job: &Key, pod: &Pod, edit: impl FnOnce(&mut Pod)) -> bool {
-        let Some(entry) = self.jobs.get_mut(job).and_then(|pods| pods.get_mut(&pod.uid)) else {
-            return false;
-        };
+        let entry = self.jobs.get_mut(job).and_then(|pods| pods.get_mut(&pod.uid));
+        let Some(entry) = entry.filter(|entry| !entry.pod.has_ended()) else { return false };
         let mut edited = Pod::clone(&entry.pod);
         edit(&mut edited);
-        let changed = !entry.pod.has_ended() && edited != *entry.pod;
+        let changed = edited != *entry.pod;
         if changed {
             entry.pod = Arc::new(edited);
         }

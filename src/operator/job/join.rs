@@ -3,28 +3,24 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::create::{Kind, attempt, create_pods};
 use super::objects::{self, render_with};
-use super::{CONCURRENT_PODS, Context, Key};
+use super::{Context, Key, try_each};
 use crate::api::HeldKind;
 use crate::lifecycle::{Pod, Refusal};
 use crate::plan::Plan;
 use crate::render::{self, Attempt};
-use crate::scheduling::kueue::Workload;
-use crate::stored::StoredPod;
 
 /// Makes these pods. Returns false, having made none, if they would differ from the others.
 pub async fn create(
     context: Context<'_>,
     plan: &Arc<Plan>,
-    workload: Option<&Workload>,
     kind: Kind,
     numbers: &[u32],
 ) -> Result<bool, Refusal> {
-    let Some(attempt) = present_attempt(context, plan, workload).await? else { return Ok(false) };
+    let Some(attempt) = present_attempt(context, plan).await? else { return Ok(false) };
     create_pods(context, plan, &attempt, kind, numbers).await.and(Ok(true))
 }
 
@@ -32,11 +28,10 @@ pub async fn create(
 pub async fn assign(
     context: Context<'_>,
     plan: &Arc<Plan>,
-    workload: Option<&Workload>,
     pods: Vec<(Arc<Pod>, u32)>,
     leader: Option<IpAddr>,
 ) -> Result<bool, Refusal> {
-    let Some(attempt) = present_attempt(context, plan, workload).await? else { return Ok(false) };
+    let Some(attempt) = present_attempt(context, plan).await? else { return Ok(false) };
     let attempt = &attempt;
     let tell = |(pod, replica): (Arc<Pod>, u32)| async move {
         let (attempt, spare) = (attempt.clone(), pod.spare);
@@ -44,33 +39,23 @@ pub async fn assign(
             render::assignment(plan, &attempt, replica, spare, leader)
                 .map_err(|error| Refusal::Invalid(error.to_string()))
         };
-        let mut patch = render_with(context.turn, plan, render).await?;
-        patch["metadata"]["uid"] = json!(pod.uid);
-        let answer = context.pods().patch::<StoredPod>(&pod.name, &patch).await;
-        let answer = answer
-            .map_err(|error| Refusal::Failed(format!("Cannot give pod {} its place: {error}", pod.name)))?;
-        answer.iter().for_each(|pod| context.cache.pods().record_answer(pod));
-        Ok(())
+        let patch = render_with(context.turn, plan, render).await?;
+        let refusal = |error| Refusal::Failed(format!("Cannot give pod {} its place: {error}", pod.name));
+        context.patch_pod(pod.clone(), patch).await.map_err(refusal)
     };
     // The leader stops the ranks as soon as it hears, so it hears last.
     let (leaders, members): (Vec<_>, Vec<_>) = pods.into_iter().partition(|(_, replica)| *replica == 0);
-    for pods in [members, leaders] {
-        stream::iter(pods).map(Ok).try_for_each_concurrent(CONCURRENT_PODS, tell).await?;
-    }
-    Ok(true)
+    try_each(members, tell).await?;
+    try_each(leaders, tell).await.and(Ok(true))
 }
 
 /// What the attempt's pods are rendered with now, unless today's would differ from those that it has.
-async fn present_attempt(
-    context: Context<'_>,
-    plan: &Arc<Plan>,
-    workload: Option<&Workload>,
-) -> Result<Option<Attempt>, Refusal> {
+async fn present_attempt(context: Context<'_>, plan: &Arc<Plan>) -> Result<Option<Attempt>, Refusal> {
     let number = context.status.attempt;
     let render = move |plan: &Plan| Ok((render::template_hash(plan), render::held_objects(plan, number)));
     let (hash, held) = render_with(context.turn, plan, render).await?;
     let attempt_id = plan.identity.attempt_id(number);
-    let pods = context.cache.pods().pods(&Key::from_obj(context.job));
+    let pods = context.cache.pods.lock().pods(&Key::from_obj(context.job));
     if pods.iter().any(|pod| *pod.attempt_id == attempt_id && pod.template_hash.as_deref() != Some(&hash)) {
         return Ok(None);
     }
@@ -84,5 +69,5 @@ async fn present_attempt(
         context.objects(HeldKind::Service).patch::<Value>(&plan.identity.leader_service(), &json!({})).await;
     let service =
         service.map_err(|error| Refusal::Failed(format!("Cannot find the leader's Service: {error}")))?;
-    attempt(context, plan, workload, service.as_ref().and_then(objects::address)).await.map(Some)
+    attempt(context, plan, service.as_ref().and_then(objects::address)).await.map(Some)
 }

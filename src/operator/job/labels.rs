@@ -6,10 +6,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
-use super::{CONCURRENT_PODS, Context, Key};
+use super::{Context, Key, try_each};
 use crate::lifecycle::{Pod, Run};
 use crate::operator::api::{Error, Result};
 use crate::plan::Identity;
@@ -32,35 +31,34 @@ pub async fn find_missing(context: Context<'_>) -> Result<()> {
         Some(stopping) => (run.number, stopping.attempt, run.gang.size),
         None => return Ok(()),
     };
-    let known = context.cache.pods().pods(&Key::from_obj(context.job));
+    let known = context.cache.pods.lock().pods(&Key::from_obj(context.job));
     let known: HashSet<_> = known.iter().map(|pod| &*pod.name).collect();
-    let names = run.gang.pod_names(&Identity::new(&context.job.metadata, number), attempt, size);
-    let missing = stream::iter(names.into_iter().filter(|name| !known.contains(&**name)));
-    let repair = |name: String| async move { repair(context, &name).await.and(Ok(())) };
-    missing.map(Ok).try_for_each_concurrent(CONCURRENT_PODS, repair).await
+    let mut names = run.gang.pod_names(&Identity::new(&context.job.metadata, number), attempt, size);
+    names.retain(|name| !known.contains(&**name));
+    try_each(names, |name: String| async move { repair(context, &name).await.and(Ok(())) }).await
 }
 
 /// The job's pods, once each that has vanished or has wrong labels has been looked up.
 pub async fn verified_pods(context: Context<'_>) -> Result<Vec<Arc<Pod>>> {
     let key = &Key::from_obj(context.job);
     for _ in 0..MAX_PASSES {
-        let unverified = match context.cache.pods().verified_pods(key) {
-            Ok(pods) => return Ok(pods),
-            Err(unverified) => unverified,
-        };
+        let unverified = context.cache.pods.lock().unverified(key);
+        if unverified.is_empty() {
+            return Ok(context.cache.pods.lock().pods(key));
+        }
         let verify = |pod: Arc<Pod>| async move {
             let exists = repair(context, &pod.name).await?.is_some_and(|uid| *uid == *pod.uid);
-            context.cache.pods().mark_verified(key, &pod, exists);
+            context.cache.pods.lock().mark_verified(key, &pod, exists);
             Ok::<_, Error>(())
         };
-        stream::iter(unverified).map(Ok).try_for_each_concurrent(CONCURRENT_PODS, verify).await?;
+        try_each(unverified, verify).await?;
     }
     Err(Error::other("its pods keep vanishing or losing their labels"))
 }
 
 /// Returns the UID of the pod that has this name, if there is one. Only the job's own is touched.
 async fn repair(context: Context<'_>, name: &str) -> Result<Option<String>> {
-    let pods = context.pods();
+    let pods = context.of::<StoredPod>();
     let Some(mut pod) = pods.find::<StoredPod>(name).await? else { return Ok(None) };
     if pod.owner().map(|owner| &owner.uid) != context.job.metadata.uid.as_ref() {
         return Ok(pod.metadata.uid);
@@ -74,7 +72,7 @@ async fn repair(context: Context<'_>, name: &str) -> Result<Option<String>> {
         let Some(patched) = pods.patch(name, &patch).await? else { return Ok(None) };
         pod = patched;
     }
-    context.cache.pods().record_answer(&pod);
+    context.cache.pods.lock().record_answer(&pod);
     Ok(pod.metadata.uid)
 }
 

@@ -16,24 +16,27 @@ mod planner;
 mod reconcile;
 #[cfg(test)]
 mod tests;
-mod volume_claims;
 mod workload;
 
 use std::sync::Arc;
 
-use futures::future;
+use futures::{StreamExt, TryStreamExt, future, stream};
+use kube::Resource;
 use kube::runtime::reflector::ObjectRef;
+use serde_json::{Value, json};
 
 use self::cache::Cache;
 use self::lanes::Turn;
 pub use self::metrics::Metrics;
 use self::reconcile::Reconciler;
-use super::api::{Api, Collection};
+use super::api::{self, Api, Collection};
 use super::reflector::{Reflector, drive};
 use super::watch::Scope;
 use crate::api::{HeldKind, TrainingJobStatus};
+use crate::lifecycle::Pod;
 use crate::object::type_of;
 use crate::plan::{Plan, Problem};
+use crate::scheduling::kueue::Workload;
 use crate::stored::{StoredJob, StoredPod};
 
 /// Reconciles that have begun. Most of them only wait for a turn in their lane, which takes little memory.
@@ -47,7 +50,7 @@ type Key = ObjectRef<StoredJob>;
 /// Plans a run of a job at a size, or else at the one that it wants.
 pub type PlanFn = Arc<dyn Fn(&StoredJob, u32, Option<u32>) -> Result<Plan, Vec<Problem>> + Send + Sync>;
 
-/// The job that a reconcile makes requests for, with its saved status, and what it makes them with.
+/// The job that a reconcile makes requests for, with its saved status and its Workload, and what it makes them with.
 #[derive(Clone, Copy)]
 struct Context<'a> {
     api: &'a Api,
@@ -55,16 +58,32 @@ struct Context<'a> {
     turn: &'a Turn<'a>,
     job: &'a StoredJob,
     status: &'a TrainingJobStatus,
+    workload: Option<&'a Workload>,
 }
 
 impl<'a> Context<'a> {
-    fn pods(self) -> Collection<'a> {
-        self.api.of::<StoredPod>(self.job.namespace())
+    fn of<K: Resource<DynamicType = ()>>(self) -> Collection<'a> {
+        self.api.of::<K>(self.job.namespace())
     }
 
     fn objects(self, kind: HeldKind) -> Collection<'a> {
         self.api.of_type(type_of(kind), self.job.namespace())
     }
+
+    async fn patch_pod(self, pod: Arc<Pod>, mut patch: Value) -> api::Result<()> {
+        patch["metadata"]["uid"] = json!(pod.uid);
+        let answer = self.of::<StoredPod>().patch(&pod.name, &patch).await?;
+        answer.iter().for_each(|pod| self.cache.pods.lock().record_answer(pod));
+        Ok(())
+    }
+}
+
+/// Makes a request for each of a job's pods, some at once, until one fails.
+async fn try_each<T, E, F>(pods: Vec<T>, request: impl FnMut(T) -> F) -> Result<(), E>
+where
+    F: Future<Output = Result<(), E>>,
+{
+    stream::iter(pods).map(Ok).try_for_each_concurrent(CONCURRENT_PODS, request).await
 }
 
 /// Runs until it is dropped.

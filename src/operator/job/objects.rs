@@ -12,7 +12,9 @@ use crate::lifecycle::Refusal;
 use crate::object::type_of;
 use crate::operator::api::{self, Collection, Error};
 use crate::plan::Plan;
+use crate::render::VOLUME_CLAIM;
 use crate::scheduling::pod_group;
+use crate::stored::StoredMetadata;
 
 /// Renders from a plan on one of the lane's threads. A panic there fails only this job.
 pub async fn render_with<T: Send + 'static>(
@@ -49,11 +51,9 @@ pub async fn ensure(context: Context<'_>, kind: HeldKind, object: Value) -> Resu
 
 /// A Service outlives attempts, and must select the current one's pods.
 async fn ensure_service(services: &Collection<'_>, name: &str, service: &Value) -> api::Result<Value> {
+    let selector = json!({"spec": {"selector": service["spec"]["selector"]}});
     match services.create(service.to_string()).await {
-        Err(error) if error.may_exist() => services
-            .patch(name, &json!({"spec": {"selector": service["spec"]["selector"]}}))
-            .await?
-            .ok_or(error),
+        Err(error) if error.may_exist() => services.patch(name, &selector).await?.ok_or(error),
         result => result,
     }
 }
@@ -69,6 +69,26 @@ async fn ensure_group(groups: &Collection<'_>, name: &str, mut group: Value) -> 
         groups.patch::<Value>(name, &patch).await?;
     }
     Ok(made)
+}
+
+/// Makes a replica's claim, unless there is one of its name that this job may use. As in a StatefulSet, it may use
+/// one that someone made for it beforehand. Kubernetes deletes the others with the job, which owns them.
+pub async fn ensure_claim(context: Context<'_>, name: &str, json: String) -> Result<(), Refusal> {
+    let claims = context.api.of_type(VOLUME_CLAIM, context.job.namespace());
+    let claim = claims.create_or_find::<StoredMetadata>(name, json).await;
+    let claim = claim.map_err(|error| refusal(VOLUME_CLAIM.1, &error))?.metadata;
+    let controller = claim.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+    let why = match controller {
+        _ if claim.deletion_timestamp.is_some() => "is being deleted".into(),
+        Some(other) if Some(&other.uid) != context.job.metadata.uid.as_ref() => {
+            format!(
+                "belongs to another {} {}: delete the claim, or rename the template",
+                other.kind, other.name
+            )
+        }
+        _ => return Ok(()),
+    };
+    Err(Refusal::Denied(format!("Waiting for the PersistentVolumeClaim {name}, which {why}")))
 }
 
 pub fn is_group(kind: HeldKind) -> bool {

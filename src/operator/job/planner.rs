@@ -1,15 +1,15 @@
 //! Reads and plans jobs' specs, and keeps the results that were costly to make.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::lanes::Turn;
 use super::{Key, PlanFn};
 use crate::lifecycle;
 use crate::lifecycle::driver::Planned;
 use crate::operator::api::{Api, Error, Result};
-use crate::operator::lock;
 use crate::plan::Problem;
 use crate::stored::{SpecSummary, StoredJob};
 
@@ -21,8 +21,8 @@ const PLAN_OVERHEAD_BYTES: usize = 256 << 10;
 
 pub struct Planner {
     plan: PlanFn,
-    /// The most recently used comes first.
-    cache: Mutex<VecDeque<Cached>>,
+    /// The most recently used comes last.
+    cache: Mutex<Vec<Cached>>,
 }
 
 struct Cached {
@@ -40,7 +40,7 @@ impl Planner {
     }
 
     pub fn forget(&self, job: &Key) {
-        lock(&self.cache).retain(|cached| cached.job != *job);
+        self.cache.lock().retain(|cached| cached.job != *job);
     }
 
     /// What `lifecycle` decides on. `known` is the summary of the spec from the last call for this job.
@@ -89,7 +89,8 @@ impl Planner {
                 || (cached.size.is_none()
                     && cached.planned.as_ref().map_or(true, |plan| Some(plan.replicas) == size))
         };
-        let cached = self.take_cached(&key).filter(|cached| (cached.revision, cached.run) == (revision, run));
+        let cached = self.cache.lock().extract_if(.., |cached| cached.job == key).next();
+        let cached = cached.filter(|cached| (cached.revision, cached.run) == (revision, run));
         if let Some(cached) = cached.filter(is_at_size) {
             return Ok(self.keep(cached));
         }
@@ -109,17 +110,11 @@ impl Planner {
         Ok(self.keep(Cached { job: key, revision, run, size, planned, bytes }))
     }
 
-    fn take_cached(&self, job: &Key) -> Option<Cached> {
-        let mut cache = lock(&self.cache);
-        let index = cache.iter().position(|cached| cached.job == *job)?;
-        cache.remove(index)
-    }
-
     fn keep(&self, cached: Cached) -> Planned {
-        let (mut cache, planned) = (lock(&self.cache), cached.planned.clone());
-        cache.push_front(cached);
+        let (mut cache, planned) = (self.cache.lock(), cached.planned.clone());
+        cache.push(cached);
         while cache.iter().map(|cached| cached.bytes).sum::<usize>() > CACHE_BYTES {
-            cache.pop_back();
+            cache.remove(0);
         }
         planned
     }

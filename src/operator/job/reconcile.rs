@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use kube::Resource;
 use kube::runtime::controller::Action as Next;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -21,7 +22,7 @@ use crate::lifecycle::driver::{self, Planned, World};
 use crate::lifecycle::{self, Action, Job, Observed, Outcomes, Pod, Query, Seconds, Urgency};
 use crate::operator::api::{Api, Error, Result};
 use crate::operator::metrics::Share;
-use crate::operator::{events, jittered, lock, now};
+use crate::operator::{events, jittered, now};
 use crate::plan::Plan;
 use crate::scheduling::kueue::Workload;
 use crate::stored::{SpecSummary, StoredJob, version};
@@ -74,36 +75,27 @@ impl Reconciler {
 
     /// Drops what was kept for a deleted job.
     pub fn forget(&self, job: &Key) {
-        lock(&self.states).remove(job);
+        self.states.lock().remove(job);
         self.planner.forget(job);
-        self.cache.pods().forget_gone(job, |_| true);
+        self.cache.pods.lock().forget_gone(job, |_| true);
     }
 }
 
 pub async fn reconcile(job: Arc<StoredJob>, reconciler: Arc<Reconciler>) -> Result<Next> {
-    let Reconciler { cache, metrics, .. } = &*reconciler;
+    let reconciler @ Reconciler { cache, metrics, .. } = &*reconciler;
     let (key, weight) = (Key::from_obj(&job), lanes::weight(&job));
     drop(job);
-    agents::introduce(cache.pods().take_unintroduced(&key));
+    agents::introduce(cache.pods.lock().take_unintroduced(&key));
     let turn = &reconciler.lanes.enter(weight).await?;
     let Some(job) = cache.jobs.store.get(&key) else { return Ok(Next::await_change()) };
 
     let began = Instant::now();
-    let mut state = lock(&reconciler.states).remove(&key).unwrap_or_default();
+    let mut state = reconciler.states.lock().remove(&key).unwrap_or_default();
     state.catch_up(&job);
     let job = state.written.clone().unwrap_or(job);
     let span = tracing::info_span!(parent: None, "pass", namespace = key.namespace, job = key.name);
-    let (status, plan, workload, postponed) = Default::default();
-    let mut reconcile = Reconcile {
-        reconciler: &reconciler,
-        turn,
-        job,
-        state: &mut state,
-        status,
-        plan,
-        workload,
-        postponed,
-    };
+    let (plan, workload, postponed) = Default::default();
+    let mut reconcile = Reconcile { reconciler, turn, job, state: &mut state, plan, workload, postponed };
     // The box keeps a reconcile small while it waits for its turn. A panic would stop the whole controller.
     let result = AssertUnwindSafe(Box::pin(reconcile.run())).catch_unwind().instrument(span.clone()).await;
     let result = result.unwrap_or_else(|_| Err(Error::other("the reconcile panicked")));
@@ -118,13 +110,13 @@ pub async fn reconcile(job: Arc<StoredJob>, reconciler: Arc<Reconciler>) -> Resu
     if let Some(watched) = cache.jobs.store.get(&key) {
         // In a burst the next reconcile is far off, and every job would be in memory twice until then.
         state.catch_up(&watched);
-        lock(&reconciler.states).insert(key, state);
+        reconciler.states.lock().insert(key, state);
     }
     result.map(Next::requeue)
 }
 
 pub fn retry(job: Arc<StoredJob>, _: &Error, reconciler: Arc<Reconciler>) -> Next {
-    let errors = lock(&reconciler.states).get(&Key::from_obj(&job)).map_or(0, |state| state.errors);
+    let errors = reconciler.states.lock().get(&Key::from_obj(&job)).map_or(0, |state| state.errors);
     Next::requeue(jittered(Duration::from_millis(100 << errors.min(7))))
 }
 
@@ -133,8 +125,7 @@ struct Reconcile<'a> {
     turn: &'a Turn<'a>,
     job: Arc<StoredJob>,
     state: &'a mut JobState,
-    /// These three are as of the last look.
-    status: TrainingJobStatus,
+    /// These two are as of the last look.
     plan: Option<Arc<Plan>>,
     workload: Option<Workload>,
     /// For how long a slight change of the status has been put off.
@@ -164,13 +155,8 @@ impl Reconcile<'_> {
     }
 
     fn context<'a>(&'a self, status: &'a TrainingJobStatus) -> Context<'a> {
-        Context {
-            api: &self.reconciler.api,
-            cache: &self.reconciler.cache,
-            turn: self.turn,
-            job: &self.job,
-            status,
-        }
+        let Reconciler { api, cache, .. } = self.reconciler;
+        Context { api, cache, turn: self.turn, job: &self.job, status, workload: self.workload.as_ref() }
     }
 }
 
@@ -195,7 +181,7 @@ impl World for Reconcile<'_> {
             labels::find_missing(context).await?;
         }
         observed.pods = labels::verified_pods(context).await?;
-        cache.departures().mark(&mut observed.pods, plan.and_then(|plan| plan.agent_image()));
+        cache.departures.lock().mark(&mut observed.pods, plan.and_then(|plan| plan.agent_image()));
         (observed.admission, observed.quota) = (admission, workload.as_ref().and_then(Workload::quota));
         let tried_for = (self.job.footprint().revision, job.run());
         if self.state.plans_at.0 != tried_for {
@@ -204,7 +190,7 @@ impl World for Reconcile<'_> {
         observed.plans_at.clone_from(&self.state.plans_at.1);
         self.state.searched |= !job.is_over();
         self.state.gauges = metrics.count(job.status.phase, plan);
-        (self.status, self.plan, self.workload) = (job.status.clone(), planned.clone().ok(), workload);
+        (self.plan, self.workload) = (planned.clone().ok(), workload);
         Ok((job, planned))
     }
 
@@ -220,8 +206,8 @@ impl World for Reconcile<'_> {
                 observed.default_queue = Some(workload::default_queue(api, &self.job).await)
             }
             Query::MissingCode => {
-                observed.missing_code =
-                    Some(code::find_missing(self.context(&self.status), self.plan.as_deref()).await);
+                let missing = code::find_missing(api, self.job.namespace(), self.plan.as_deref()).await;
+                observed.missing_code = Some(missing);
             }
             Query::PlansAt(size) => {
                 let (_, run) = self.state.plans_at.0;
@@ -250,9 +236,8 @@ impl World for Reconcile<'_> {
             (Urgency::Low, Some((_, interval))) => MAX_WRITE_INTERVAL.min(interval * 2),
             _ => Duration::from_secs(1),
         };
-        let (jobs, version) =
-            (api.of::<StoredJob>(self.job.namespace()), &self.job.metadata.resource_version);
-        let written: StoredJob = jobs.set_status(self.job.name(), version.as_deref(), new).await?;
+        let jobs = api.of::<StoredJob>(self.job.namespace());
+        let written: StoredJob = jobs.set_status(&self.job.metadata, new).await?;
         self.job = Arc::new(written.trim());
         self.state.written = Some(self.job.clone());
         (self.state.last_write, self.postponed) = (Some((Instant::now(), interval)), None);
@@ -278,10 +263,8 @@ impl World for Reconcile<'_> {
 
     fn forget(&mut self, pods: &[Arc<Pod>]) {
         let seen: HashMap<_, _> = pods.iter().map(|pod| (&pod.uid, pod)).collect();
-        self.reconciler
-            .cache
-            .pods()
-            .forget_gone(&Key::from_obj(&self.job), |pod| seen.get(&pod.uid) == Some(&pod));
+        let mut index = self.reconciler.cache.pods.lock();
+        index.forget_gone(&Key::from_obj(&self.job), |pod| seen.get(&pod.uid) == Some(&pod));
     }
 
     async fn act(
@@ -292,21 +275,13 @@ impl World for Reconcile<'_> {
         if self.turn.should_yield() {
             return Err(Stop::Requeue(Duration::ZERO));
         }
-        let outcomes =
-            actions::perform(self.context(status), self.plan.as_ref(), self.workload.as_ref(), actions)
-                .await?;
-        if outcomes.is_none() {
-            gather_events(status.progress.replicas).await;
+        let outcomes = actions::perform(self.context(status), self.plan.as_ref(), actions).await?;
+        // A large gang's events are left to pile up, since each reconcile goes through all its pods. They never
+        // stop, so a debounce would put the job off for ever.
+        if outcomes.is_none() && status.progress.replicas >= 100 {
+            tokio::time::sleep(Duration::from_micros(50) * status.progress.replicas).await;
         }
         Ok(outcomes)
-    }
-}
-
-/// Lets a large gang's events pile up, since each reconcile goes through all its pods. Those events never stop,
-/// so a debounce would put the job off for ever.
-async fn gather_events(pods: u32) {
-    if pods >= 100 {
-        tokio::time::sleep(Duration::from_micros(50 * u64::from(pods))).await;
     }
 }
 

@@ -26,7 +26,7 @@ pub async fn observe(context: Context<'_>, held: Option<Held>) -> (Option<Admiss
     let Some(held) = held else { return (None, None) };
     match context.objects(held.kind).find::<Workload>(&held.name).await {
         Ok(Some(workload)) => {
-            context.cache.start_watching_workloads();
+            let _ = context.cache.kueue_in_use.set(());
             (Some(workload.admission()), Some(workload))
         }
         Ok(None) => (Some(Admission::Absent), None),
@@ -73,15 +73,11 @@ pub async fn create(context: Context<'_>, plan: &Arc<Plan>) -> Result<(), Refusa
     Ok(())
 }
 
-pub async fn allow_avoided_nodes(
-    context: Context<'_>,
-    plan: &Arc<Plan>,
-    workload: Option<&Workload>,
-) -> Result<()> {
+pub async fn allow_avoided_nodes(context: Context<'_>, plan: &Arc<Plan>) -> Result<()> {
     let plain =
         render_with(context.turn, plan, |plan| Ok(kueue::workload(plan, &sample_pod(plan)?, None))).await;
     let plain = plain.map_err(|refusal| Error::other(refusal.why()))?;
-    let Some((workload, plain)) = workload.zip(plain) else { return Ok(()) };
+    let Some((workload, plain)) = context.workload.zip(plain) else { return Ok(()) };
     let patch = workload.without_exclusion(&plain);
     context.objects(HeldKind::Workload).patch::<IgnoredAny>(workload.name(), &patch).await.and(Ok(()))
 }
@@ -103,12 +99,8 @@ async fn find_priority(api: &Api, plan: &Plan) -> Result<Priority, Refusal> {
 }
 
 /// What an admitted Workload adds to its pods.
-pub async fn placement(
-    Context { api, turn, .. }: Context<'_>,
-    plan: &Arc<Plan>,
-    workload: Option<&Workload>,
-) -> Result<Value, Refusal> {
-    let Some(workload) = workload else { return Ok(Value::Null) };
+pub async fn placement(context: Context<'_>, plan: &Arc<Plan>) -> Result<Value, Refusal> {
+    let Context { api, turn, workload: Some(workload), .. } = context else { return Ok(Value::Null) };
     let mut flavors = Vec::new();
     for name in workload.flavors() {
         flavors.push(read(api, (kueue::API_VERSION, "ResourceFlavor"), name).await?);
@@ -117,15 +109,15 @@ pub async fn placement(
 }
 
 /// Makes the Workload outlast a deleted job for as long as the current attempt's pods do.
-pub async fn tie_to_pods(context: Context<'_>, plan: &Plan, workload: &Workload) -> Result<()> {
-    let Context { api, cache, job, status, .. } = context;
-    let mut pods = cache.pods().pods(&Key::from_obj(job));
+pub async fn tie_to_pods(context: Context<'_>, plan: &Plan) -> Result<()> {
+    let Context { cache, job, status, workload: Some(workload), .. } = context else { return Ok(()) };
+    let mut pods = cache.pods.lock().pods(&Key::from_obj(job));
     let attempt_id = plan.identity.attempt_id(status.attempt);
     pods.retain(|pod| *pod.attempt_id == attempt_id && !pod.gone);
     pods.sort_by_key(|pod| pod.member);
     let pods = pods.iter().map(|pod| (&*pod.name, &*pod.uid));
     let Some(lease) = quota_lease::lease(&plan.identity, status.attempt, pods) else { return Ok(()) };
-    match api.of::<Lease>(job.namespace()).create::<Value>(lease.to_string()).await {
+    match context.of::<Lease>().create::<Value>(lease.to_string()).await {
         Ok(lease) => set_lease(context, workload, Some(&lease)).await,
         Err(error) if error.exists() => Ok(()),
         Err(error) => Err(error),

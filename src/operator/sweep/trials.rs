@@ -1,14 +1,13 @@
 //! The jobs that sweeps own, as last seen.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 
 use kube::ResourceExt;
+use parking_lot::Mutex;
 
 use super::Key;
 use crate::api::{SWEEP_LABEL, TrainingSweep};
 use crate::operator::api::Api;
-use crate::operator::lock;
 use crate::operator::watch::{self, Event, Scope, covers};
 use crate::stored::{StoredJob, version};
 use crate::sweep::TrialJob;
@@ -48,13 +47,13 @@ pub struct Trials(Mutex<HashMap<JobKey, Seen>>);
 
 impl Trials {
     pub fn get(&self, namespace: &Option<String>, name: &str) -> Option<Seen> {
-        lock(&self.0).get(&(namespace.clone(), name.into())).cloned()
+        self.0.lock().get(&(namespace.clone(), name.into())).cloned()
     }
 
     /// Runs for ever, and names each sweep that has something to decide. A new step or loss alone is no such thing.
     pub async fn follow(&self, api: &Api, scope: &Scope, changed: impl Fn(Key)) {
         let handle = |event: Event<StoredJob>| {
-            let mut jobs = lock(&self.0);
+            let mut jobs = self.0.lock();
             let (job, after) = match event {
                 Event::Changed(job) => (job.metadata.clone(), Seen::new(&job)),
                 Event::Deleted(job) => (job.metadata, None),
