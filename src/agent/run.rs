@@ -150,7 +150,7 @@ impl Agent {
             if let (Input::Told(ToMember::Sample(sample)), 1..) = (&input, settings.replica) {
                 self.reporter.sample.send_replace(*sample.clone());
             }
-            let actions = member.step(input, now(), &|| settings.policy());
+            let actions = member.step(input, now(), settings.policy());
             self.fence.set(member.fence_time());
             self.reporter.publish(&member.report());
             uplink.stay_with_leader(member.is_saving());

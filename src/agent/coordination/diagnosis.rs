@@ -18,7 +18,8 @@ pub struct Diagnosis {
     /// When a collective last timed out.
     timeout_time: Option<Time>,
     suspect: Option<Suspect>,
-    finished: Option<(Option<Symptom>, Stacks)>,
+    /// The stacks of the round that has just ended, with its reason.
+    pub finished: Option<(Option<Symptom>, Stacks)>,
 }
 
 struct Survey {
@@ -88,11 +89,6 @@ impl Diagnosis {
     pub fn is_worth_waiting_for(&self) -> bool {
         let symptom = self.open.as_ref().and_then(|survey| survey.symptom);
         matches!(symptom, Some(Symptom::Hang | Symptom::Timeout(_)))
-    }
-
-    /// The stacks of the round that has just ended, with its reason.
-    pub fn take_finished(&mut self) -> Option<(Option<Symptom>, Stacks)> {
-        self.finished.take()
     }
 
     /// Returns the suspect of the start that is ending. No later answer changes it.

@@ -25,8 +25,8 @@ pub fn heartbeat_period(replicas: u32) -> Duration {
 #[derive(Default)]
 pub struct Lease {
     period: Duration,
-    holders: BTreeSet<MemberId>,
-    round: u64,
+    pub holders: BTreeSet<MemberId>,
+    pub round: u64,
     began: Time,
     length: Duration,
     /// The holders that have yet to answer this round.
@@ -39,10 +39,6 @@ pub struct Lease {
 impl Lease {
     pub fn new(replicas: u32) -> Self {
         Self { period: heartbeat_period(replicas), ..Self::default() }
-    }
-
-    pub fn add(&mut self, holders: impl IntoIterator<Item = MemberId>) {
-        self.holders.extend(holders);
     }
 
     pub fn remove(&mut self, holder: MemberId) {
@@ -78,10 +74,6 @@ impl Lease {
         self.granted = self.round;
         self.expiry = self.began + self.length;
         Some(ToMember::Grant { round: self.round, length: self.expiry.saturating_sub(now) })
-    }
-
-    pub fn round(&self) -> u64 {
-        self.round
     }
 
     /// Whether every holder has answered this round or a later one.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Peer, ToMember};
+use super::Peer;
 use crate::protocol::{MemberId, Orders};
 
 #[derive(Default)]
@@ -10,12 +10,12 @@ pub struct Members {
     replicas: u32,
     /// No pod before these may join.
     least_incarnations: BTreeMap<u32, u32>,
-    all: BTreeSet<MemberId>,
+    pub all: BTreeSet<MemberId>,
     /// Those that have said `Ready`.
-    peers: BTreeMap<MemberId, Peer>,
+    pub peers: BTreeMap<MemberId, Peer>,
     /// Those that have been told of the gang, and so may have ranks.
-    introduced: BTreeSet<MemberId>,
-    dismissed: BTreeSet<MemberId>,
+    pub introduced: BTreeSet<MemberId>,
+    pub dismissed: BTreeSet<MemberId>,
 }
 
 impl Members {
@@ -39,15 +39,6 @@ impl Members {
         self.refuse_before(member);
     }
 
-    pub fn set_ready(&mut self, member: MemberId, peer: Peer) {
-        self.peers.insert(member, peer);
-    }
-
-    /// Returns whether it had not been dismissed already.
-    pub fn dismiss(&mut self, member: MemberId) -> bool {
-        self.dismissed.insert(member)
-    }
-
     pub fn remove(&mut self, member: MemberId) {
         self.all.remove(&member);
         self.peers.remove(&member);
@@ -59,18 +50,6 @@ impl Members {
     fn refuse_before(&mut self, member: MemberId) {
         let least = self.least_incarnations.entry(member.replica).or_default();
         *least = member.incarnation.max(*least);
-    }
-
-    pub fn all(&self) -> &BTreeSet<MemberId> {
-        &self.all
-    }
-
-    pub fn introduced(&self) -> &BTreeSet<MemberId> {
-        &self.introduced
-    }
-
-    pub fn dismissed(&self) -> &BTreeSet<MemberId> {
-        &self.dismissed
     }
 
     /// A replica's members, the earliest first.
@@ -92,26 +71,8 @@ impl Members {
         (self.all.len() >= self.replicas as usize).then(|| unready.collect())
     }
 
-    /// Marks a whole gang as introduced. Returns those that were not before.
-    pub fn introduce(&mut self) -> Vec<MemberId> {
-        if self.introduced.len() == self.all.len() {
-            return Vec::new();
-        }
-        let newcomers: Vec<_> = self.all.difference(&self.introduced).copied().collect();
-        self.introduced.extend(&newcomers);
-        newcomers
-    }
-
-    /// The messages that tell newcomers of the whole gang, and the others of the newcomers alone.
-    pub fn introductions(&self, newcomers: &[MemberId]) -> [(Vec<MemberId>, ToMember); 2] {
-        let moved =
-            newcomers.iter().filter_map(|member| Some((member.replica, self.peers.get(member)?.clone())));
-        let others =
-            self.introduced.iter().copied().filter(|member| newcomers.binary_search(member).is_err());
-        [
-            (others.collect(), ToMember::Moved(moved.collect())),
-            (newcomers.into(), ToMember::Met(self.peers.values().cloned().collect())),
-        ]
+    pub fn has_newcomers(&self) -> bool {
+        self.introduced.len() < self.all.len()
     }
 
     /// How many pods came before the introduced ones.

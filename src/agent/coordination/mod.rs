@@ -38,12 +38,10 @@ pub use leader::{Event, Leader};
 pub use lease::heartbeat_period;
 pub use member::{Action, Input, Member, Remains};
 
-use crate::protocol::{Cause, Failure, MemberId, Policy, Report, RestartWait, Sample, Stacks, Update};
+use crate::protocol::{Cause, Failure, MemberId, Report, RestartWait, Sample, Stacks, Update};
 
 /// Time since the Unix epoch, on a clock that never steps.
 pub type Time = Duration;
-/// The policy as it is now.
-type PolicyFn<'a> = &'a dyn Fn() -> Policy;
 
 /// Raise it when a message changes so that an older agent would misread it.
 /// `End` and the first message on a connection must stay readable by every version, for a refusal to be understood.
@@ -53,7 +51,7 @@ pub const VERSION: u32 = 3;
 /// probably finished too, and giving them up would run the job again.
 const FINISHED_PATIENCE: Duration = Duration::from_secs(60);
 /// How long after SIGKILL is due a member gives up waiting for its processes and its leader.
-pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a member tells the leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

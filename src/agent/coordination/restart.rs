@@ -1,8 +1,8 @@
-//! Whom the leader blames for a failure of the ranks, and what it does about it.
+//! Whom the leader blames for a failure of the ranks, and what a restart in place costs.
 
 use std::time::Duration;
 
-use super::{PolicyFn, Time, failure_of, unix_seconds};
+use super::{Time, failure_of, unix_seconds};
 use crate::protocol::{Cause, Charge, Counters, Failure, MemberId, Policy, Report};
 
 /// A restart in place. It is paid for only when the ranks start again: a pod may yet be lost, or the attempt end.
@@ -10,14 +10,6 @@ use crate::protocol::{Cause, Charge, Counters, Failure, MemberId, Policy, Report
 pub struct InPlaceRestart {
     pub failure: Failure,
     counters: Counters,
-}
-
-pub enum Response {
-    InPlace(InPlaceRestart),
-    /// The blamed pod leaves, and the operator pays for its replacement.
-    ReplacePod,
-    /// The attempt ends, and the operator decides what follows.
-    End,
 }
 
 impl InPlaceRestart {
@@ -60,25 +52,6 @@ fn own_share(totals: Counters, report: &Report) -> Counters {
     Counters { restarts: totals.restarts.saturating_sub(report.paid), ..totals }
 }
 
-/// What follows a failure of the ranks. A pod that is blamed again leaves only if an operator is there to replace it.
-pub fn respond(
-    failure: &Failure,
-    report: &Report,
-    is_relapse: bool,
-    has_operator: bool,
-    policy: &Policy,
-) -> Response {
-    let charge = policy.charge(failure.cause, failure.exit_code);
-    let was_blamed = failure.culprit().is_some_and(|member| report.blamed.contains(&member));
-    match InPlaceRestart::new(failure, charge, report, policy) {
-        _ if !policy.in_place => Response::End,
-        None => Response::End,
-        Some(restart) if restart.failure.charged && was_blamed && has_operator => Response::ReplacePod,
-        Some(_) if is_relapse => Response::End,
-        Some(restart) => Response::InPlace(restart),
-    }
-}
-
 /// A driver that succeeds without having run every rank has trained something else.
 pub fn missing_ranks(finished: u32, planned: u32, driver: MemberId, now: Time) -> Option<Failure> {
     let message = format!(
@@ -89,7 +62,7 @@ pub fn missing_ranks(finished: u32, planned: u32, driver: MemberId, now: Time) -
 }
 
 /// Weighs a later failure of a process against the one that is blamed so far.
-pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy: PolicyFn) {
+pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy: &Policy) {
     // A rank that aborts through its driver has no code but the driver's.
     let exit_code = blamed.exit_code.or(later.exit_code);
     let is_driver = has_driver && blamed.rank.is_none();
@@ -111,13 +84,13 @@ fn guilt(failure: &Failure) -> (u8, bool) {
 }
 
 /// Whether a death by signal is better explained by the exit that came before it.
-fn is_victim(later: &Failure, first: &Failure, policy: PolicyFn) -> bool {
+fn is_victim(later: &Failure, first: &Failure, policy: &Policy) -> bool {
     match (later.cause, later.exit_code) {
         // Collective libraries abort when a peer goes away.
         (Cause::Signal, Some(Failure::ABORTED)) => true,
         // SIGKILL comes from outside, never from a broken collective.
         (Cause::Signal, Some(Failure::KILLED)) => false,
-        (Cause::Signal, _) => first.exit_code.is_some_and(|code| policy().has_rule_for_exit_code(code)),
+        (Cause::Signal, _) => first.exit_code.is_some_and(|code| policy.has_rule_for_exit_code(code)),
         _ => false,
     }
 }

@@ -255,7 +255,7 @@ impl World {
         if let Event::Said(id, ToLeader::Failed(Failure { cause: Cause::Exit, .. })) = event {
             self.heard_exit_in = Some(self.pods[id.replica as usize].start);
         }
-        for (members, message) in self.leader.step(event, self.now, &|| self.orders.policy.clone()) {
+        for (members, message) in self.leader.step(event, self.now, self.orders.policy.clone()) {
             for pod in self.pods.iter_mut().filter(|pod| members.contains(&pod.id) && !pod.cut) {
                 pod.to_member.push_back(Input::Told(message.clone()));
             }
@@ -267,7 +267,7 @@ impl World {
 
     fn feed(&mut self, at: usize, input: Input) {
         if self.pods[at].exit.is_none() {
-            let actions = self.pods[at].member.step(input, self.now, &|| self.orders.policy.clone());
+            let actions = self.pods[at].member.step(input, self.now, self.orders.policy.clone());
             actions.into_iter().for_each(|action| self.perform(at, action));
         }
     }

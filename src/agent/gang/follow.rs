@@ -1,32 +1,20 @@
 //! Keeps this replica's member in a session with the leader: the same one, or the one that replaces it.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::agent::context::Inputs;
 use crate::agent::coordination::{Input, VERSION, heartbeat_period};
-use crate::agent::net::{self, Connection, Dialer, Join, Session, Welcome};
+use crate::agent::net::{self, Connection, Join, Session, Welcome};
 use crate::agent::pod::Settings;
 use crate::protocol::MemberId;
 
 /// How long to wait after a leader has turned this member away.
 const RETRY: Duration = Duration::from_millis(100);
-
-/// The way into a leader.
-pub type Joins = UnboundedSender<(Join, Connection)>;
-
-/// Where the leader is.
-pub enum Route {
-    InProcess(Joins),
-    /// With the present leader's address, for as long as the member must stay with that leader.
-    Network(Dialer, watch::Receiver<Option<IpAddr>>),
-}
 
 /// How long a connection may bring nothing before it is made again.
 pub fn connection_silence(replicas: u32) -> Duration {
@@ -37,7 +25,7 @@ pub fn connection_silence(replicas: u32) -> Duration {
 pub async fn follow(
     settings: Arc<Settings>,
     inputs: Inputs,
-    mut route: Route,
+    connect: impl AsyncFn(Join) -> Connection,
     sessions: UnboundedSender<UnboundedSender<Bytes>>,
 ) {
     let orders = &settings.orders;
@@ -53,20 +41,7 @@ pub async fn follow(
     };
     let (_, mut session) = Session::new(silence);
     loop {
-        let mut connection = match &mut route {
-            Route::InProcess(joins) => {
-                let (near, far) = tokio::io::duplex(64 << 10);
-                joins.send((join, Connection::new(Box::new(far)))).ok();
-                Connection::new(Box::new(near))
-            }
-            Route::Network(dialer, only) => {
-                let address = *only.borrow_and_update();
-                tokio::select! {
-                    connection = dialer.join(join, address) => connection,
-                    Ok(()) = only.changed() => continue,
-                }
-            }
-        };
+        let mut connection = connect(join).await;
         // A leader that is greeting a crowd may be slow to answer.
         let Ok(Ok(welcome)) = timeout(2 * silence, net::receive::<Welcome>(&mut connection.reader)).await
         else {
@@ -83,7 +58,7 @@ pub async fn follow(
             join.least_leader = welcome.incarnation.saturating_add(1);
         }
         session.converse(connection, welcome.received, |told| input(Input::Told(told))).await;
-        join.resume = Some((welcome.process, session.received()));
+        join.resume = Some((welcome.process, session.received));
         input(Input::Connected(false));
     }
 }

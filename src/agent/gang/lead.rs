@@ -12,7 +12,7 @@ use super::follow::connection_silence;
 use crate::agent::clock::{now, until};
 use crate::agent::coordination::{Event, Leader, ToLeader, ToMember, VERSION, failure};
 use crate::agent::diagnosis::Callers;
-use crate::agent::net::{Connection, Ended, Join, Session, Welcome, encode, send};
+use crate::agent::net::{Connection, Join, Session, Welcome, encode, send};
 use crate::agent::output::Log;
 use crate::agent::pod::Settings;
 use crate::agent::training::Board;
@@ -88,15 +88,17 @@ pub async fn lead(
             sample.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);
             continue;
         }
-        for (members, message) in leader.step(event, now(), &|| settings.policy()) {
+        for (members, message) in leader.step(event, now(), settings.policy()) {
+            let mut frames = vec![encode(&message)];
             // Any one pod's exit can be the verdict, so each must have the final values.
             if matches!(message, ToMember::End(_)) {
-                post(&sessions, members.iter(), &ToMember::Sample(whole(board.sample()).into()));
+                frames.insert(0, encode(&ToMember::Sample(whole(board.sample()).into())));
             }
             // Replica 0 comes last, so that its own work does not hold the others' messages back.
-            post(&sessions, members.iter().rev(), &message);
-            if matches!(message, ToMember::Bye { .. }) {
-                for member in members.iter().rev() {
+            for member in members.iter().rev() {
+                let Some(served) = sessions.get(member) else { continue };
+                frames.iter().for_each(|frame| drop(served.outbox.send(frame.clone())));
+                if matches!(message, ToMember::Bye { .. }) {
                     sessions.remove(member);
                 }
             }
@@ -112,18 +114,7 @@ pub async fn lead(
     }
 }
 
-fn post<'a>(
-    sessions: &BTreeMap<MemberId, Served>,
-    members: impl Iterator<Item = &'a MemberId>,
-    message: &ToMember,
-) {
-    let frame = encode(message);
-    for served in members.filter_map(|member| sessions.get(member)) {
-        served.outbox.send(frame.clone()).ok();
-    }
-}
-
-/// Carries a member's session over each connection that it makes.
+/// Carries a member's session over each connection that it makes, until its [`Served`] is dropped.
 async fn serve(
     member: MemberId,
     own: Welcome,
@@ -134,17 +125,14 @@ async fn serve(
     let mut next = incoming.recv().await;
     while let Some((join, mut connection)) = next {
         let peer_received = join.received_from(own.process).unwrap_or(0);
-        send(&mut connection.writer, &Welcome { received: session.received(), ..own }).await.ok();
+        send(&mut connection.writer, &Welcome { received: session.received, ..own }).await.ok();
         let hear = |said| {
             events.send(Event::Said(member, said)).ok();
         };
         next = tokio::select! {
             // A member that dials again has given up the connection before.
             Some(newer) = incoming.recv() => Some(newer),
-            ended = session.converse(connection, peer_received, hear) => match ended {
-                Ended::Broken => incoming.recv().await,
-                Ended::Closed => None,
-            }
+            () = session.converse(connection, peer_received, hear) => incoming.recv().await,
         };
     }
 }

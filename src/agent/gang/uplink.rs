@@ -8,14 +8,14 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
-use super::follow::{Joins, Route, follow};
+use super::follow::follow;
 use super::lead::lead;
 use super::reporter::Reporter;
 use super::status::{self, Call};
 use crate::agent::context::Inputs;
 use crate::agent::coordination::{Input, ToLeader, ToMember};
 use crate::agent::executor::Requests;
-use crate::agent::net::{self, Connection, Dialer, Hello, ShellRequest, Tls};
+use crate::agent::net::{self, Connection, Dialer, Hello, Join, ShellRequest, Tls};
 use crate::agent::output::Log;
 use crate::agent::pod::Settings;
 
@@ -61,16 +61,21 @@ impl Uplink {
             accept_peers(settings.clone(), tls.clone(), joins.clone(), requests.shells)?;
         }
         let only_leader = watch::Sender::default();
-        let route = if let (Some(tls), 1..) = (tls, settings.replica) {
-            let dialer =
-                Dialer { rendezvous, tls, leader_address, look_ups: requests.look_ups, log: log.clone() };
-            Route::Network(dialer, only_leader.subscribe())
+        let (new_sessions, sessions) = mpsc::unbounded_channel();
+        if let (Some(tls), 1..) = (tls, settings.replica) {
+            let (only, look_ups) = (only_leader.subscribe(), requests.look_ups);
+            let dialer = Dialer { rendezvous, tls, leader_address, only, look_ups, log: log.clone() };
+            let dial = async move |join| dialer.join(join).await;
+            spawn_local(follow(settings.clone(), inputs, dial, new_sessions));
         } else {
             spawn_local(lead(settings.clone(), log.clone(), join_requests, polled, reporter.sample.clone()));
-            Route::InProcess(joins)
-        };
-        let (new_sessions, sessions) = mpsc::unbounded_channel();
-        spawn_local(follow(settings.clone(), inputs, route, new_sessions));
+            let join_in_process = async move |join| {
+                let (near, far) = tokio::io::duplex(64 << 10);
+                joins.send((join, Connection::new(Box::new(far)))).ok();
+                Connection::new(Box::new(near))
+            };
+            spawn_local(follow(settings.clone(), inputs, join_in_process, new_sessions));
+        }
         Ok(Self { to_leader: None, sessions, leader_address: None, only_leader })
     }
 
@@ -103,7 +108,7 @@ impl Uplink {
 fn accept_peers(
     settings: Arc<Settings>,
     tls: Tls,
-    joins: Joins,
+    joins: mpsc::UnboundedSender<(Join, Connection)>,
     shells: mpsc::UnboundedSender<(ShellRequest, Connection)>,
 ) -> Result<()> {
     let (rendezvous, is_leader) = (&settings.orders.rendezvous, settings.replica == 0);

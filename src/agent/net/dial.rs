@@ -34,32 +34,43 @@ pub struct Dialer {
     pub tls: Tls,
     /// Replica 0's own address, once the operator has told it.
     pub leader_address: watch::Receiver<Option<IpAddr>>,
+    /// The present leader's address, for as long as the member must stay with that leader.
+    pub only: watch::Receiver<Option<IpAddr>>,
     /// To the thread that starts processes.
     pub look_ups: mpsc::UnboundedSender<LookUp>,
     pub log: Log,
 }
 
 impl Dialer {
-    /// Tries every route until one leads to this gang's leader, and joins by it. Given an address, it tries only that.
-    pub async fn join(&self, join: Join, only: Option<IpAddr>) -> Connection {
+    /// Tries every route until one leads to this gang's leader, and joins by it.
+    pub async fn join(&self, join: Join) -> Connection {
+        let mut only = self.only.clone();
         loop {
-            let routes = self.rendezvous.leader.iter().enumerate().map(async |(index, host)| {
-                if index > 0 {
-                    sleep(HEAD_START).await;
-                }
-                self.reach(host, index == 0).await
-            });
-            let mut tries: FuturesUnordered<_> = routes.collect();
-            let mut socket = match only {
-                Some(address) => self.reach(&address.to_string(), false).await,
-                None => tokio::select! {
-                    Some(socket) = tries.next() => socket,
-                    socket = self.reach_as_told() => socket,
-                },
+            let address = *only.borrow_and_update();
+            let mut socket = tokio::select! {
+                socket = self.find(address) => socket,
+                Ok(()) = only.changed() => continue,
             };
             if send(&mut socket, &Hello::Join(join)).await.is_ok() {
                 return Connection::new(socket);
             }
+        }
+    }
+
+    async fn find(&self, only: Option<IpAddr>) -> Socket {
+        if let Some(address) = only {
+            return self.reach(&address.to_string(), false).await;
+        }
+        let routes = self.rendezvous.leader.iter().enumerate().map(async |(index, host)| {
+            if index > 0 {
+                sleep(HEAD_START).await;
+            }
+            self.reach(host, index == 0).await
+        });
+        let mut tries: FuturesUnordered<_> = routes.collect();
+        tokio::select! {
+            Some(socket) = tries.next() => socket,
+            socket = self.reach_as_told() => socket,
         }
     }
 

@@ -7,7 +7,7 @@ use futures::StreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
-use tokio_util::codec::{Encoder, FramedRead, LengthDelimitedCodec};
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
 /// The longest message lists the gang, with all that the replicas share.
 const LONGEST_FRAME: usize = 64 << 20;
@@ -30,24 +30,17 @@ impl Connection {
     }
 }
 
-fn codec() -> LengthDelimitedCodec {
-    LengthDelimitedCodec::builder().max_frame_length(LONGEST_FRAME).new_codec()
-}
-
 pub fn frames<R: AsyncRead>(reader: R) -> Frames<R> {
+    let codec = LengthDelimitedCodec::builder().max_frame_length(LONGEST_FRAME).new_codec();
     // A leader has one for each replica, and most messages are short.
-    FramedRead::with_capacity(reader, codec(), 512)
+    FramedRead::with_capacity(reader, codec, 512)
 }
 
-/// A body that is too long becomes a frame that no peer can parse, so the peer hangs up.
-pub fn frame(body: impl Into<Bytes>) -> Bytes {
-    let mut frame = BytesMut::new();
-    codec().encode(body.into(), &mut frame).map_or(Bytes::from_static(&[0xff; 4]), |()| frame.freeze())
-}
-
-/// A message as a frame that any number of peers can share.
+/// A message as a frame that any number of peers can share. A peer hangs up on one that is too long.
 pub fn encode(message: &impl Serialize) -> Bytes {
-    frame(serde_json::to_vec(message).unwrap_or_default())
+    let body = serde_json::to_vec(message).unwrap_or_default();
+    let length = u32::try_from(body.len()).unwrap_or(u32::MAX);
+    [&length.to_be_bytes()[..], &body].concat().into()
 }
 
 pub async fn write(writer: &mut (impl AsyncWrite + Unpin), frame: &[u8]) -> io::Result<()> {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub use dial::{Dialer, LOOK_UP, LookUp, look_up, print_addresses};
 pub use frame::{Connection, Frames, Socket, encode, frames, receive, send};
 pub use listen::{bind, serve, serve_http};
-pub use session::{Ended, Session};
+pub use session::Session;
 pub use tls::Tls;
 
 use crate::protocol::Environment;

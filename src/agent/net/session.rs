@@ -20,17 +20,10 @@ pub struct Session {
     /// The messages after the first `confirmed`, which the peer may not have.
     unconfirmed: VecDeque<Bytes>,
     confirmed: u64,
-    received: u64,
+    /// How many messages have arrived. The peer resumes from there.
+    pub received: u64,
     /// A connection that brings nothing for this long is given up. TCP would retry ever more rarely.
     silence: Duration,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Ended {
-    /// The sender has been dropped, and all that it sent is on its way.
-    Closed,
-    /// The peer hung up, was silent or made no sense.
-    Broken,
 }
 
 impl Session {
@@ -39,18 +32,14 @@ impl Session {
         (sender, Self { unsent, unconfirmed: VecDeque::new(), confirmed: 0, received: 0, silence })
     }
 
-    /// How many messages have arrived. The peer resumes from there.
-    pub fn received(&self) -> u64 {
-        self.received
-    }
-
     /// Exchanges messages over one connection, with a peer that has `peer_received` of them. It is safe to cancel.
+    /// It ends when the peer hangs up, is silent or makes no sense, or when all that a dropped sender sent is written.
     pub async fn converse<T: DeserializeOwned>(
         &mut self,
         Connection { mut reader, mut writer }: Connection,
         peer_received: u64,
         mut deliver: impl FnMut(T),
-    ) -> Ended {
+    ) {
         let Self { unsent, unconfirmed, confirmed, received, silence } = self;
         let (received, receipt) = (Cell::from_mut(received), Cell::new(peer_received));
         let listen = async {
@@ -93,8 +82,8 @@ impl Session {
             }
         };
         tokio::select! {
-            () = listen => Ended::Broken,
-            () = speak => Ended::Closed,
+            () = listen => {}
+            () = speak => {}
         }
     }
 }
@@ -104,7 +93,7 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
     use super::*;
-    use crate::agent::net::frame::{encode, frame, frames};
+    use crate::agent::net::frame::{encode, frames};
 
     const SILENCE: Duration = Duration::from_secs(6);
 
@@ -116,13 +105,15 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_silent_peer_gets_receipts_and_is_then_given_up() {
         let ((near, far), (_sender, mut session)) = (connect(), Session::new(SILENCE));
-        assert_eq!(session.converse(near, 0, |_: String| panic!("nothing was said")).await, Ended::Broken);
+        let began = tokio::time::Instant::now();
+        session.converse(near, 0, |_: String| panic!("nothing was said")).await;
+        assert_eq!(began.elapsed(), SILENCE);
         assert_eq!(frame::receive::<u64>(&mut frames(far)).await.unwrap(), 0);
     }
 
     #[tokio::test(start_paused = true)]
     async fn nonsense_ends_the_conversation_and_receipts_do_not() {
-        for nonsense in [frame("{"), u32::MAX.to_be_bytes().to_vec().into()] {
+        for nonsense in [&b"\0\0\0\x01{"[..], &[0xff; 4]].map(Bytes::from_static) {
             let ((near, mut far), (_sender, mut session)) = (connect(), Session::new(SILENCE));
             far.write_all(&[encode(&99), encode(&"one"), nonsense, encode(&"two")].concat()).await.unwrap();
             let mut heard = Vec::<String>::new();
@@ -147,7 +138,7 @@ mod tests {
             let [(from_one, mut to_one), (from_other, mut to_other)] =
                 [one_end, other_end].map(tokio::io::split);
             let [mut from_one, mut from_other] = [from_one, from_other].map(|from| from.take(rng.u64(..400)));
-            let (first_received, second_received) = (first.received(), second.received());
+            let (first_received, second_received) = (first.received, second.received);
             tokio::join!(
                 first.converse(one, second_received, |word| first_heard.push(word)),
                 second.converse(other, first_received, |word| second_heard.push(word)),

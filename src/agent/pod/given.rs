@@ -1,8 +1,8 @@
 //! Follows the files through which the operator changes a running pod: its policy, and its place in the gang.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use std::{fs, io};
 
 use futures::future::OptionFuture;
@@ -16,7 +16,7 @@ use super::settings::Settings;
 use crate::agent::threads;
 use crate::protocol::{ASSIGNMENT_FILE, Assignment, GIVEN, POLICY_FILE};
 
-/// How often the files are checked anyway: inotify may be used up on the node, or miss changes in a sandboxed pod.
+/// How often the files are read anyway: inotify may be used up on the node, or miss changes in a sandboxed pod.
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Assignments(watch::Receiver<Option<Assignment>>);
@@ -31,16 +31,14 @@ impl Assignments {
 /// Keeps the settings' policy current, and looks out for a new place.
 pub fn follow(settings: Arc<Settings>) -> io::Result<Assignments> {
     let (assignments, receiver) = watch::channel(None);
-    let [mut policy, mut assignment] =
-        [POLICY_FILE, ASSIGNMENT_FILE].map(|name| GivenFile { path: settings.given_path(name), seen: None });
     // Only an assignment is urgent, and a watch makes the agent's exit take some milliseconds longer.
-    let urgent = assignment.path.exists().then(|| settings.path(GIVEN));
-    let mut read_files = move || {
-        if let Some(edited) = policy.read_if_changed() {
+    let urgent = settings.given_path(ASSIGNMENT_FILE).exists().then(|| settings.path(GIVEN));
+    let read_files = move || {
+        if let Some(edited) = read(&settings, POLICY_FILE) {
             settings.set_policy(edited);
         }
         let resize_count = settings.orders.replacements.resize_count;
-        if let Some(given) = assignment.read_if_changed::<Assignment>()
+        if let Some(given) = read::<Assignment>(&settings, ASSIGNMENT_FILE)
             && (settings.is_waiting_spare() || given.orders.replacements.resize_count > resize_count)
         {
             assignments.send_replace(Some(given));
@@ -70,24 +68,8 @@ fn watch_folder(folder: &Path) -> io::Result<pipe::Receiver> {
     pipe::Receiver::from_owned_fd_unchecked(events)
 }
 
-struct GivenFile {
-    path: PathBuf,
-    /// Its time and length when it was last read.
-    seen: Option<(SystemTime, u64)>,
-}
-
-impl GivenFile {
-    /// A file that cannot be read just now is tried again at the next call.
-    fn read_if_changed<T: DeserializeOwned>(&mut self) -> Option<T> {
-        let file = fs::metadata(&self.path).ok()?;
-        let version = Some((file.modified().ok()?, file.len()));
-        if version == self.seen {
-            return None;
-        }
-        let json = fs::read(&self.path).ok()?;
-        self.seen = version;
-        serde_json::from_slice(&json).ok()
-    }
+fn read<T: DeserializeOwned>(settings: &Settings, name: &str) -> Option<T> {
+    serde_json::from_slice(&fs::read(settings.given_path(name)).ok()?).ok()
 }
 
 #[cfg(test)]

@@ -217,7 +217,7 @@ impl Network<'_> {
     fn lead(&mut self, at: usize, event: Event) {
         let time = self.time();
         let (leader, _) = self.nodes[at].agent.as_mut().unwrap().leader.as_mut().unwrap();
-        for (members, mut message) in leader.step(event, time, &|| self.policy.clone()) {
+        for (members, mut message) in leader.step(event, time, self.policy.clone()) {
             if let (ToMember::Grant { length, .. }, Some(Sabotage::OutlastsTheLeasesMargin)) =
                 (&mut message, self.sabotage)
             {
@@ -251,7 +251,7 @@ impl Network<'_> {
         let tick = agent.member.deadline().is_some_and(|deadline| time >= deadline).then_some(Input::Tick);
         let told = || Some(Input::Told(agent.session.as_mut().filter(|_| hears)?.down.pop_front()?));
         let Some(input) = agent.local.pop_front().or_else(told).or(tick) else { return false };
-        for action in agent.member.step(input, time, &|| self.policy.clone()) {
+        for action in agent.member.step(input, time, self.policy.clone()) {
             let agent = node.agent.as_mut().unwrap();
             match action {
                 Action::Tell(news) => {

@@ -3,24 +3,26 @@
 use std::time::Duration;
 
 use super::{Leader, Phase};
-use crate::agent::coordination::{
-    Activity, Arrival, PolicyFn, ToLeader, ToMember, failure_of, restart, unix_seconds,
-};
+use crate::agent::coordination::{Activity, Arrival, ToLeader, ToMember, failure_of, restart, unix_seconds};
 use crate::protocol::{Cause, Failure, MemberId, Symptom};
 
 /// How long to wait for more exits after the first, since a victim can exit before the culprit.
 const COLLECTION: Duration = Duration::from_secs(2);
+/// How long a rank is given to notice that the collective in which it waited is over.
+const WAKING: Duration = Duration::from_secs(2);
 
 impl Leader {
-    pub(super) fn hear(&mut self, member: MemberId, said: ToLeader, policy: PolicyFn) {
+    pub(super) fn hear(&mut self, member: MemberId, said: ToLeader) {
+        // Ranks that have just exited may have released the others, with a last barrier after their save.
         if matches!(said, ToLeader::Saved | ToLeader::Halted) {
-            self.blocked.note_exit(self.now);
+            self.blocked.clear();
+            self.woken_by = self.now + WAKING;
         }
         match (&mut self.phase, said) {
             (_, ToLeader::Alive(round)) => {
                 self.lease.hear(member, round);
                 // A member that is back must not be replaced because another stays away.
-                if self.gave_up_in == Some(self.lease.round()) {
+                if self.gave_up_in == Some(self.lease.round) {
                     self.name_silent();
                 }
             }
@@ -28,25 +30,29 @@ impl Leader {
             (Phase::Running { .. } | Phase::Collecting { .. }, ToLeader::TimedOut) => {
                 self.inspect(Some(Symptom::Timeout(self.readable_ranks)))
             }
-            (Phase::Saving { unsaved, .. }, ToLeader::Saved)
-            | (Phase::Ending { unsaved }, ToLeader::Saved | ToLeader::Halted | ToLeader::Stuck) => {
+            (Phase::Saving { unsaved, .. }, ToLeader::Saved) => {
                 unsaved.remove(&member);
             }
+            (Phase::Ending, ToLeader::Saved | ToLeader::Halted | ToLeader::Stuck) => self.forget(member),
             (_, ToLeader::Stopping(activity)) => {
                 // After a hang, a rank that is still has been so for a whole timeout.
                 let is_hung = activity == Activity::Still && self.cause.is_hang();
-                self.blocked.hear(member, activity == Activity::Blocked || is_hung, self.now);
+                if (activity == Activity::Blocked || is_hung) && self.now >= self.woken_by {
+                    self.blocked.insert(member);
+                } else {
+                    self.blocked.remove(&member);
+                }
             }
-            (Phase::Ending { .. } | Phase::Done, _) => {}
-            (_, ToLeader::Ready(arrival)) => self.welcome(member, *arrival, policy),
-            (_, ToLeader::Disband) => self.disband(policy),
-            (_, ToLeader::Failed(failure)) => self.blame(member, failure, policy),
+            (Phase::Ending | Phase::Done, _) => {}
+            (_, ToLeader::Ready(arrival)) => self.welcome(member, *arrival),
+            (_, ToLeader::Disband) => self.disband(),
+            (_, ToLeader::Failed(failure)) => self.blame(member, failure),
             (Phase::Preparing { waits, .. }, ToLeader::Waiting(wait)) => {
                 waits.insert(member, wait);
                 self.tell(self.own, ToMember::Waiting(Some(wait)));
             }
-            (Phase::Preparing { unprepared, waits, .. }, ToLeader::Prepared) => {
-                unprepared.remove(&member);
+            (Phase::Preparing { waits, .. }, ToLeader::Prepared) => {
+                self.awaited.remove(&member);
                 if waits.remove(&member).is_some() {
                     let next = waits.values().next().copied();
                     self.tell(self.own, ToMember::Waiting(next));
@@ -56,24 +62,21 @@ impl Leader {
             (
                 Phase::Running { .. } | Phase::Collecting { .. } | Phase::Saving { restart: Some(_), .. },
                 ToLeader::RankZeroSucceeded,
-            ) => self.end(None, policy),
+            ) => self.end(None),
             (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, ToLeader::Halted) => {
-                self.phase.forget(member);
-                if self.members.dismissed().contains(&member) {
+                self.forget(member);
+                if self.members.dismissed.contains(&member) {
                     self.let_go(member);
                 }
             }
             (Phase::Halting { .. } | Phase::Saving { .. } | Phase::Gathering { .. }, ToLeader::Stuck) => {
-                self.end(Some(self.cause.clone()), policy);
+                self.end(Some(self.cause.clone()));
             }
             (Phase::Saving { .. } | Phase::Gathering { .. }, ToLeader::Finished { ranks }) => {
                 self.note_finish(member, ranks)
             }
-            (
-                Phase::Running { unfinished, .. } | Phase::Collecting { unfinished, .. },
-                ToLeader::Finished { ranks },
-            ) => {
-                unfinished.remove(&member);
+            (Phase::Running { .. } | Phase::Collecting { .. }, ToLeader::Finished { ranks }) => {
+                self.forget(member);
                 self.note_finish(member, ranks);
                 // News of the rank that brought the driver down may still be on its way.
                 if self.has_driver && member == self.own {
@@ -86,7 +89,7 @@ impl Leader {
             (Phase::Running { quiet, .. }, ToLeader::Quiet(true)) => {
                 quiet.insert(member);
                 if quiet.len() == self.replicas as usize {
-                    self.hang("no rank wrote anything for hangTimeoutSeconds", policy);
+                    self.hang("no rank wrote anything for hangTimeoutSeconds");
                 }
             }
             (Phase::Running { stepping, .. }, ToLeader::Stepping(true)) => {
@@ -95,7 +98,7 @@ impl Leader {
             (Phase::Running { stepping, .. }, ToLeader::Stepping(false)) if stepping.contains(&member) => {
                 stepping.remove(&member);
                 if stepping.is_empty() {
-                    self.hang("there was no new step for stepTimeoutSeconds", policy);
+                    self.hang("there was no new step for stepTimeoutSeconds");
                 }
             }
             // The member sent it before it heard of this phase.
@@ -110,15 +113,15 @@ impl Leader {
         }
     }
 
-    fn hang(&mut self, why: &str, policy: PolicyFn) {
+    fn hang(&mut self, why: &str) {
         let time = unix_seconds(self.now);
         let hang = Failure { cause: Cause::Hang, time, message: why.into(), ..Failure::default() };
-        self.collect(hang, Duration::ZERO, policy);
+        self.collect(hang, Duration::ZERO);
         self.inspect(Some(Symptom::Hang));
     }
 
     /// Takes in what a member knows, and has the earlier pods of its replica leave.
-    fn welcome(&mut self, member: MemberId, arrival: Arrival, policy: PolicyFn) {
+    fn welcome(&mut self, member: MemberId, arrival: Arrival) {
         let paid = arrival.report.paid.max(self.report.paid);
         let earlier_pods_ended = arrival.earlier_pods_ended;
         if let Some(takeover) = &mut self.takeover {
@@ -127,11 +130,11 @@ impl Leader {
         // A replacement brings the operator's count too.
         let excused = &mut self.report.counters.excused;
         *excused = arrival.report.counters.excused.max(*excused);
-        self.members.set_ready(member, arrival.peer);
+        self.members.peers.insert(member, arrival.peer);
         for earlier in Vec::from_iter(self.members.of(member.replica).filter(|earlier| *earlier < member)) {
             let cause = if earlier_pods_ended { Cause::Lost } else { Cause::Stopped };
-            self.pause(failure_of(earlier, cause, self.now), Some(earlier), policy);
-            if earlier_pods_ended || !self.members.introduced().contains(&earlier) {
+            self.pause(failure_of(earlier, cause, self.now), Some(earlier));
+            if earlier_pods_ended || !self.members.introduced.contains(&earlier) {
                 self.let_go(earlier);
             }
         }
@@ -141,25 +144,25 @@ impl Leader {
         }
     }
 
-    fn blame(&mut self, sender: MemberId, failure: Failure, policy: PolicyFn) {
+    fn blame(&mut self, sender: MemberId, failure: Failure) {
         // A driver's rank may have failed in another replica.
         let elsewhere = failure.replica.filter(|replica| *replica != sender.replica);
         let member = elsewhere.and_then(|replica| self.members.of(replica).next()).unwrap_or(sender);
         let failure = Failure { time: unix_seconds(self.now), incarnation: member.incarnation, ..failure };
         match (failure.cause, &mut self.phase) {
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Running { .. }) => {
-                self.collect(failure, COLLECTION, policy);
+                self.collect(failure, COLLECTION);
             }
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Collecting { blamed, .. }) => {
-                restart::reconsider(blamed, failure, self.has_driver, policy);
+                restart::reconsider(blamed, failure, self.has_driver, &self.policy);
             }
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => self.tally = None,
             // Every lease expires when one member is silent, so the sender may well be blameless.
-            (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(policy),
-            (Cause::Lost, _) => self.pause(failure, None, policy),
-            (Cause::Stopped | Cause::Setup, _) => self.pause(failure, Some(member), policy),
+            (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(),
+            (Cause::Lost, _) => self.pause(failure, None),
+            (Cause::Stopped | Cause::Setup, _) => self.pause(failure, Some(member)),
             (Cause::Hang | Cause::Reassigned | Cause::Unrunnable | Cause::Unknown, _) => {
-                self.end(Some(failure), policy)
+                self.end(Some(failure))
             }
         }
     }

@@ -1,21 +1,17 @@
 //! The leader's half of the protocol: when to start, when to stop, and who must leave. [`phase`] has its transitions.
 
-mod blocked;
 mod hear;
 mod phase;
 
 use std::time::Duration;
 
-use self::blocked::Blocked;
 use self::phase::{Phase, Set};
 use super::diagnosis::Diagnosis;
 use super::lease::Lease;
 use super::members::Members;
 use super::takeover::Takeover;
-use super::{
-    FINISHED_PATIENCE, PolicyFn, Time, ToLeader, ToMember, failure_of, note_early_kill, unix_seconds,
-};
-use crate::protocol::{Cause, Failure, Layout, MemberId, Orders, Report, Stacks, StartMode, Symptom};
+use super::{FINISHED_PATIENCE, Time, ToLeader, ToMember, failure_of, note_early_kill, unix_seconds};
+use crate::protocol::{Cause, Failure, Layout, MemberId, Orders, Policy, Report, Stacks, StartMode, Symptom};
 
 #[derive(Debug)]
 pub enum Event {
@@ -54,13 +50,20 @@ pub struct Leader {
     planned_ranks: u32,
     /// How many ranks of the whole gang can have their stacks read.
     readable_ranks: usize,
+    /// The policy as it is now.
+    policy: Policy,
     phase: Phase,
+    /// The members that the phase waits for.
+    awaited: Set,
     report: Report,
     members: Members,
     lease: Lease,
     takeover: Option<Takeover>,
     diagnosis: Diagnosis,
-    blocked: Blocked,
+    /// The members whose ranks cannot act on their SIGTERM.
+    blocked: Set,
+    /// Before this time, no member counts as blocked.
+    woken_by: Time,
     /// Kept for as long as the last start can still succeed.
     tally: Option<Tally>,
     /// The round in which it gave up on the silent members, until all answer again.
@@ -118,55 +121,54 @@ impl Leader {
         of_lease.into_iter().chain(others).flatten().filter(|deadline| *deadline > self.now).min()
     }
 
-    /// Whether it has said `Bye` to everyone.
     pub fn is_done(&self) -> bool {
         matches!(self.phase, Phase::Done)
     }
 
     /// The stacks that the last step has completed, with the symptom if it was not a user who asked.
     pub fn take_stacks(&mut self) -> Option<(Option<Symptom>, Stacks)> {
-        self.diagnosis.take_finished()
+        self.diagnosis.finished.take()
     }
 
     /// Takes in one event, and returns the messages to send, each with those whom it is for.
-    pub fn step(&mut self, event: Event, now: Time, policy: PolicyFn) -> Vec<(Vec<MemberId>, ToMember)> {
-        self.now = now;
+    pub fn step(&mut self, event: Event, now: Time, policy: Policy) -> Vec<(Vec<MemberId>, ToMember)> {
+        (self.now, self.policy) = (now, policy);
         match event {
             Event::Joined(member) => {
                 self.members.add(member);
-                if matches!(self.phase, Phase::Ending { .. }) {
+                if matches!(self.phase, Phase::Ending) {
                     self.tell(member, ToMember::End(self.report.clone().into()));
                 }
             }
-            Event::Said(member, said) if self.members.has(member) => self.hear(member, said, policy),
-            Event::Refused(failure) => self.end(Some(Failure { time: unix_seconds(now), ..failure }), policy),
+            Event::Said(member, said) if self.members.has(member) => self.hear(member, said),
+            Event::Refused(failure) => self.end(Some(Failure { time: unix_seconds(now), ..failure })),
             Event::Polled => self.polled = Some(now),
             Event::Asked => self.inspect(None),
             Event::Said(..) | Event::Tick => {}
         }
         self.diagnosis.settle(now);
-        self.keep_lease(policy);
-        while self.advance(policy) {}
+        self.keep_lease();
+        while self.advance() {}
         self.kill_blocked();
         std::mem::take(&mut self.outbox)
     }
 
     fn inspect(&mut self, symptom: Option<Symptom>) {
-        if let Some(question) = self.diagnosis.ask(symptom, self.members.introduced(), self.now) {
+        if let Some(question) = self.diagnosis.ask(symptom, &self.members.introduced, self.now) {
             self.announce(question);
         }
     }
 
-    fn renew(&mut self, policy: PolicyFn) {
-        if let Some(heartbeat) = self.lease.renew(self.now, &policy()) {
+    fn renew(&mut self) {
+        if let Some(heartbeat) = self.lease.renew(self.now, &self.policy) {
             self.announce(heartbeat);
         }
     }
 
-    fn keep_lease(&mut self, policy: PolicyFn) {
+    fn keep_lease(&mut self) {
         let now = self.now;
         if now >= self.lease.ranks_gone_by() {
-            self.members.dismissed().clone().into_iter().for_each(|member| self.let_go(member));
+            self.members.dismissed.clone().into_iter().for_each(|member| self.let_go(member));
         }
         if let Some(grant) = self.lease.grant(now) {
             self.announce(grant);
@@ -175,24 +177,24 @@ impl Leader {
             }
         }
         if self.give_up_time().is_some_and(|time| now >= time) {
-            self.give_up(policy);
+            self.give_up();
         } else if self.lease.renewal_time().is_some_and(|time| now >= time) {
-            self.renew(policy);
+            self.renew();
         }
     }
 
     /// When to give up on the members that have not answered.
     fn give_up_time(&self) -> Option<Time> {
         let others_finished =
-            matches!(&self.phase, Phase::Running { unfinished, .. } if self.lease.awaits_all(unfinished));
+            matches!(self.phase, Phase::Running { .. }) && self.lease.awaits_all(&self.awaited);
         Some(self.lease.silence_time()? + if others_finished { FINISHED_PATIENCE } else { Duration::ZERO })
     }
 
-    fn give_up(&mut self, policy: PolicyFn) {
+    fn give_up(&mut self) {
         let (None, Some(first)) = (self.gave_up_in, self.lease.silent(self.now).next()) else { return };
-        self.gave_up_in = Some(self.lease.round());
+        self.gave_up_in = Some(self.lease.round);
         self.name_silent();
-        self.pause(failure_of(first, Cause::Lost, self.now), None, policy);
+        self.pause(failure_of(first, Cause::Lost, self.now), None);
     }
 
     /// Names the silent members, for the operator to replace.
@@ -206,8 +208,16 @@ impl Leader {
         if member != self.own && self.members.has(member) {
             self.members.remove(member);
             self.lease.remove(member);
-            self.phase.forget(member);
+            self.forget(member);
             self.tell(member, ToMember::Bye { all_halted: false });
+        }
+    }
+
+    /// Waits no longer for a member that has no process, or has left.
+    fn forget(&mut self, member: MemberId) {
+        self.awaited.remove(&member);
+        if let Phase::Saving { unsaved, .. } = &mut self.phase {
+            unsaved.remove(&member);
         }
     }
 
@@ -216,34 +226,36 @@ impl Leader {
         if self.blocked.is_empty() {
             return;
         }
-        let are_blocked =
-            |members: &Set| self.blocked.covers(members, |it| self.lease.seems_dead(it, self.now));
+        let are_blocked = |members: &Set| {
+            let mut others = members.difference(&self.blocked);
+            !members.is_disjoint(&self.blocked) && others.all(|it| self.lease.seems_dead(it, self.now))
+        };
         let restart = match &mut self.phase {
-            Phase::Halting { restart, unhalted } if are_blocked(unhalted) => Some(restart),
-            Phase::Saving { restart, unsaved, .. } if are_blocked(unsaved) => restart.as_mut(),
-            Phase::Ending { unsaved } if are_blocked(unsaved) => None,
+            Phase::Halting { restart } if are_blocked(&self.awaited) => Some(restart),
+            Phase::Saving { restart, unsaved } if are_blocked(unsaved) => restart.as_mut(),
+            Phase::Ending if are_blocked(&self.awaited) => None,
             // A new leader's members are ready once their ranks have gone.
             Phase::Gathering { .. } if self.members.unready().is_some_and(|it| are_blocked(&it)) => None,
             _ => return,
         };
         let failures = restart.map(|restart| &mut restart.failure).into_iter();
         failures.chain(&mut self.report.ending).for_each(note_early_kill);
-        self.blocked = Blocked::default();
+        self.blocked.clear();
         self.tell_all(ToMember::KillBlocked);
     }
 
     /// The members that may have ranks.
     fn gang(&self) -> Set {
-        self.members.introduced().clone()
+        self.members.introduced.clone()
     }
 
     fn tell_all(&mut self, message: ToMember) {
-        self.outbox.push((self.members.all().iter().copied().collect(), message));
+        self.outbox.push((self.members.all.iter().copied().collect(), message));
     }
 
     /// Tells the members that may have ranks.
     fn announce(&mut self, message: ToMember) {
-        self.outbox.push((self.members.introduced().iter().copied().collect(), message));
+        self.outbox.push((self.members.introduced.iter().copied().collect(), message));
     }
 
     fn tell(&mut self, member: MemberId, message: ToMember) {

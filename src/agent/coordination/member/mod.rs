@@ -13,9 +13,9 @@ use self::history::History;
 pub use self::io::{Action, Input, Remains};
 use self::stop::{Stage, Stop};
 use super::lease::Holding;
-use super::{KILL_PATIENCE, Peer, PolicyFn, Time, ToLeader, ToMember, failure_of, note_early_kill};
+use super::{KILL_PATIENCE, Peer, Time, ToLeader, ToMember, failure_of, note_early_kill};
 use crate::protocol::{
-    Awaited, Cause, Failure, MemberId, Orders, Outcome, Replacements, Report, RestartWait,
+    Awaited, Cause, Failure, MemberId, Orders, Outcome, Policy, Replacements, Report, RestartWait,
 };
 
 /// How long a member holds its devices for a replacement of which it hears nothing.
@@ -84,6 +84,7 @@ struct Pause {
 
 pub struct Member {
     own: MemberId,
+    /// Each step brings their policy up to date.
     orders: Orders,
     description: Option<Result<Peer, Failure>>,
     ranks: Ranks,
@@ -124,12 +125,13 @@ impl Member {
     }
 
     /// Takes in one input, and returns what to do, in order.
-    pub fn step(&mut self, input: Input, now: Time, policy: PolicyFn) -> Vec<Action> {
-        self.check_lease(now, policy);
-        self.take(input, now, policy);
-        self.check_lease(now, policy);
+    pub fn step(&mut self, input: Input, now: Time, policy: Policy) -> Vec<Action> {
+        self.orders.policy = policy;
+        self.check_lease(now);
+        self.take(input, now);
+        self.check_lease(now);
         self.advance_stop(now);
-        self.advance_move(now, policy);
+        self.advance_move(now);
         self.give_up_if_due(now);
         if matches!(self.link, Link::Searching(Some(until)) if now >= until) {
             self.link = Link::Unreachable;
@@ -146,25 +148,25 @@ impl Member {
         std::mem::take(&mut self.actions)
     }
 
-    fn take(&mut self, input: Input, now: Time, policy: PolicyFn) {
+    fn take(&mut self, input: Input, now: Time) {
         match input {
             Input::Described(description) => {
                 self.description = Some(description);
                 if matches!(self.link, Link::Searching(_)) && self.own.incarnation > 0 {
-                    self.link =
-                        Link::Searching(Some(now + Duration::from_secs(policy().lost_seconds().into())));
+                    let patience = Duration::from_secs(self.orders.policy.lost_seconds().into());
+                    self.link = Link::Searching(Some(now + patience));
                 }
             }
-            Input::Joined(leader) => self.join(leader, now, policy),
+            Input::Joined(leader) => self.join(leader, now),
             Input::Connected(true) => self.link = Link::Connected,
             Input::Connected(false) => self.link = Link::Disconnected,
-            Input::Told(told) => self.obey(told, now, policy),
+            Input::Told(told) => self.obey(told, now),
             Input::Stop | Input::Reassigned if self.exits() => {}
             Input::Stop => {
                 // The leader hears of this before any rank is signalled, so it cannot take their exits for success.
                 let failure = failure_of(self.own, Cause::Stopped, now);
                 self.tell(ToLeader::Failed(failure.clone()));
-                self.leave(Verdict::Failed { failure, alone: true }, now, policy);
+                self.leave(Verdict::Failed { failure, alone: true }, now);
             }
             Input::Reassigned => {
                 let waits = self.own.replica > 0 && matches!(self.ranks, Ranks::Working(_));
@@ -184,10 +186,10 @@ impl Member {
         }
     }
 
-    fn join(&mut self, leader: MemberId, now: Time, policy: PolicyFn) {
+    fn join(&mut self, leader: MemberId, now: Time) {
         self.await_gang(now);
         if !matches!(self.ranks, Ranks::None) {
-            self.stop_for(Cause::Lost, Stage::Halting, now, policy);
+            self.stop_for(Cause::Lost, Stage::Halting, now);
         }
         (self.leader, self.link, self.is_new) = (leader, Link::Connected, true);
         self.lease.forget_lapse();
@@ -196,7 +198,7 @@ impl Member {
         }
     }
 
-    fn obey(&mut self, told: ToMember, now: Time, policy: PolicyFn) {
+    fn obey(&mut self, told: ToMember, now: Time) {
         match (told, self.ranks) {
             (ToMember::Met(peers), _) => self.actions.push(Action::Meet(peers)),
             (ToMember::Moved(peers), _) => self.actions.push(Action::Move(peers)),
@@ -227,7 +229,7 @@ impl Member {
             (ToMember::Inspect(round), _) => self.actions.push(Action::Inspect(round)),
             (ToMember::Prepare { .. } | ToMember::Start(_) | ToMember::Tally | ToMember::Sample(_), _) => {}
             (ToMember::Halt, Ranks::Working(_)) => {
-                self.stop_for(Cause::Exit, Stage::Halting, now, policy);
+                self.stop_for(Cause::Exit, Stage::Halting, now);
                 self.for_operator.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));
             }
             (ToMember::Halt, _) => {
@@ -235,12 +237,10 @@ impl Member {
                 self.wait_from(now);
             }
             (ToMember::Pause(failure), _) => {
-                self.stop_for(failure.cause, Stage::Saving, now, policy);
+                self.stop_for(failure.cause, Stage::Saving, now);
                 self.pause = Some(Pause { failure, give_up_at: self.give_up_at() });
             }
-            (ToMember::Dismiss(failure), _) => {
-                self.leave(Verdict::Failed { failure, alone: true }, now, policy)
-            }
+            (ToMember::Dismiss(failure), _) => self.leave(Verdict::Failed { failure, alone: true }, now),
             (ToMember::KillBlocked, ranks) => {
                 if let Fate::Exits(Verdict::Failed { failure, .. }) = &mut self.fate {
                     note_early_kill(failure);
@@ -258,7 +258,7 @@ impl Member {
                     _ => Verdict::Failed { failure: report.ending.clone().unwrap_or_default(), alone: false },
                 };
                 self.for_operator = *report;
-                self.leave(verdict, now, policy);
+                self.leave(verdict, now);
             }
             (ToMember::Bye { all_halted }, ranks) => {
                 self.link = Link::Disconnected;
@@ -297,9 +297,9 @@ impl Member {
     }
 
     /// Stops the processes, which get the pod's whole grace period.
-    fn stop_for(&mut self, cause: Cause, stage: Stage, now: Time, policy: PolicyFn) {
+    fn stop_for(&mut self, cause: Cause, stage: Stage, now: Time) {
         let is_failure = !matches!(cause, Cause::Stopped | Cause::Reassigned);
-        self.stop(stage, now + policy().grace(), is_failure);
+        self.stop(stage, now + self.orders.policy.grace(), is_failure);
     }
 
     /// Begins a stop, or changes its stage. Time that the ranks have been given before is not taken away.
@@ -356,7 +356,7 @@ impl Member {
     }
 
     /// Kills the ranks if their lease has expired.
-    fn check_lease(&mut self, now: Time, policy: PolicyFn) {
+    fn check_lease(&mut self, now: Time) {
         if self.lapse_time().is_none_or(|time| now < time) {
             return;
         }
@@ -364,7 +364,7 @@ impl Member {
         if matches!(self.ranks, Ranks::Working(_)) {
             self.tell(ToLeader::Failed(failure_of(self.own, Cause::Lost, now)));
         }
-        let can_wait = self.fate != Fate::Stays || (self.orders.replaceable && policy().in_place);
+        let can_wait = self.fate != Fate::Stays || (self.orders.replaceable && self.orders.policy.in_place);
         if can_wait {
             self.await_gang(now);
         } else {
@@ -410,31 +410,31 @@ impl Member {
     }
 
     /// Has the ranks stop together with the others', and takes the new place once the leader has let go.
-    fn advance_move(&mut self, now: Time, policy: PolicyFn) {
+    fn advance_move(&mut self, now: Time) {
         let Fate::Moves(disband_at) = &mut self.fate else { return };
         let is_due = disband_at.take_if(|time| now >= *time).is_some();
         match (&self.description, self.link, self.ranks) {
             (Some(Err(failure)), ..) => {
-                self.leave(Verdict::Failed { failure: failure.clone(), alone: true }, now, policy)
+                self.leave(Verdict::Failed { failure: failure.clone(), alone: true }, now)
             }
             (_, Link::Connected, _) if is_due => self.tell(ToLeader::Disband),
             // A leader that has not answered for a whole lease will not disband its gang.
             (_, Link::Connected, _) if !self.lease.has_lapsed() => {}
-            (.., Ranks::Working(_)) => self.stop_for(Cause::Lost, Stage::Halting, now, policy),
+            (.., Ranks::Working(_)) => self.stop_for(Cause::Lost, Stage::Halting, now),
             (.., Ranks::None) => self.actions.push(Action::Reassign(self.past(now).into())),
             (.., Ranks::Stopping(_) | Ranks::Stuck) => {}
         }
     }
 
     /// Stops the ranks together with the others', and then exits.
-    fn leave(&mut self, verdict: Verdict, now: Time, policy: PolicyFn) {
+    fn leave(&mut self, verdict: Verdict, now: Time) {
         // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
         let is_resizing = self.pause.as_ref().is_some_and(|pause| pause.failure.cause == Cause::Reassigned);
         match &verdict {
             _ if self.exits() || is_resizing => self.stop(Stage::Saving, self.kill_at, false),
-            Verdict::Failed { failure, .. } => self.stop_for(failure.cause, Stage::Saving, now, policy),
+            Verdict::Failed { failure, .. } => self.stop_for(failure.cause, Stage::Saving, now),
             Verdict::Succeeded if self.orders.work.ends_with_rank_zero => {
-                self.stop_for(Cause::Stopped, Stage::Saving, now, policy);
+                self.stop_for(Cause::Stopped, Stage::Saving, now);
             }
             Verdict::Succeeded => self.stop(Stage::Saving, now + GRACE_AFTER_SUCCESS, false),
         }

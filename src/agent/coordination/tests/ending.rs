@@ -66,7 +66,7 @@ fn a_replacement_says_when_it_has_reached_no_leader_for_the_lost_timeout() {
     orders.replacements.incarnations.insert(1, 1);
     let mut member = Member::new(1, &orders);
     let mut says_so = |second, input| {
-        member.step(input, Time::from_secs(second), &|| orders.policy.clone());
+        member.step(input, Time::from_secs(second), orders.policy.clone());
         member.report().cannot_reach_leader
     };
     assert!(!says_so(100, Input::Described(Ok(Peer::default()))) && !says_so(129, Input::Tick));

@@ -74,7 +74,7 @@ impl Running {
     /// The last thing that the leader says in reply, the lease aside.
     fn step(&mut self, event: Event) -> Option<ToMember> {
         let mut last = None;
-        for (members, message) in self.leader.step(event, self.now, &|| self.policy.clone()) {
+        for (members, message) in self.leader.step(event, self.now, self.policy.clone()) {
             match message {
                 ToMember::Heartbeat { round, .. } => {
                     for member in members {
@@ -144,7 +144,7 @@ fn working(
 ) -> impl FnMut(u64, Input) -> (Vec<Action>, Option<Time>, Report) + use<> {
     let (mut member, policy) = (Member::new(1, orders), orders.policy.clone());
     let mut step = move |second, input| {
-        let actions = member.step(input, Time::from_secs(second), &|| policy.clone());
+        let actions = member.step(input, Time::from_secs(second), policy.clone());
         (actions, member.deadline(), member.report())
     };
     let (round, length) = (1, Duration::from_secs(lease_seconds));
