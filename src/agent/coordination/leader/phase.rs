@@ -18,7 +18,8 @@ pub type Set = BTreeSet<MemberId>;
 
 /// Where a phase lasts until "they" have done something, those are the members in [`Leader::awaited`].
 ///
-/// A `restart` is paid for when the ranks start. There is none if the operator pays, for a new pod.
+/// A `restart` is paid for when the ranks start. There is none before this leader's first start, before a
+/// resize, or if the operator pays, for a new pod.
 pub enum Phase {
     /// Until they have halted, and every replica has one member.
     Gathering { restart: Option<InPlaceRestart> },
@@ -186,11 +187,15 @@ impl Leader {
         }
     }
 
-    /// Stops the ranks until the gang is whole again, or ends the attempt if no pod would be replaced.
+    /// Stops the ranks until the gang is whole again, or ends the attempt if it could not become so.
+    ///
+    /// A `leaver` is dismissed, and the operator pays for its replacement, so no `restart` is kept. With no leaver,
+    /// a member is only silent and may come back, which is an excused restart in place.
     pub(super) fn pause(&mut self, failure: Failure, leaver: Option<MemberId>) {
         let has_run =
             self.report.started_at.is_some() || self.own.incarnation > 0 || self.report.resize_count > 0;
-        if !(self.disbands || self.replaceable && has_run && self.policy.in_place) {
+        let can_regroup = self.disbands || (self.replaceable && has_run && self.policy.in_place);
+        if !can_regroup {
             return self.end(Some(failure));
         }
         if let Some(leaver) = leaver
@@ -204,7 +209,7 @@ impl Leader {
                 return;
             }
             (Phase::Saving { restart, .. } | Phase::Gathering { restart }, Some(_)) => {
-                // The operator pays for a replacement.
+                // The ranks have been told to stop already.
                 *restart = None;
                 return;
             }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Exits, Fate, Link, Member, Ranks, Verdict};
+use super::{ExitReason, Exits, Fate, Link, Member, Ranks};
 use crate::agent::coordination::{FINISHED_PATIENCE, KILL_PATIENCE, Time};
 use crate::protocol::{Cause, Failure, Report};
 
@@ -17,7 +17,7 @@ impl Member {
             report.silent = Vec::from_iter(is_silent.then_some(self.leader));
         }
         match &self.fate {
-            Fate::Exits(Verdict::Failed { failure, alone }) => {
+            Fate::Exits(ExitReason::Failed { failure, alone }) => {
                 Report { alone: *alone, ..report.failed(failure.clone()) }
             }
             _ => report,
@@ -71,7 +71,7 @@ impl Member {
     }
 }
 
-impl Verdict {
+impl ExitReason {
     pub(super) fn exit_code(&self) -> u8 {
         match self {
             Self::Succeeded => 0,

@@ -28,7 +28,8 @@ impl Member {
             member.for_operator = Report { counters, recovered, paid, ..member.for_operator };
         }
         // A gang that has never run has its start timeout instead.
-        if prepared.is_some() || !is_survivor {
+        let is_original_that_never_ran = is_survivor && prepared.is_none();
+        if !is_original_that_never_ran {
             let give_up_at = Some(now + REPLACEMENT_PATIENCE + orders.policy.grace());
             member.pause =
                 Some(Pause { failure: failure_of(member.own, Cause::Reassigned, now), give_up_at });

@@ -63,11 +63,11 @@ enum Fate {
     /// It has a place in a gang of another size. At this time it asks the leader to stop the present one.
     Moves(Option<Time>),
     /// It exits once its processes are gone.
-    Exits(Verdict),
+    Exits(ExitReason),
 }
 
 #[derive(PartialEq)]
-enum Verdict {
+enum ExitReason {
     Succeeded,
     /// With `alone`, the other pods wait for this one's replacement.
     Failed {
@@ -139,10 +139,10 @@ impl Member {
         let is_let_go = self.link != Link::Connected || now >= self.kill_at + KILL_PATIENCE;
         match (&self.fate, self.ranks) {
             (Fate::Stays, Ranks::None) if self.is_new => self.introduce(now),
-            (Fate::Exits(verdict), Ranks::None) if is_let_go => {
-                self.actions.push(Action::Exit(verdict.exit_code()))
+            (Fate::Exits(reason), Ranks::None) if is_let_go => {
+                self.actions.push(Action::Exit(reason.exit_code()))
             }
-            (Fate::Exits(verdict), Ranks::Stuck) => self.actions.push(Action::Exit(verdict.exit_code())),
+            (Fate::Exits(reason), Ranks::Stuck) => self.actions.push(Action::Exit(reason.exit_code())),
             _ => {}
         }
         std::mem::take(&mut self.actions)
@@ -166,7 +166,7 @@ impl Member {
                 // The leader hears of this before any rank is signalled, so it cannot take their exits for success.
                 let failure = failure_of(self.own, Cause::Stopped, now);
                 self.tell(ToLeader::Failed(failure.clone()));
-                self.leave(Verdict::Failed { failure, alone: true }, now);
+                self.leave(ExitReason::Failed { failure, alone: true }, now);
             }
             Input::Reassigned => {
                 let waits = self.own.replica > 0 && matches!(self.ranks, Ranks::Working(_));
@@ -240,9 +240,9 @@ impl Member {
                 self.stop_for(failure.cause, Stage::Saving, now);
                 self.pause = Some(Pause { failure, give_up_at: self.give_up_at() });
             }
-            (ToMember::Dismiss(failure), _) => self.leave(Verdict::Failed { failure, alone: true }, now),
+            (ToMember::Dismiss(failure), _) => self.leave(ExitReason::Failed { failure, alone: true }, now),
             (ToMember::KillBlocked, ranks) => {
-                if let Fate::Exits(Verdict::Failed { failure, .. }) = &mut self.fate {
+                if let Fate::Exits(ExitReason::Failed { failure, .. }) = &mut self.fate {
                     note_early_kill(failure);
                 }
                 // The leader may have decided without this member's word, having taken it for dead.
@@ -253,12 +253,15 @@ impl Member {
             (ToMember::Waiting(wait), _) => self.for_operator.restart_wait = wait,
             (ToMember::Silent(members), _) => self.for_operator.silent = members,
             (ToMember::End(report), _) => {
-                let verdict = match report.outcome {
-                    Outcome::Succeeded => Verdict::Succeeded,
-                    _ => Verdict::Failed { failure: report.ending.clone().unwrap_or_default(), alone: false },
+                let reason = match report.outcome {
+                    Outcome::Succeeded => ExitReason::Succeeded,
+                    _ => ExitReason::Failed {
+                        failure: report.ending.clone().unwrap_or_default(),
+                        alone: false,
+                    },
                 };
                 self.for_operator = *report;
-                self.leave(verdict, now);
+                self.leave(reason, now);
             }
             (ToMember::Bye { all_halted }, ranks) => {
                 self.link = Link::Disconnected;
@@ -338,7 +341,7 @@ impl Member {
 
     fn advance_stop(&mut self, now: Time) {
         // A leader that has given its verdict may exit before its `Bye` is out.
-        let exits_alone = matches!(self.fate, Fate::Exits(Verdict::Failed { alone: true, .. }));
+        let exits_alone = matches!(self.fate, Fate::Exits(ExitReason::Failed { alone: true, .. }));
         if self.exits() && !exits_alone && self.link != Link::Connected {
             self.release_launchers();
         }
@@ -369,7 +372,7 @@ impl Member {
             self.await_gang(now);
         } else {
             // If the leader is alive, it will say who is really lost.
-            self.exit_with(Verdict::Failed {
+            self.exit_with(ExitReason::Failed {
                 failure: failure_of(self.leader, Cause::Lost, now),
                 alone: false,
             });
@@ -404,7 +407,7 @@ impl Member {
             Ranks::Working(_) | Ranks::Stopping(_) => false,
         };
         if is_due && let Some(Pause { failure, .. }) = self.pause.take() {
-            self.exit_with(Verdict::Failed { failure, alone: false });
+            self.exit_with(ExitReason::Failed { failure, alone: false });
             self.link = Link::Disconnected;
         }
     }
@@ -415,7 +418,7 @@ impl Member {
         let is_due = disband_at.take_if(|time| now >= *time).is_some();
         match (&self.description, self.link, self.ranks) {
             (Some(Err(failure)), ..) => {
-                self.leave(Verdict::Failed { failure: failure.clone(), alone: true }, now)
+                self.leave(ExitReason::Failed { failure: failure.clone(), alone: true }, now)
             }
             (_, Link::Connected, _) if is_due => self.tell(ToLeader::Disband),
             // A leader that has not answered for a whole lease will not disband its gang.
@@ -427,22 +430,22 @@ impl Member {
     }
 
     /// Stops the ranks together with the others', and then exits.
-    fn leave(&mut self, verdict: Verdict, now: Time) {
+    fn leave(&mut self, reason: ExitReason, now: Time) {
         // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
         let is_resizing = self.pause.as_ref().is_some_and(|pause| pause.failure.cause == Cause::Reassigned);
-        match &verdict {
+        match &reason {
             _ if self.exits() || is_resizing => self.stop(Stage::Saving, self.kill_at, false),
-            Verdict::Failed { failure, .. } => self.stop_for(failure.cause, Stage::Saving, now),
-            Verdict::Succeeded if self.orders.work.ends_with_rank_zero => {
+            ExitReason::Failed { failure, .. } => self.stop_for(failure.cause, Stage::Saving, now),
+            ExitReason::Succeeded if self.orders.work.ends_with_rank_zero => {
                 self.stop_for(Cause::Stopped, Stage::Saving, now);
             }
-            Verdict::Succeeded => self.stop(Stage::Saving, now + GRACE_AFTER_SUCCESS, false),
+            ExitReason::Succeeded => self.stop(Stage::Saving, now + GRACE_AFTER_SUCCESS, false),
         }
-        self.exit_with(verdict);
+        self.exit_with(reason);
     }
 
-    fn exit_with(&mut self, verdict: Verdict) {
-        (self.fate, self.pause) = (Fate::Exits(verdict), None);
+    fn exit_with(&mut self, reason: ExitReason) {
+        (self.fate, self.pause) = (Fate::Exits(reason), None);
     }
 
     fn tell(&mut self, news: ToLeader) {
