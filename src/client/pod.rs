@@ -148,7 +148,7 @@ fn state(pod: &Pod) -> (PodState, String) {
         Trainer::Ended(exit) if exit.code == 0 => (PodState::Succeeded, String::new()),
         Trainer::Ended(exit) => (PodState::Exited, format!("code {}", exit.code)),
         _ if pod.unreachable_time.is_some() => (PodState::Unreachable, "its node does not answer".into()),
-        _ if pod.is_deleted() || pod.stopping => (PodState::Stopping, String::new()),
+        _ if pod.is_deleted() || pod.has_deadline => (PodState::Stopping, String::new()),
         Trainer::Waiting(why) => {
             let state = if pod.node.is_none() { PodState::Unscheduled } else { PodState::Starting };
             (state, why.as_deref().unwrap_or_default().into())

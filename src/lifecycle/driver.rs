@@ -92,7 +92,7 @@ pub async fn pass<W: World>(world: &mut W) -> Result<Option<Seconds>, W::Error> 
     Ok(Some(world.now() + Seconds::from(rounds == MAX_ROUNDS)))
 }
 
-/// These go by name. Pods are changed by their UIDs, which a stale view cannot get wrong.
+/// Whether a stale job could make the action hit the wrong object. One that changes pods by their UIDs cannot.
 fn needs_latest_job(action: &Action) -> bool {
     !matches!(
         action,

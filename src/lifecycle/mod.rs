@@ -42,16 +42,16 @@ pub use self::observe::health::has_succeeded;
 use self::observe::holdup::Holdup;
 pub use self::observe::remedy::{Restart, remedy};
 use self::observe::{AllowedSizes, Observation, Wait, observe, wanted_objects};
-use self::state::Fence;
+use self::state::EarlierTrainers;
 pub use self::state::Run;
 use self::state::gang::{Gang, Leaving, Loss, Place};
-pub use self::state::ledger::History;
+pub use self::state::ledger::Spent;
 use self::state::ledger::{Cost, Start};
 use self::state::nodes::Nodes;
 use self::state::reason::Remedy;
 pub use self::state::reason::{Reason, failure};
 use self::state::transition::{
-    Attempt, Change, Ending, Finish, IN_FLIGHT_SECONDS, Mismatch, Verdict, transition,
+    Attempt, Change, EndReason, Finish, IN_FLIGHT_SECONDS, Mismatch, Verdict, transition,
 };
 pub use self::urgency::Urgency;
 use self::view::View;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::input::job;
 use super::{Gang, Inputs, Leaving, NEVER, Place, Pod, Query, Refusal, Run, Seconds, Trainer, seconds};
-use crate::api::Held;
+use crate::api::{Held, Stage};
 use crate::digest::digest;
 use crate::protocol::{MemberId, Report};
 use crate::scheduling::kueue::Admission;
@@ -21,7 +21,7 @@ pub struct View<'a> {
     pub leaving: Vec<(&'a Arc<Pod>, Leaving)>,
     /// Pods that an earlier job of this name made.
     pub foreign: Vec<&'a Arc<Pod>>,
-    /// The earliest time to come that anything has turned on.
+    /// The earliest future time that this decision has checked.
     wake: Cell<Seconds>,
 }
 
@@ -60,7 +60,7 @@ impl<'a> Replica<'a> {
         !self.was_interrupted() && (self.has_ranks() || self.exited_zero())
     }
 
-    /// Whether its agent can tell a new leader how long the old leases last.
+    /// Whether it is a survivor: a pod that has run, so that its agent can tell a new leader when the old leases end.
     pub fn is_survivor(&self) -> bool {
         self.has_ranks() && self.unreachable_time.is_none()
     }
@@ -118,7 +118,7 @@ impl<'a> View<'a> {
         Some(self.wake.get()).filter(|time| *time != NEVER)
     }
 
-    /// Call it before resting anything on a pod's absence, which a cache can get wrong.
+    /// Asks for a live view, unless this is one. A cache can be wrong about a pod's absence.
     pub fn confirm(&self) -> Result<(), Query> {
         if self.observed.live { Ok(()) } else { Err(Query::LiveView) }
     }
@@ -160,7 +160,7 @@ impl<'a> View<'a> {
     }
 
     /// The pods of this attempt that are leaving it, each with the member that it was if it has been replaced.
-    pub fn former(&self) -> impl Iterator<Item = (&'a Arc<Pod>, Option<MemberId>)> {
+    pub fn leaving_attempt(&self) -> impl Iterator<Item = (&'a Arc<Pod>, Option<MemberId>)> {
         self.leaving.iter().filter_map(|(pod, why)| match why {
             Leaving::Replaced(member) => Some((*pod, Some(*member))),
             Leaving::LeftOut => Some((*pod, None)),
@@ -169,12 +169,12 @@ impl<'a> View<'a> {
     }
 
     /// The pods of this attempt that may have had ranks.
-    pub fn members(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
-        self.replicas.iter().map(|replica| replica.pod).chain(self.former().map(|(pod, _)| pod))
+    pub fn attempt_pods(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
+        self.replicas.iter().map(|replica| replica.pod).chain(self.leaving_attempt().map(|(pod, _)| pod))
     }
 
     /// All the job's own pods but its spares.
-    pub fn trainers(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
+    pub fn non_spares(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
         self.replicas.iter().map(|replica| replica.pod).chain(self.leaving.iter().map(|(pod, _)| *pod))
     }
 
@@ -183,9 +183,14 @@ impl<'a> View<'a> {
         (0..self.gang.size).filter(|replica| self.replica(*replica).is_none())
     }
 
-    /// Those of them whose pods were made.
-    pub fn vanished(&self) -> impl Iterator<Item = u32> {
-        self.missing().filter(|replica| self.gang.replaced(*replica).is_none_or(|replaced| replaced.made))
+    /// Those of them whose pods are known to have been made.
+    pub fn vanished(&self) -> Vec<u32> {
+        let was_made = |replica: &u32| self.gang.replaced(*replica).is_none_or(|replaced| replaced.made);
+        if self.run.attempt.stage() == Stage::Created {
+            self.missing().filter(was_made).collect()
+        } else {
+            Vec::new()
+        }
     }
 
     /// Those of them whose replacements have yet to be made.
@@ -217,11 +222,11 @@ impl<'a> View<'a> {
 
     /// Whether no trainer of this job's name can be running.
     pub fn are_ranks_gone(&self) -> bool {
-        let fence = &self.run.fence;
+        let earlier = &self.run.earlier;
         let is_any_unconfirmed = self.leaving.iter().any(|(pod, _)| !pod.gone && pod.is_unconfirmed());
-        let of_replaced = if is_any_unconfirmed { fence.replaced_pod_deadline } else { None };
-        let of_pods = self.trainers().chain(self.foreign.iter().copied()).map(|pod| pod.ranks_gone_by());
-        self.has_come(of_pods.chain(fence.vanished_pod_deadline).chain(of_replaced).max().unwrap_or(0))
+        let of_replaced = if is_any_unconfirmed { earlier.replaced_pod_deadline } else { None };
+        let of_pods = self.non_spares().chain(self.foreign.iter().copied()).map(|pod| pod.ranks_gone_by());
+        self.has_come(of_pods.chain(earlier.vanished_pod_deadline).chain(of_replaced).max().unwrap_or(0))
     }
 
     /// The pods that no job owns, and that this one must wait for. Nothing else will stop them.

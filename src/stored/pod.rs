@@ -165,7 +165,7 @@ impl StoredPod {
                 .filter(|_| status.phase == "Pending")
                 .and_then(|_| required_objects(&self.spec.volumes)),
             finished,
-            stopping: self.spec.active_deadline_seconds == Some(1),
+            has_deadline: self.spec.active_deadline_seconds == Some(1),
             deletion_time: seconds(&metadata.deletion_timestamp),
             gone: false,
             unreachable_time: self.unreachable().and_then(|ready| seconds(&ready.last_transition_time)),

@@ -25,7 +25,7 @@ use super::output::{self, Format};
 use super::render;
 use super::setting::Settings;
 use crate::api::TrainingJobSpec;
-use crate::lifecycle::{self, History, Replica, Restart, headline};
+use crate::lifecycle::{self, Replica, Restart, Spent, headline};
 use crate::plan::{Plan, Site};
 use crate::render::Attempt;
 
@@ -120,14 +120,9 @@ async fn run_attempts(
         }
         let blame = lifecycle::blame(&gang, None, &plan.policy);
         let uptime = report.and_then(|report| Some(Timestamp::now().as_second() - report.started_at?));
-        let remedy = lifecycle::remedy(
-            &blame,
-            History { counters, consecutive_failures },
-            uptime,
-            false,
-            &plan.policy,
-        );
-        let Some(Restart { history, delay, .. }) = remedy else {
+        let remedy =
+            lifecycle::remedy(&blame, Spent { counters, consecutive_failures }, uptime, false, &plan.policy);
+        let Some(Restart { spent, delay, .. }) = remedy else {
             return Ok((Ending::Failed(Box::new(blame)), Attempt { counters, ..attempt }));
         };
         output::note(format_args!("restarting: {}", headline(&blame.record(&[]))));
@@ -136,8 +131,8 @@ async fn run_attempts(
         if let Ok(stop) = tokio::time::timeout(pause, stops.next()).await {
             return Ok((Ending::Stopped(stop), Attempt { counters, ..attempt }));
         }
-        attempt = Attempt { number: attempt.number + 1, counters: history.counters, ..attempt };
-        consecutive_failures = history.consecutive_failures;
+        attempt = Attempt { number: attempt.number + 1, counters: spent.counters, ..attempt };
+        consecutive_failures = spent.consecutive_failures;
     }
 }
 

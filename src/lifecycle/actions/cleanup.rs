@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Action;
 use crate::api::Stage;
-use crate::lifecycle::{Attempt, Finish, Leaving, Pod, Query, Seconds, View, Wait, wanted_objects};
+use crate::lifecycle::{Attempt, Finish, Leaving, Place, Pod, Query, Seconds, View, Wait, wanted_objects};
 
 /// After success the other agents exit by themselves. Stopping one sooner would mark its pod as failed.
 const LINGER_SECONDS: Seconds = 30;
@@ -34,18 +34,26 @@ fn delete_leaving(view: &View) -> Option<Action> {
     let assigned_at = view.run.attempt.regroup().and_then(|regroup| regroup.assigned_at);
     let are_all_told =
         assigned_at.is_none_or(|time| view.unassigned().is_empty() && view.has_come(time + LEFT_OUT_SECONDS));
-    let due = view.leaving.iter().filter(|(_, why)| *why != Leaving::LeftOut || are_all_told);
+    let due = view.leaving.iter().filter(|(pod, why)| match why {
+        Leaving::LeftOut => are_all_told,
+        // Another operator may have begun this attempt since the job was read.
+        Leaving::LaterStatus if !view.run.attempt.has_begun() => {
+            (pod.run, pod.attempt) != (view.run.number, view.run.attempt_number)
+        }
+        _ => true,
+    });
     act_on(due.map(|(pod, _)| *pod), Action::Delete)
 }
 
 /// A replaced pod that may never end would stay behind the gang's Services, beside its replacement.
 fn unlabel(view: &View) -> Option<Action> {
-    let given_up =
-        view.former().filter(|(pod, member)| match member.and_then(|it| view.gang.replaced(it.replica)) {
+    let given_up = view.leaving_attempt().filter(|(pod, member)| {
+        match member.and_then(|it| view.gang.replaced(it.replica)) {
             // One whose node is going is still saving, for which its peers may look up its name.
             Some(replaced) => (replaced.lost && pod.departure.is_none()) || replaced.started,
-            None => pod.is_deleted() && pod.node.is_some(),
-        });
+            None => pod.is_deleted() && pod.node.is_some() && view.gang.place_of(pod) != Place::Spare,
+        }
+    });
     let lingering = given_up.map(|(pod, _)| pod).filter(|pod| !pod.has_ended() && !pod.attempt_id.is_empty());
     let pods = Vec::from_iter(lingering.cloned());
     (!pods.is_empty()).then_some(Action::Unlabel(pods))
@@ -67,8 +75,9 @@ fn stop_gang(view: &View, stop_time: Seconds) -> [Option<Action>; 2] {
     // Only a kubelet can stop a pod, so one that has none is deleted instead.
     let (stranded, active): (Vec<_>, Vec<_>) =
         active.partition(|pod| pod.node.is_none() || pod.lost_time().is_some_and(|time| view.has_come(time)));
-    let is_due =
-        |pod: &&Arc<Pod>| !pod.stopping && (pod.sidecars || (!pod.has_ended() && view.has_come(stop_time)));
+    let is_due = |pod: &&Arc<Pod>| {
+        !pod.has_deadline && (pod.sidecars || (!pod.has_ended() && view.has_come(stop_time)))
+    };
     [act_on(active.into_iter().filter(is_due), Action::Stop), act_on(stranded, Action::Delete)]
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::observe::{AllowedSizes, Wait, spares};
 use super::{Attempt, Change, DefaultQueue, Pod, Query, Seconds, View};
-use crate::api::Held;
+use crate::api::{Held, Phase};
 use crate::scheduling::kueue::{self, Admission, WorkloadState};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -55,7 +55,7 @@ pub fn actions(view: &View, changes: &[Change], wait: &Wait) -> Result<Vec<Actio
         Wait::Nothing | Wait::Resumption => return Ok(actions),
         Wait::DefaultQueue | Wait::Quota if is_refused || cannot_read_queue => {}
         Wait::DefaultQueue => actions.push(Action::JoinDefaultQueue),
-        Wait::Requeue if view.are_ranks_gone() && view.run.fence.stopping.is_none() => {
+        Wait::Requeue if view.are_ranks_gone() && view.run.earlier.stopping.is_none() => {
             view.confirm()?;
             actions.push(Action::Release(Vec::from_iter(view.workload())));
         }
@@ -69,7 +69,8 @@ pub fn actions(view: &View, changes: &[Change], wait: &Wait) -> Result<Vec<Actio
         Wait::Requeue | Wait::Turn | Wait::Evidence => {}
     }
     if view.observed.admission == Some(Admission::Admitted) && !matches!(wait, Wait::Requeue) {
-        let is_running = view.run.attempt.running_since().is_some();
+        let was_running = view.job.status.phase == Some(Phase::Running);
+        let is_running = matches!(wait, Wait::Ranks) || (matches!(wait, Wait::Evidence) && was_running);
         actions.push(Action::UpdateWorkload(if is_running {
             WorkloadState::Ready
         } else {
@@ -135,7 +136,7 @@ fn return_unusable_quota(view: &View) -> Result<Option<Action>, Query> {
     let (Some(quota), Ok(plan)) = (view.observed.quota, view.plan) else { return Ok(None) };
     let allowed = AllowedSizes::new(view, plan)?;
     let in_use =
-        view.trainers().chain(view.spares.iter().copied()).filter(|pod| view.now < pod.ranks_gone_by());
+        view.non_spares().chain(view.spares.iter().copied()).filter(|pod| view.now < pod.ranks_gone_by());
     let has_surplus = quota.suits(plan) && allowed.largest().is_some() && quota.admitted > Some(allowed.pods);
     let using = WorkloadState::Using { pods: allowed.pods };
     Ok((has_surplus && in_use.count() <= allowed.pods as usize).then_some(Action::UpdateWorkload(using)))

@@ -24,7 +24,7 @@ pub fn update(status: &mut TrainingJobStatus, reason: Option<Reason>, generation
     status.conditions = conditions_for(phase, &reason, &status.message, &status.conditions, generation, now);
 }
 
-/// One that held `before` too keeps its time.
+/// A condition that is unchanged from `before` keeps its transition time.
 pub fn conditions_for(
     phase: Phase,
     reason: &str,

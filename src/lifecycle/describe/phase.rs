@@ -5,7 +5,8 @@
 use super::{concerns, wording};
 use crate::api::{Phase, TrainingJobStatus};
 use crate::lifecycle::{
-    Attempt, Change, Cost, DefaultQueue, Ending, Holdup, Refusal, Remedy, Verdict, View, Wait, not_admitted,
+    Attempt, Change, Cost, DefaultQueue, EndReason, Holdup, Refusal, Remedy, Verdict, View, Wait,
+    not_admitted,
 };
 use crate::scheduling::kueue::Admission;
 
@@ -43,8 +44,8 @@ fn after(view: &View, status: &TrainingJobStatus, change: &Change, (phase, messa
         Change::ActOnRestartRequest(_) if view.job.size().is_some() => {
             (Some(Phase::Restarting), Some("Restarting on request".into()))
         }
-        Change::End(Ending::Mismatch(why)) => (remaking, Some(wording::mismatch(*why))),
-        Change::End(Ending::Denied(why)) => (remaking, Some(why.clone())),
+        Change::End(EndReason::Mismatch(why)) => (remaking, Some(wording::mismatch(*why))),
+        Change::End(EndReason::Denied(why)) => (remaking, Some(why.clone())),
         Change::Finish(verdict) => (phase, Some(finished(view, status, verdict))),
         _ => (phase, message),
     }

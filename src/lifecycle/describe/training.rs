@@ -24,7 +24,7 @@ pub fn with_samples(view: &View, status: &TrainingJobStatus) -> Option<Training>
 /// A job that has succeeded shows a metric's final value or none. The kubelet shares 12 KiB among the termination
 /// messages of a pod's containers, so some values may not arrive.
 fn final_values(view: &View, mut known: Sample) -> Sample {
-    let samples = view.members().filter(|pod| pod.exited_zero()).map(|pod| {
+    let samples = view.attempt_pods().filter(|pod| pod.exited_zero()).map(|pod| {
         // A message with no outcome is from mid-training: the agent's last write has failed.
         let is_last = pod.report.as_ref().is_none_or(|report| report.outcome != Outcome::Open);
         pod.sample.as_deref().filter(|sample| sample.is_saved && is_last)
@@ -42,7 +42,7 @@ fn final_values(view: &View, mut known: Sample) -> Sample {
 }
 
 fn latest_sample<'a>(view: &View<'a>) -> Option<&'a Sample> {
-    let pods = view.trainers().filter(|pod| pod.run == view.run.number);
+    let pods = view.non_spares().filter(|pod| pod.run == view.run.number);
     let samples = pods.filter_map(|pod| Some((pod, pod.sample.as_deref()?)));
     // A member has only the leader's last sample, which an ended pod has and a running one may not have been asked for.
     let latest = samples.max_by_key(|(pod, sample)| {

@@ -45,7 +45,7 @@ pub struct Pod {
     /// Whether its phase is Succeeded or Failed.
     pub finished: bool,
     /// Whether the operator has stopped it, by setting its `activeDeadlineSeconds`.
-    pub stopping: bool,
+    pub has_deadline: bool,
     pub grace_seconds: u32,
     /// When its grace period ends, if it is being deleted.
     pub deletion_time: Option<Seconds>,
@@ -153,7 +153,8 @@ impl Pod {
         self.exit().is_some_and(|exit| exit.time != NEVER) && !self.was_refused()
     }
 
-    /// From when its trainer is taken to have ended. A dead node never confirms that, so the wait has a limit.
+    /// From when its trainer is taken to have ended, which is 0 if it has. A dead node never confirms that. So for a
+    /// deleted pod it is 30 s after the grace period or, if that is later, when a cut-off agent has killed its ranks.
     pub fn ranks_gone_by(&self) -> Seconds {
         let grace_end = match self.deletion_time {
             _ if self.has_ended() => return 0,
@@ -199,7 +200,7 @@ impl Pod {
     }
 
     /// Why its agent exited, if that was the end of the whole attempt and not of this pod alone.
-    pub fn verdict(&self) -> Option<&Failure> {
+    pub fn gang_ending(&self) -> Option<&Failure> {
         self.report.as_ref().filter(|report| !report.alone)?.ending.as_ref()
     }
 

@@ -37,7 +37,7 @@ impl AllowedSizes {
     }
 }
 
-/// Call it before taking a size.
+/// Asks whether the job plans at this size, unless that is known.
 pub fn confirm_plan(view: &View, plan: &Plan, size: u32) -> Result<(), Query> {
     // Making any plan checks these three.
     let is_checked = [plan.elastic.least(), plan.replicas, plan.elastic.wanted()].contains(&size);

@@ -11,10 +11,8 @@ use crate::protocol::{Cause, Charge, Failure, MemberId, Policy, Suspect};
 const SETTLE_SECONDS: Seconds = 3;
 /// How long a pod that its peers have named gets to show what became of it.
 const NAMED_POD_SECONDS: Seconds = 10;
-/// How long a broken gang's pod may still show as running before its node is taken for lost, at least.
+/// How long a broken gang's pod may still show as running before its node is taken for lost. A live one ends sooner.
 const SILENT_POD_SECONDS: Seconds = 45;
-/// How long after its ranks' grace period a pod on a live node has shown its end.
-const EXIT_SECONDS: Seconds = 15;
 /// How long after a sidecar's failure a rank's may be owed to it.
 const SIDECAR_SECONDS: Seconds = 60;
 
@@ -50,8 +48,7 @@ impl Blame {
     }
 
     fn of_silent(pod: &Replica) -> Self {
-        let patience = SILENT_POD_SECONDS.max(Seconds::from(pod.grace_seconds) + EXIT_SECONDS);
-        Self { patience, ..Self::of_pod(pod, Reason::NodeLost, Charge::Excused, "") }
+        Self { patience: SILENT_POD_SECONDS, ..Self::of_pod(pod, Reason::NodeLost, Charge::Excused, "") }
     }
 
     fn of_exit(pod: &Replica, cause: Cause, code: i32, message: &str, policy: &Policy) -> Self {
@@ -194,49 +191,41 @@ fn over_limit(pod: &Replica, policy: &Policy) -> Option<Blame> {
     Some(Blame::of_exit(pod, Cause::OutOfMemory, exit.code, last_lines(pod), policy))
 }
 
+/// The failure that the agents ended on, corrected for what they could not know of a cut in the network.
 fn reported(gang: &[Replica], policy: &Policy) -> Option<Blame> {
-    // An agent that missed the verdict knows only that it lost its leader.
+    // An agent that did not hear how the attempt ended knows only that it lost its leader.
     let endings = gang.iter().filter_map(|pod| pod.ending());
     let failure = endings.min_by_key(|failure| (failure.cause == Cause::Lost, failure.message.is_empty()))?;
-    let mut blame = Blame::reported(failure, policy);
+    let blame = Blame::reported(failure, policy);
     let named = gang.iter().find(|pod| Some(pod.replica) == failure.replica);
-    let verdict = gang.iter().find(|pod| pod.verdict().is_some()).and_then(|pod| pod.report.as_ref());
-    // A pod that has yet to start in its place may never have met those who gave the verdict.
-    let has_joined = |pod: &Replica| {
-        let is_first = pod.incarnation == 0 && pod.spare.is_none();
-        verdict.is_some_and(|report| report.resize_count == pod.resize_count) && (is_first || pod.has_ranks())
-    };
-    let silent =
-        gang.iter().find(|pod| has_joined(pod) && !pod.has_ended() && Some(pod.replica) != failure.replica);
-    match (failure.cause, named) {
-        // Agents that hear the verdict exit together. One that stays was cut off, and the rank failed for want of it.
-        (Cause::Exit | Cause::Signal, _) if let Some(pod) = silent => blame = Blame::of_silent(pod),
-        // A pod that has only met its gang waits for its leader for ever, so its staying says nothing of its node.
-        (Cause::Lost, Some(pod)) if pod.trainer == Trainer::Meeting => {
-            blame = Blame { charge: Charge::Excused, patience: NAMED_POD_SECONDS, ..blame };
+    let last_report = gang.iter().find(|pod| pod.gang_ending().is_some()).and_then(|pod| pod.report.as_ref());
+    let has_running_peer = gang.iter().any(|pod| !pod.has_ended() && Some(pod.replica) != failure.replica);
+    let never_ran = last_report.is_some_and(|report| report.started_at.is_none());
+    Some(match (failure.cause, named) {
+        // An agent that has had no ranks waits for a leader for ever, so its staying says nothing of its node.
+        (Cause::Lost, Some(pod)) if never_ran && pod.trainer == Trainer::Meeting => {
+            Blame { charge: Charge::Excused, patience: NAMED_POD_SECONDS, ..blame }
         }
         // A cut-off agent stops by itself, so a pod that goes on showing as running has no kubelet to say so.
-        (Cause::Lost, Some(pod)) if !pod.has_ended() => blame = Blame::of_silent(pod),
+        (Cause::Lost, Some(pod)) if !pod.has_ended() => Blame::of_silent(pod),
         (Cause::Lost | Cause::Stopped, Some(pod)) => {
-            // An agent that left no ending was killed, and its exit code says how.
-            blame.exit_code = if pod.ending().is_none() { pod.exit().map(|exit| exit.code) } else { None };
-            // Agents that have each lost the other were only cut off. So was one whose lease lapsed while a peer's was.
-            if pod.ending().is_some_and(|own| {
-                own.cause == Cause::Lost && (own.replica != failure.replica || silent.is_some())
-            }) {
-                blame.charge = Charge::Excused;
-            }
-            if !pod.finished {
-                blame.patience = NAMED_POD_SECONDS;
+            // It was only cut off if it has lost another in turn, or if its lease lapsed for want of a peer.
+            let own = pod.ending().filter(|own| own.cause == Cause::Lost);
+            let was_cut_off = own.is_some_and(|own| own.replica != failure.replica || has_running_peer);
+            Blame {
+                charge: if was_cut_off { Charge::Excused } else { blame.charge },
+                // An agent that left no ending was killed, and its exit code says how.
+                exit_code: if pod.ending().is_none() { pod.exit().map(|exit| exit.code) } else { None },
+                patience: if pod.finished { blame.patience } else { NAMED_POD_SECONDS },
+                ..blame
             }
         }
         // The rank's last lines are left out of most pods' reports, and will come with that of its own pod.
         (_, Some(pod)) if failure.message.is_empty() && !pod.has_ended() => {
-            blame.patience = NAMED_POD_SECONDS
+            Blame { patience: NAMED_POD_SECONDS, ..blame }
         }
-        _ => {}
-    }
-    Some(blame)
+        _ => blame,
+    })
 }
 
 /// With no report, the earliest exit takes the blame. Within one second, a signal is likelier the cause than a code.

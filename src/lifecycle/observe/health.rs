@@ -13,7 +13,8 @@ use crate::protocol::Cause;
 const SLOW_START_SECONDS: Seconds = 20;
 
 pub enum Health {
-    Starting(Startup),
+    /// With what holds it up, and when its pods were scheduled if they should have started by now.
+    Starting(Option<Holdup>, Option<Seconds>),
     Mismatched(Mismatch),
     Running,
     /// With the replicas whose pods cannot go on.
@@ -21,15 +22,9 @@ pub enum Health {
     Succeeded,
 }
 
-pub struct Startup {
-    pub holdup: Option<Holdup>,
-    /// When the pods were scheduled, if they should have started by now.
-    pub slow_since: Option<Seconds>,
-}
-
 pub fn assess(view: &View) -> Result<Health, Query> {
     let (attempt, gang) = (&view.run.attempt, &view.replicas);
-    let vanished = if attempt.stage() == Stage::Created { view.vanished().collect() } else { Vec::new() };
+    let vanished = view.vanished();
     if !vanished.is_empty() {
         view.confirm()?;
     }
@@ -38,7 +33,7 @@ pub fn assess(view: &View) -> Result<Health, Query> {
     Ok(
         if has_succeeded(gang, view.gang.size, view.gang.has_agent)
             || (ends_with_rank_zero && view.replica(0).is_some_and(|pod| pod.exited_zero() && pod.is_ready()))
-            || view.former().any(|(pod, _)| pod.exited_zero())
+            || view.leaving_attempt().any(|(pod, _)| pod.exited_zero())
         {
             Health::Succeeded
         } else if let Some(why) = obstacle(view) {
@@ -80,7 +75,7 @@ pub fn obstacle(view: &View) -> Option<Mismatch> {
     };
     let (new_images, old_images) = (images(true), images(false));
     // The agents have given up on the very pod that is being replaced, so there is nothing new to pay for.
-    let mut verdicts = view.replicas.iter().filter_map(|pod| pod.verdict()?.member());
+    let mut verdicts = view.replicas.iter().filter_map(|pod| pod.gang_ending()?.member());
     let needs_plan = !view.unmade().is_empty() || !view.unassigned().is_empty();
     if verdicts.any(|blamed| blamed.incarnation < view.gang.incarnation(blamed.replica)) {
         Some(Mismatch::AgentsStoppedWaiting)
@@ -95,7 +90,7 @@ pub fn obstacle(view: &View) -> Option<Mismatch> {
 fn has_missed_resize(view: &View, pod: &Replica) -> bool {
     pod.report.as_ref().is_some_and(|report| report.resize_count < view.gang.resize_count())
         && pod
-            .verdict()
+            .gang_ending()
             .is_some_and(|verdict| matches!(verdict.cause, Cause::Lost | Cause::Stopped | Cause::Reassigned))
 }
 
@@ -136,5 +131,5 @@ fn starting(view: &View) -> Health {
         );
     }
     let slow_since = since.filter(|since| view.has_come(since + SLOW_START_SECONDS));
-    Health::Starting(Startup { holdup: holdup(view, slow_since.is_some()), slow_since })
+    Health::Starting(holdup(view, slow_since.is_some()), slow_since)
 }

@@ -1,8 +1,10 @@
 //! Whether the job may have pods now, and what follows when some cannot be made.
 
 use super::{AllowedSizes, Observation, Wait, resize, spares, stopping};
-use crate::api::HeldKind;
-use crate::lifecycle::{Attempt, Change, DefaultQueue, Ending, Gang, NEVER, Query, Seconds, View};
+use crate::api::{HeldKind, Phase};
+use crate::lifecycle::{
+    Attempt, Change, DefaultQueue, EndReason, Gang, IN_FLIGHT_SECONDS, NEVER, Query, Seconds, View,
+};
 use crate::scheduling::kueue::Admission;
 
 /// The longest between two checks that a slow start's objects still exist.
@@ -29,6 +31,10 @@ pub fn launch(view: &View) -> Result<Observation, Query> {
             if *view.observed.default_queue.as_ref().ok_or(Query::DefaultQueue)? != DefaultQueue::Absent =>
         {
             Wait::DefaultQueue
+        }
+        // While the job was suspended, an operator may have asked to delete this Workload. That request must land first.
+        (Some(_), _) if view.job.status.phase == Some(Phase::Suspended) || view.job.status.is_finished() => {
+            return Ok(Observation::Changes(vec![Change::BackOff(view.now + IN_FLIGHT_SECONDS)]));
         }
         (_, Ok(plan)) => {
             let size = AllowedSizes::new(view, plan)?.largest().unwrap_or(plan.replicas);
@@ -60,7 +66,7 @@ pub fn supply(view: &View) -> Result<Option<Vec<Change>>, Query> {
     if let Some(changes) = resize::adjust(view, plan, &allowed)? {
         return Ok(Some(changes));
     }
-    let denied = |why: &str| stopping::end(view, Ending::Denied(why.into()));
+    let denied = |why: &str| stopping::end(view, EndReason::Denied(why.into()));
     Ok(match (&view.run.attempt, view.denial()) {
         // The size has just changed, and the next decision has the plan for it.
         _ if plan.replicas != view.gang.size => None,
@@ -89,7 +95,7 @@ pub fn supply(view: &View) -> Result<Option<Vec<Change>>, Query> {
 
 /// A ResourceQuota counts a pod that is leaving, and has room again when a kubelet has ended that.
 fn may_get_room(view: &View) -> bool {
-    view.former()
+    view.leaving_attempt()
         .any(|(pod, _)| !pod.gone && view.now < pod.ranks_gone_by().max(pod.deletion_time.unwrap_or(NEVER)))
 }
 

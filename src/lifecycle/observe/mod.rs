@@ -19,11 +19,11 @@ use std::collections::BTreeSet;
 
 pub use self::allowed_sizes::AllowedSizes;
 use self::blame::Blame;
-use self::health::{Health, Startup};
+use self::health::Health;
 use self::holdup::Holdup;
 pub use self::records::wanted_objects;
 use super::{
-    Attempt, Change, Cost, Ending, History, IN_FLIGHT_SECONDS, Query, Reason, Refusal, Verdict, View,
+    Attempt, Change, Cost, EndReason, IN_FLIGHT_SECONDS, Query, Reason, Refusal, Spent, Verdict, View,
     freshest_report, not_admitted, problems,
 };
 use crate::protocol::{Charge, Counters};
@@ -88,7 +88,7 @@ fn with_gang(view: &View) -> Result<Observation, Query> {
             let blame = Blame::of_gang(Reason::QueueEvicted, Charge::Free, why);
             recovery::recover(view, &blame, &BTreeSet::new(), view.now)
         }
-        Health::Mismatched(why) => stopping::end(view, Ending::Mismatch(why)),
+        Health::Mismatched(why) => stopping::end(view, EndReason::Mismatch(why)),
         Health::Broken(blame, lost) => match broken_since {
             _ if view.has_come(broken_since.unwrap_or(view.now) + blame.patience) => {
                 // A pod may seem silent because the cache has yet to show its end.
@@ -102,12 +102,8 @@ fn with_gang(view: &View) -> Result<Observation, Query> {
         },
         _ if broken_since.is_some() => vec![Change::Heal],
         _ if let Some(changes) = launch::supply(view)? => changes,
-        Health::Starting(Startup { slow_since: Some(since), .. })
-            if let Some(change) = launch::recheck(view, since) =>
-        {
-            vec![change]
-        }
-        Health::Starting(Startup { holdup, .. }) => return Ok(Observation::Waiting(Wait::Start(holdup))),
+        Health::Starting(_, Some(since)) if let Some(change) = launch::recheck(view, since) => vec![change],
+        Health::Starting(holdup, _) => return Ok(Observation::Waiting(Wait::Start(holdup))),
         Health::Running => return Ok(Observation::Waiting(Wait::Ranks)),
     };
     Ok(Observation::Changes(changes))
@@ -115,7 +111,7 @@ fn with_gang(view: &View) -> Result<Observation, Query> {
 
 fn succeed(view: &View) -> Vec<Change> {
     // A pod's status lags its ranks, so one may have been deleted, and be due for replacement, after their success.
-    let proof = freshest_report(view.members().filter(|pod| pod.exited_zero()));
+    let proof = freshest_report(view.attempt_pods().filter(|pod| pod.exited_zero()));
     let came_first = proof.is_some_and(|report| !view.gang.has_started_in(report));
     let refund = (came_first && recovery::is_recovering(view)).then_some(Change::Refund);
     refund.into_iter().chain(stopping::finish(view, Verdict::Succeeded)).collect()
@@ -128,10 +124,10 @@ fn interruption(view: &View) -> Result<Option<Vec<Change>>, Query> {
         return Ok(Some(stopping::finish(view, verdict)));
     }
     // The ranks keep what they have earned by running steadily.
-    let earned = run.ledger.history().after(view.uptime(), &job.controls.budget()).counters;
+    let earned = run.ledger.spent.after(view.uptime(), &job.controls.budget()).counters;
     let pay = |counters| {
-        let history = History { counters, ..run.ledger.history() };
-        run.attempt.is_active().then_some(Change::Pay(Cost { history, failure: None, down_since: None }))
+        let spent = Spent { counters, ..run.ledger.spent };
+        run.attempt.is_active().then_some(Change::Pay(Cost { spent, failure: None, down_since: None }))
     };
     let (mut changes, ending) = if job.asks_restart(&run.restart_request) {
         let quota = view.observed.quota.and_then(Quota::pods).zip(view.plan.ok());
@@ -141,9 +137,9 @@ fn interruption(view: &View) -> Result<Option<Vec<Change>>, Query> {
             Change::ActOnRestartRequest(job.restart_request.clone()),
             Change::MustRequeue(must_requeue),
         ]);
-        (changes, Ending::Superseded)
+        (changes, EndReason::Superseded)
     } else if job.controls.suspend && !is_suspended(view) {
-        (Vec::from_iter(pay(earned)), Ending::Suspended)
+        (Vec::from_iter(pay(earned)), EndReason::Suspended)
     } else {
         return Ok(None);
     };

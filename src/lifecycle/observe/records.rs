@@ -6,7 +6,7 @@ use super::blame::Blame;
 use super::{Wait, health, start, stopping};
 use crate::api::{FailureRecord, Held, Stage};
 use crate::lifecycle::{
-    Attempt, Change, Ending, Gang, Leaving, MAX_COUNT, Pod, Query, Remedy, Replica, View, freshest_report,
+    Attempt, Change, EndReason, Gang, Leaving, MAX_COUNT, Pod, Query, Remedy, Replica, View, freshest_report,
 };
 use crate::protocol::MemberId;
 use crate::scheduling::kueue::Admission;
@@ -22,7 +22,7 @@ pub fn catch_up(view: &View) -> Result<Option<Vec<Change>>, Query> {
         _ if are_all_made(view) => Change::AllMade,
         _ if job.run() != run.number => {
             let next = Change::NextRun(job.run(), job.restart_request.clone());
-            return Ok(Some([stopping::end(view, Ending::Superseded), vec![next]].concat()));
+            return Ok(Some([stopping::end(view, EndReason::Superseded), vec![next]].concat()));
         }
         Attempt::Finished(_) => return stopping::track(view),
         _ if let Some(changes) = stopping::undo_if_succeeded(view) => return Ok(Some(changes)),
@@ -51,7 +51,7 @@ fn report(view: &View) -> Option<Change> {
     let run = view.run;
     // A gang that was told to stop reports only when it has stopped, which is after its attempt has ended.
     let attempt = run.attempt_number.saturating_sub((run.attempt.stage() == Stage::Waiting).into());
-    let pods = || view.trainers().filter(|pod| (pod.run, pod.attempt) == (run.number, attempt));
+    let pods = || view.non_spares().filter(|pod| (pod.run, pod.attempt) == (run.number, attempt));
     let report = freshest_report(pods()).filter(|report| run.ledger.is_news(report.counters))?;
     // An agent names a pod by the place that it was told.
     let pods = Vec::from_iter(
@@ -75,12 +75,16 @@ fn replacements(view: &View) -> Option<Change> {
     // If a pod was made twice, the end of one is not enough.
     let was_seen_to_end = |member: MemberId| {
         let pods: Vec<&Arc<Pod>> =
-            view.former().filter(|(_, was)| *was == Some(member)).map(|(pod, _)| pod).collect();
+            view.leaving_attempt().filter(|(_, was)| *was == Some(member)).map(|(pod, _)| pod).collect();
         !pods.is_empty() && pods.iter().all(|pod| pod.has_ended() && !pod.is_unconfirmed())
     };
     let mut replaced = view.gang.replaced.clone();
     for record in &mut replaced {
         record.made |= view.replica(record.replica).is_some();
+        // Agents start a new pod's ranks only when those of the pods before it have gone.
+        if record.spare.is_none() && view.replica(record.replica).is_some_and(|pod| pod.has_started()) {
+            record.ended = record.incarnation;
+        }
         while was_seen_to_end(MemberId { replica: record.replica, incarnation: record.ended }) {
             record.ended += 1;
         }

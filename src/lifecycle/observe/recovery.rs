@@ -11,7 +11,7 @@ use super::silence::is_leader_cut_off;
 use super::{spares, start, stopping};
 use crate::api::{FailureRecord, Stage};
 use crate::lifecycle::{
-    Change, Cost, Ending, Loss, Mismatch, Nodes, Pod, Reason, Remedy, Seconds, Verdict, View, seconds,
+    Change, Cost, EndReason, Loss, Mismatch, Nodes, Pod, Reason, Remedy, Seconds, Verdict, View, seconds,
 };
 use crate::protocol::Charge;
 
@@ -20,8 +20,8 @@ const MAX_REPLACED: usize = 48;
 
 /// `lost` has the replicas whose pods cannot go on.
 pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: Seconds) -> Vec<Change> {
-    let (history, budget) = (view.run.ledger.history(), view.job.controls.budget());
-    let charged = history.after(view.uptime(), &budget).counters.is_charged(blame.charge);
+    let (spent, budget) = (view.run.ledger.spent, view.job.controls.budget());
+    let charged = spent.after(view.uptime(), &budget).counters.is_charged(blame.charge);
     let is_pinned = is_pinned_to_bad_node(view, blame, charged);
     let mut changes = Vec::new();
     if blame.reason == Reason::NodeLost {
@@ -35,7 +35,7 @@ pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: S
     if is_recovering(view) && blame.charge == Charge::Free && !lost.is_empty() && lost.iter().all(has_run) {
         changes.extend(match can_replace(view, lost) {
             true => replace(view, lost),
-            false => stopping::end(view, Ending::Mismatch(Mismatch::MorePodsLost)),
+            false => stopping::end(view, EndReason::Mismatch(Mismatch::MorePodsLost)),
         });
         return changes;
     }
@@ -45,17 +45,16 @@ pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: S
         Some(FailureRecord { charged, ..blame.record_at(view.now, remedy, pod.as_deref(), &view.replicas) })
     };
     let can_replace = can_replace(view, lost) && (!is_pinned || spares::can_stand_in(view, lost));
-    let Some(Restart { remedy, history, delay }) =
-        remedy(blame, history, view.uptime(), can_replace, &budget)
+    let Some(Restart { remedy, spent, delay }) = remedy(blame, spent, view.uptime(), can_replace, &budget)
     else {
         changes.extend(stopping::finish(view, Verdict::NoRestart(blame.reason, blame.charge)));
-        changes.push(Change::Pay(Cost { history, failure: record(Remedy::None), down_since: None }));
+        changes.push(Change::Pay(Cost { spent, failure: record(Remedy::None), down_since: None }));
         return changes;
     };
     if remedy == Remedy::ReplacePod {
         changes.extend(replace(view, lost));
     } else {
-        changes.extend(stopping::end(view, Ending::Failed));
+        changes.extend(stopping::end(view, EndReason::Failed));
         changes.extend(is_pinned.then_some(Change::MustRequeue(true)));
     }
     // A lost node is seen broken only after it has been silent for a while.
@@ -63,7 +62,7 @@ pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: S
         Some(pod) if blame.reason == Reason::NodeLost => pod.silent_since(broken_since),
         _ => broken_since,
     };
-    changes.push(Change::Pay(Cost { history, failure: record(remedy), down_since: Some(down_since) }));
+    changes.push(Change::Pay(Cost { spent, failure: record(remedy), down_since: Some(down_since) }));
     changes.extend((delay > 0).then(|| Change::BackOff(view.now + view.jittered(delay))));
     changes
 }
@@ -93,7 +92,8 @@ fn replace(view: &View, lost: &BTreeSet<u32>) -> Vec<Change> {
 fn can_replace(view: &View, lost: &BTreeSet<u32>) -> bool {
     let (attempt, gang) = (&view.run.attempt, view.gang);
     let is_allowed = view.plan.is_ok_and(|plan| plan.is_replaceable() && plan.policy.in_place);
-    let agents_wait = view.replicas.iter().all(|pod| pod.template_hash.is_some() && pod.verdict().is_none());
+    let agents_wait =
+        view.replicas.iter().all(|pod| pod.template_hash.is_some() && pod.gang_ending().is_none());
     let has_survivor = view.replicas.iter().any(|pod| pod.is_survivor() && !lost.contains(&pod.replica));
     let replaced =
         gang.replaced.len() + lost.iter().filter(|replica| gang.replaced(**replica).is_none()).count();

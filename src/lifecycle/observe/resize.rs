@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::allowed_sizes::{AllowedSizes, confirm_plan};
 use super::{spares, start, stopping};
 use crate::lifecycle::{
-    Attempt, Change, Ending, Mismatch, Pod, Query, Replica, Seconds, SpareRefusal, Trainer, View,
+    Attempt, Change, EndReason, Mismatch, Pod, Query, Replica, Seconds, SpareRefusal, Trainer, View,
 };
 use crate::plan::Plan;
 
@@ -33,7 +33,7 @@ pub fn adjust(view: &View, plan: &Plan, allowed: &AllowedSizes) -> Result<Option
     if let Some(size) = allowed.largest()
         && needs_new_pods(view, plan, allowed)
     {
-        return Ok(Some(stopping::end(view, Ending::Mismatch(Mismatch::Size(size)))));
+        return Ok(Some(stopping::end(view, EndReason::Mismatch(Mismatch::Size(size)))));
     }
     match shrinking(view, plan, allowed).or_else(|| growing(view, plan, allowed)) {
         Some(resize) if can_move(view, plan) && has_survivor(view, &resize) && view.has_come(resize.due) => {
@@ -109,7 +109,7 @@ fn growing<'a>(view: &View<'a>, plan: &Plan, allowed: &AllowedSizes) -> Option<R
 fn has_survivor(view: &View, resize: &Resize) -> bool {
     let has_run = view.replicas.iter().any(|pod| pod.has_ranks() || pod.incarnation > 0);
     let survives = |pod: &Replica| if has_run { pod.is_survivor() } else { pod.spare.is_none() };
-    resize.replicas.iter().any(survives) && view.replicas.iter().all(|pod| pod.verdict().is_none())
+    resize.replicas.iter().any(survives) && view.replicas.iter().all(|pod| pod.gang_ending().is_none())
 }
 
 /// The pods of the new size, which keep their replicas where they can.

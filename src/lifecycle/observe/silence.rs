@@ -6,8 +6,9 @@ use crate::lifecycle::{Replica, View};
 
 pub fn silent_replicas(view: &View) -> BTreeSet<u32> {
     let Some(leader) = view.replica(0) else { return BTreeSet::new() };
+    // If replacements cannot reach the leader, and all older pods share its node, that node is given up.
     if is_leader_cut_off(view) {
-        return survivors(view).map(|pod| pod.replica).collect();
+        return older_pods(view).map(|pod| pod.replica).collect();
     }
     let of_leader = BTreeSet::from_iter(missed_by(&leader, view).chain(stranded(view)));
     let misses_leader = |pod: &Replica| missed_by(pod, view).any(|replica| replica == 0);
@@ -24,14 +25,15 @@ pub fn silent_replicas(view: &View) -> BTreeSet<u32> {
 /// Whether a replacement cannot reach the leader, and nothing shows that any pod on another node can.
 pub fn is_leader_cut_off(view: &View) -> bool {
     let Some(leader) = view.replica(0) else { return false };
-    stranded(view).next().is_some() && survivors(view).all(|pod| pod.node == leader.node)
+    stranded(view).next().is_some() && older_pods(view).all(|pod| pod.node == leader.node)
 }
 
 /// The replacements that cannot reach a leader which is alive, and has led its gang at this size.
 fn stranded(view: &View) -> impl Iterator<Item = u32> {
     let leader = view.replica(0).filter(|leader| leader.answers && !view.gang.awaits(0));
-    let led =
-        leader.and_then(|leader| leader.pod.report.as_ref()).filter(|report| report.started_at.is_some());
+    // A replacement's complaint is out of date once the leader has started the ranks with it.
+    let led = leader.and_then(|leader| leader.pod.report.as_ref());
+    let led = led.filter(|report| report.started_at.is_some() && !view.gang.has_started_in(report));
     let is_stranded = move |pod: &Replica| {
         view.gang.awaits(pod.replica)
             && led.is_some_and(|report| report.resize_count == pod.resize_count)
@@ -40,7 +42,7 @@ fn stranded(view: &View) -> impl Iterator<Item = u32> {
     view.replicas.iter().filter(move |pod| is_stranded(pod)).map(|pod| pod.replica)
 }
 
-fn survivors<'a>(view: &'a View) -> impl Iterator<Item = &'a Replica<'a>> {
+fn older_pods<'a>(view: &'a View) -> impl Iterator<Item = &'a Replica<'a>> {
     view.replicas.iter().filter(|pod| !view.gang.awaits(pod.replica))
 }
 

@@ -23,7 +23,7 @@ pub fn is_set_up(spare: &Pod) -> bool {
 /// The spares that have a node and could join, the best first.
 pub fn usable<'a>(view: &View<'a>) -> Vec<&'a Arc<Pod>> {
     // Kubernetes takes most of a minute to mark the other pods of a node that the gang has lost.
-    let lost = view.former().filter(|(pod, member)| {
+    let lost = view.leaving_attempt().filter(|(pod, member)| {
         pod.is_unconfirmed() && member.and_then(|it| view.gang.replaced(it.replica)).is_some_and(|it| it.lost)
     });
     let lost_nodes: BTreeSet<_> = lost.map(|(pod, _)| &pod.node).collect();

@@ -10,7 +10,7 @@ const NODE_SECONDS: Seconds = 60;
 
 /// A start of the whole gang that the attempt's state does not show yet.
 pub fn whole(view: &View) -> Option<Start> {
-    let known = view.run.ledger.counters.starts;
+    let known = view.run.ledger.spent.counters.starts;
     match view.run.attempt.unbroken() {
         Attempt::Absent { .. } | Attempt::Finished(_) | Attempt::Broken { .. } => None,
         Attempt::Creating | Attempt::Starting { .. } => {
@@ -39,13 +39,18 @@ pub fn partial(view: &View) -> Option<Change> {
 fn reported(view: &View) -> Option<Start> {
     // A regrouping gang's reports of its earlier pods' starts show nothing.
     let counts = |report: &Report| view.run.attempt.regroup().is_none() || view.gang.has_started_in(report);
-    let report = freshest_report(view.members().filter(|pod| pod.report.as_deref().is_some_and(counts)))?;
+    let report =
+        freshest_report(view.attempt_pods().filter(|pod| pod.report.as_deref().is_some_and(counts)))?;
     let (number, time) = (report.counters.starts.min(MAX_COUNT), report.started_at?.min(view.now));
     Some(Start { number, time, is_reported: true })
 }
 
 fn unreported(view: &View) -> Start {
-    Start { number: view.run.ledger.counters.starts.saturating_add(1), time: view.now, is_reported: false }
+    Start {
+        number: view.run.ledger.spent.counters.starts.saturating_add(1),
+        time: view.now,
+        is_reported: false,
+    }
 }
 
 /// Whether every pod is up in its new place, and the leader has not answered for long enough.

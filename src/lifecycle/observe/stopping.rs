@@ -5,32 +5,24 @@ use std::sync::Arc;
 use super::start;
 use crate::api::{ReplacedReplica, Stage, Stopping};
 use crate::lifecycle::{
-    Attempt, CONFIRMATION_SECONDS, Change, Ending, Fence, IN_FLIGHT_SECONDS, Leaving, MAX_COUNT, Place, Pod,
-    Query, Seconds, Trainer, Verdict, View, freshest_report, seconds, time,
+    CONFIRMATION_SECONDS, Change, EarlierTrainers, EndReason, IN_FLIGHT_SECONDS, Leaving, MAX_COUNT, Place,
+    Pod, Query, Seconds, Trainer, Verdict, View, freshest_report, seconds, time,
 };
 
 /// Ends the attempt. From here on its pods belong to an earlier one, and so are deleted.
-pub fn end(view: &View, ending: Ending) -> Vec<Change> {
+pub fn end(view: &View, ending: EndReason) -> Vec<Change> {
     let (run, stored) = (view.run, &view.job.status.progress);
-    let (mut changes, mut fence) = (Vec::from_iter(start::partial(view)), fence_for_replaced(view));
+    let (mut changes, mut earlier) = (Vec::from_iter(start::partial(view)), with_replaced_pods(view));
     if run.attempt.is_active() {
-        let starts = run.ledger.counters.starts.saturating_add(unseen_starts(view));
-        let pods = pods(view, run.number, run.attempt_number).len() + vanished(view);
+        let starts = run.ledger.spent.counters.starts.saturating_add(unseen_starts(view));
         changes.push(Change::MayHaveStarted(starts));
-        fence.stopping = Some(Stopping {
-            run: run.number,
-            attempt: run.attempt_number,
-            pods: pods.min(MAX_COUNT as usize) as u32,
-            starts: starts.saturating_add(run.attempt.awaits_first_start().into()),
-            time: time(view.now),
-            grace_seconds: view.grace_seconds().or(planned_grace(view)).unwrap_or(0).min(MAX_COUNT),
-            superseded: false,
-        });
+        earlier.stopping =
+            Some(stopping(view, starts.saturating_add(run.attempt.awaits_first_start().into())));
     }
-    if let (Some(stopping), Ending::Superseded) = (&mut fence.stopping, &ending) {
+    if let (Some(stopping), EndReason::Superseded) = (&mut earlier.stopping, &ending) {
         stopping.superseded = true;
     }
-    changes.extend([Change::End(ending), Change::Fence(fence)]);
+    changes.extend([Change::End(ending), Change::EarlierTrainers(earlier)]);
     // A request for one of its pods may still be on its way, and must land before the next gang is made.
     let is_in_flight = stored.stage == Stage::Creating || stored.seats.iter().any(|replaced| !replaced.made);
     changes.extend(
@@ -41,14 +33,30 @@ pub fn end(view: &View, ending: Ending) -> Vec<Change> {
 
 /// Ends the run.
 pub fn finish(view: &View, verdict: Verdict) -> Vec<Change> {
-    let changes = [Change::Finish(verdict), Change::Fence(fence_for_replaced(view))];
-    start::partial(view).into_iter().chain(changes).collect()
+    let mut earlier = with_replaced_pods(view);
+    // A failed run's pods are stopped where they are, and one may be force-deleted unseen while its ranks still save.
+    let may_save = view.replicas.iter().any(|pod| pod.is_unconfirmed()) || !view.vanished().is_empty();
+    if may_save && !matches!(verdict, Verdict::Succeeded) {
+        earlier.stopping = Some(stopping(view, 0));
+    }
+    start::partial(view)
+        .into_iter()
+        .chain([Change::Finish(verdict), Change::EarlierTrainers(earlier)])
+        .collect()
+}
+
+fn stopping(view: &View, starts_if_it_started: u32) -> Stopping {
+    let (run, attempt) = (view.run.number, view.run.attempt_number);
+    let pods = (pods(view, run, attempt).len() + vanished(view)).min(MAX_COUNT as usize) as u32;
+    let grace = view.grace_seconds().or(view.plan.ok().map(|plan| plan.policy.grace_seconds));
+    let (time, grace_seconds) = (time(view.now), grace.unwrap_or(0).min(MAX_COUNT));
+    Stopping { run, attempt, pods, starts: starts_if_it_started, time, grace_seconds, superseded: false }
 }
 
 /// How many numbers the agents may have used for starts that nothing has shown. `MUSTER_RESTARTS` must never repeat.
 fn unseen_starts(view: &View) -> u32 {
     // Agents skip the number of a start that they had prepared when a resize came.
-    let reported_resizes = freshest_report(view.members()).map_or(0, |report| report.resize_count);
+    let reported_resizes = freshest_report(view.attempt_pods()).map_or(0, |report| report.resize_count);
     u32::from(view.run.attempt.regroup().is_some())
         + view.gang.resize_count().saturating_sub(reported_resizes)
 }
@@ -57,26 +65,19 @@ fn unseen_starts(view: &View) -> u32 {
 fn vanished(view: &View) -> usize {
     let of_replica = |replaced: &ReplacedReplica| {
         let unconfirmed = replaced.ended..replaced.incarnation;
-        let members = view.former().filter_map(|(_, member)| member);
+        let members = view.leaving_attempt().filter_map(|(_, member)| member);
         let seen =
             members.filter(|it| it.replica == replaced.replica && unconfirmed.contains(&it.incarnation));
         unconfirmed.len().saturating_sub(seen.count())
     };
-    match view.run.attempt.stage() {
-        Stage::Created => view.vanished().count() + view.gang.replaced.iter().map(of_replica).sum::<usize>(),
-        Stage::Waiting | Stage::Creating => 0,
-    }
-}
-
-fn planned_grace(view: &View) -> Option<u32> {
-    Some(view.plan.ok()?.policy.grace_seconds)
+    view.vanished().len() + view.gang.replaced.iter().map(of_replica).sum::<usize>()
 }
 
 /// A pod that never heard of its deletion trains with the others until they start without it. So the wait for its
 /// lease counts from now, and not from its deletion.
-fn fence_for_replaced(view: &View) -> Fence {
-    let (gang, fence) = (view.gang, view.run.fence.clone());
-    let unfenced = view.former().filter(|(_, member)| match member {
+fn with_replaced_pods(view: &View) -> EarlierTrainers {
+    let (gang, earlier) = (view.gang, view.run.earlier.clone());
+    let unfenced = view.leaving_attempt().filter(|(_, member)| match member {
         Some(member) => {
             gang.replaced(member.replica).is_some_and(|replaced| replaced.ended <= member.incarnation)
         }
@@ -84,7 +85,7 @@ fn fence_for_replaced(view: &View) -> Fence {
     });
     let deadlines =
         unfenced.filter(|(pod, _)| pod.is_unconfirmed()).map(|(pod, _)| view.now + pod.fence_seconds());
-    Fence { replaced_pod_deadline: deadlines.max().or(fence.replaced_pod_deadline), ..fence }
+    EarlierTrainers { replaced_pod_deadline: deadlines.max().or(earlier.replaced_pod_deadline), ..earlier }
 }
 
 /// A pod's status lags its ranks by a second or so. If an attempt was ended in that gap, and its ranks turn
@@ -92,55 +93,57 @@ fn fence_for_replaced(view: &View) -> Fence {
 pub fn undo_if_succeeded(view: &View) -> Option<Vec<Change>> {
     // Without the agent, a trainer may exit 0 because it was told to stop.
     let stopping =
-        view.run.fence.stopping.as_ref().filter(|stopping| view.gang.has_agent && !stopping.superseded)?;
+        view.run.earlier.stopping.as_ref().filter(|stopping| view.gang.has_agent && !stopping.superseded)?;
     pods(view, stopping.run, stopping.attempt).iter().find(|pod| pod.exited_zero())?;
     let was_paid_for = view.run.ledger.failures.last().is_some_and(|failure| failure.time == stopping.time);
     Some([Change::UndoEnd].into_iter().chain(was_paid_for.then_some(Change::Refund)).collect())
 }
 
-/// Accounts for trainers that may outlive their pods, and forgets the stopping attempt once none of its can be watched.
+/// Keeps the record of earlier trainers up to date with the pods that are leaving.
 pub fn track(view: &View) -> Result<Option<Vec<Change>>, Query> {
-    let (run, now) = (view.run, view.now);
+    let mut earlier = view.run.earlier.clone();
     // If nobody saw a pod being deleted, it may just have been given its whole grace period.
     let force_deleted = view.observed.pods.iter().filter(|pod| pod.was_force_deleted());
     let grace_ends =
-        force_deleted.map(|pod| pod.deletion_time.unwrap_or(now + Seconds::from(pod.grace_seconds)));
-    let mut grace_end = grace_ends.max().max(vanished_after_failure(view));
-    let (mut stopping, mut changes) = (run.fence.stopping.clone(), Vec::new());
-    if let Some(old) = stopping.take() {
-        let pods = pods(view, old.run, old.attempt);
-        let some_vanished = pods.len() < old.pods as usize;
-        // If it ended while its pods were being made, one more may yet appear.
-        let requests_landed =
-            run.attempt.not_before().min(seconds(&old.time).map(|end| end + IN_FLIGHT_SECONDS));
-        let is_over = view
-            .has_come(pods.iter().map(|pod| pod.ranks_gone_by()).chain(requests_landed).max().unwrap_or(0));
-        if is_over || some_vanished {
-            view.confirm()?;
-        }
-        grace_end = grace_end.max(some_vanished.then_some(now + Seconds::from(old.grace_seconds)));
-        // `MUSTER_RESTARTS` must never repeat, so a start counts unless the pods show that there was none.
-        let counts = pods.iter().any(|pod| pod.trainer == Trainer::Running)
-            || ((is_over || some_vanished) && may_have_started(view, &pods, some_vanished));
-        if counts && old.run == run.number && old.starts.min(MAX_COUNT) > run.ledger.counters.starts {
-            changes.push(Change::MayHaveStarted(old.starts));
-        }
-        stopping = (!is_over).then_some(Stopping { pods: pods.len() as u32, ..old });
-    }
-    // A vanished pod is seen once at most, so the status remembers for how long its trainer may live on.
-    let deadline = grace_end.map(|end| end + CONFIRMATION_SECONDS).filter(|deadline| *deadline > now);
-    let fence =
-        Fence { stopping, vanished_pod_deadline: deadline.max(run.fence.vanished_pod_deadline), ..run.fence };
-    changes.extend((fence != run.fence).then_some(Change::Fence(fence)));
+        force_deleted.map(|pod| pod.deletion_time.unwrap_or(view.now + Seconds::from(pod.grace_seconds)));
+    grace_ends.for_each(|end| note_vanished(&mut earlier, end, view.now));
+    let start = track_stopping_attempt(view, &mut earlier)?;
+    let changes = Vec::from_iter(
+        start.into_iter().chain((earlier != view.run.earlier).then_some(Change::EarlierTrainers(earlier))),
+    );
     Ok(Some(changes).filter(|changes| !changes.is_empty()))
 }
 
-/// A failed run's pods are stopped where they are, and one may be force-deleted unseen while its ranks still save.
-fn vanished_after_failure(view: &View) -> Option<Seconds> {
-    let Attempt::Finished(finish) = view.run.attempt else { return None };
-    let is_releasing = !finish.has_succeeded && finish.stage == Stage::Created && !view.run.held.is_empty();
-    let grace = view.grace_seconds().max(planned_grace(view)).map_or(0, Seconds::from);
-    (is_releasing && view.vanished().next().is_some()).then_some(finish.time? + grace)
+/// Forgets the attempt that ended last once its trainers have gone. Returns a start of theirs that must be counted.
+fn track_stopping_attempt(view: &View, earlier: &mut EarlierTrainers) -> Result<Option<Change>, Query> {
+    let Some(stopping) = earlier.stopping.take() else { return Ok(None) };
+    let pods = pods(view, stopping.run, stopping.attempt);
+    let some_vanished = pods.len() < stopping.pods as usize;
+    // If it ended while its pods were being made, one more may yet appear.
+    let requests_landed =
+        view.run.attempt.not_before().min(seconds(&stopping.time).map(|end| end + IN_FLIGHT_SECONDS));
+    let is_over =
+        view.has_come(pods.iter().map(|pod| pod.ranks_gone_by()).chain(requests_landed).max().unwrap_or(0));
+    if is_over || some_vanished {
+        view.confirm()?;
+    }
+    if some_vanished {
+        note_vanished(earlier, view.now + Seconds::from(stopping.grace_seconds), view.now);
+    }
+    // `MUSTER_RESTARTS` must never repeat, so a start counts unless the pods show that there was none.
+    let counts = pods.iter().any(|pod| pod.trainer == Trainer::Running)
+        || ((is_over || some_vanished) && may_have_started(view, &pods, some_vanished));
+    let starts_if_it_started = stopping.starts.min(MAX_COUNT);
+    let is_new =
+        stopping.run == view.run.number && starts_if_it_started > view.run.ledger.spent.counters.starts;
+    earlier.stopping = (!is_over).then_some(Stopping { pods: pods.len() as u32, ..stopping });
+    Ok((counts && is_new).then_some(Change::MayHaveStarted(starts_if_it_started)))
+}
+
+/// A vanished pod is seen once at most, so the status remembers for how long its trainer may live on.
+fn note_vanished(earlier: &mut EarlierTrainers, grace_end: Seconds, now: Seconds) {
+    let deadline = Some(grace_end + CONFIRMATION_SECONDS).filter(|deadline| *deadline > now);
+    earlier.vanished_pod_deadline = earlier.vanished_pod_deadline.max(deadline);
 }
 
 /// The pods of the last attempt that began, less the spares that never had a place.
@@ -151,7 +154,7 @@ fn pods<'a>(view: &View<'a>, run: u32, attempt: u32) -> Vec<&'a Arc<Pod>> {
         Some(Place::Leaving(Leaving::LaterStatus)) => false,
         _ => pod.member.is_some(),
     };
-    view.trainers().filter(|pod| (pod.run, pod.attempt) == (run, attempt) && had_place(pod)).collect()
+    view.non_spares().filter(|pod| (pod.run, pod.attempt) == (run, attempt) && had_place(pod)).collect()
 }
 
 /// For an attempt that ended before any start was seen.

@@ -138,7 +138,7 @@ impl Cluster {
     pub fn story(&self) -> String {
         let mut statuses = Vec::from_iter(self.versions.iter().map(|Version { job, time, .. }| {
             let (run, message) = (Run::from(&job.status), &job.status.message);
-            let (attempt, size, starts) = (&run.attempt, run.gang.size, run.ledger.counters.starts);
+            let (attempt, size, starts) = (&run.attempt, run.gang.size, run.ledger.spent.counters.starts);
             (
                 time,
                 format!(

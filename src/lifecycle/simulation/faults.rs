@@ -2,6 +2,7 @@
 
 use super::cluster::Cluster;
 use super::node::{Container, note};
+use crate::api::Stage;
 use crate::lifecycle::{Exit, NEVER};
 use crate::scheduling::kueue::Admission;
 
@@ -75,6 +76,13 @@ fn strike_pod(cluster: &mut Cluster) {
     // A gang of which every node is cut off from the control plane alone is past what muster can fence.
     let may_keep_peers = cluster.nodes().all(|node| node.cut == node.mute || node.cut.is_empty());
     let fault = if cluster.is_partitioned && may_keep_peers && cluster.rng.bool() { 11 } else { fault };
+    // If no saved status and no other pod shows that a pod was made, nothing could wait for it once it has vanished.
+    let has_peers = can_fence
+        && cluster
+            .gangs
+            .last()
+            .is_some_and(|gang| gang.nodes.iter().filter(|node| !node.pod.is_deleted()).count() > 1);
+    let leaves_a_trace = cluster.job.status.progress.stage != Stage::Creating || has_peers;
     let direction = cluster.rng.u8(..3);
     let nodes = cluster.gangs.iter_mut().flat_map(|gang| &mut gang.nodes);
     let Some(node) =
@@ -86,15 +94,16 @@ fn strike_pod(cluster: &mut Cluster) {
     let can_fence = can_fence && !node.may_run_alone();
     // Whoever force-deletes a pod vouches that its kubelet has heard, or that its node is dead.
     let is_healthy = node.is_sound() && !node.pod.job_uid.is_empty();
+    let may_force = is_healthy && (leaves_a_trace || node.container == Container::Unstarted);
     match fault {
-        _ if is_healthy && node.pod.deletion_time.is_some() => node.force_delete(now),
+        _ if may_force && node.pod.deletion_time.is_some() => node.force_delete(now),
         1 if is_healthy && node.pod.node.is_some() => node.pod.departure = Some("taint".into()),
         0 | 1 => node.delete(now),
         2 => {
             node.pod.disruption = note("PreemptionByScheduler");
             node.delete(now);
         }
-        3 if is_healthy => node.force_delete(now),
+        3 if may_force => node.force_delete(now),
         4 if node.container == Container::Unstarted && node.pod.node.is_some() => node.refuse(),
         5 if !node.pod.job_uid.is_empty() => node.has_label = false,
         // Only an agent that misses its peers stops by itself. Other trainers on a lost node are dead.

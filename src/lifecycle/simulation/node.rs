@@ -324,7 +324,7 @@ impl Node {
         let pod = &mut self.pod;
         match self.container {
             Container::Running
-                if (pod.deletion_time.is_some() || pod.stopping) && self.kill_time.is_none() =>
+                if (pod.deletion_time.is_some() || pod.has_deadline) && self.kill_time.is_none() =>
             {
                 // A force-deletion cuts the grace period short only if that has not begun.
                 self.kill_time = Some(now + if pod.gone { 2 } else { pod.grace_seconds.into() });
@@ -347,7 +347,7 @@ impl Node {
                 pod.node = Some(format!("node of {}", pod.uid).into());
                 pod.scheduled_time = Some(now);
             }
-            Container::Unstarted if pod.stopping || pod.finished => pod.finished = true,
+            Container::Unstarted if pod.has_deadline || pod.finished => pod.finished = true,
             Container::Unstarted => {
                 self.container = Container::Running;
                 if has_agent {

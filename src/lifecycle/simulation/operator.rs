@@ -126,7 +126,7 @@ impl Pass {
                 pods.iter().for_each(|pod| cluster.edit_pod(&pod.uid, |node| node.delete(now)))
             }
             Action::Stop(pods) => {
-                pods.iter().for_each(|pod| cluster.edit_pod(&pod.uid, |node| node.pod.stopping = true))
+                pods.iter().for_each(|pod| cluster.edit_pod(&pod.uid, |node| node.pod.has_deadline = true))
             }
             Action::Release(held) => {
                 cluster.release(&held)?;

@@ -311,6 +311,98 @@ fn a_gang_that_shrinks_keeps_the_pod_that_knows_when_the_old_leases_end() {
 }
 
 #[test]
+fn a_replacement_that_had_to_wait_for_its_leader_to_save_does_not_cost_the_leader_its_pod() {
+    for save_seconds in [60, 61] {
+        play(elastic(1, 1, "InPlace", (0, 120, 10)), |scenario| {
+            scenario.start(&[save_seconds]);
+            scenario.resize(2);
+            scenario.wait_until(|scenario| scenario.status().replicas == Some(2));
+            let now = scenario.now();
+            scenario.pod(1).delete(now);
+            scenario.wait(40);
+            // The operator has heard that the replacement cannot reach its leader, and then hears only the leader.
+            scenario.pod(2).cut = scenario.now()..scenario.now() + 40;
+            scenario.wait(60);
+            scenario.assert_failures(&["Deleted"], 0);
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_fails_because_a_peer_was_cut_off_is_not_blamed() {
+    for (strategy, restarts, cut_off) in
+        [("InPlace", 0, 0), ("InPlace", 0, 1), ("Recreate", 3, 0), ("Recreate", 3, 1)]
+    {
+        play(Spec::new(2, strategy, (restarts, 30, 30)), |scenario| {
+            scenario.start(&[0, 0]);
+            scenario.cut(cut_off, NEVER, NEVER);
+            scenario.wait(2);
+            let now = scenario.now();
+            scenario.pod(1 - cut_off).end_rank(1, now);
+            scenario.await_phase(Phase::Restarting);
+            scenario.assert_failures(&["NodeLost"], 0);
+            assert_eq!(scenario.status().failures[0].replica, Some(cut_off as u32));
+        });
+    }
+}
+
+#[test]
+fn a_pod_that_never_heard_of_a_crash_has_not_lost_its_node() {
+    for rounds in 1..8 {
+        play(Spec::new(2, "InPlace", (1, 30, 30)), |scenario| {
+            scenario.cluster().port_is_open = false;
+            scenario.start(&[0, NEVER]);
+            scenario.crash(0);
+            scenario.wait(2);
+            scenario.cluster().rounds = rounds;
+            scenario.wait(1);
+            scenario.cluster().rounds = 40;
+            scenario.cut(0, 45, 45);
+            scenario.await_phase(Phase::Restarting);
+            assert!(!scenario.status().avoided_nodes.contains(&"node of pod-001".into()));
+        });
+    }
+}
+
+#[test]
+fn a_failed_run_remembers_its_grace_period_when_all_its_pods_have_gone() {
+    play(Spec::new(2, "InPlace", (0, 120, 30)), |scenario| {
+        scenario.start(&[0, NEVER]);
+        let now = scenario.now();
+        scenario.cluster().gangs[0].crashes.push(0);
+        scenario.pod(0).exit(Exit { code: 137, out_of_memory: true, time: now, ..Exit::default() });
+        scenario.await_phase(Phase::Failed);
+        scenario.wait(2);
+        (0..2).for_each(|number| scenario.pod(number).force_delete(now));
+        scenario.operator = Operator::default();
+        scenario.wait(60);
+        assert!(!scenario.status().progress.held.is_empty());
+    });
+}
+
+#[test]
+fn a_job_that_is_resumed_as_its_quota_is_being_given_back_waits_for_that_request() {
+    let mut spec = Spec::new(1, "InPlace", (0, 30, 30));
+    spec.is_queued = true;
+    play(spec, |scenario| {
+        scenario.start(&[5]);
+        scenario.cluster().edit_job(|job| job.controls.suspend = true);
+        scenario.wait(2);
+        scenario.wait_without_operator(30);
+        // Another operator saves that the pods have stopped, and is about to release the Workload.
+        let mut slow = std::mem::take(&mut scenario.operator);
+        slow.begin(&scenario.cluster).and_then(|()| slow.write()).unwrap();
+        scenario.cluster().edit_job(|job| job.controls.suspend = false);
+        scenario.wait(1);
+        while slow.is_busy() {
+            slow.write().unwrap();
+        }
+        scenario.await_phase(Phase::Running);
+        scenario.assert_failures(&[], 0);
+    });
+}
+
+#[test]
 fn agents_that_lose_each_other_cost_no_restart() {
     play(Spec::new(2, "Recreate", (0, 30, 30)), |scenario| {
         scenario.start(&[0, 0]);

@@ -13,11 +13,9 @@ const MAX_FAILURES: usize = 5;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
-    pub counters: Counters,
-    /// The restarts as the attempt's agents last reported them, once the operator has paid for others.
-    pub reported: Option<RestartCount>,
-    /// How many attempts in a row have ended early. The back-off grows with it.
-    pub consecutive_failures: u32,
+    pub spent: Spent,
+    /// The part of the run's restarts that the attempt's agents know of. `None` until the operator pays for one.
+    pub agents_share: Option<RestartCount>,
     pub failures: Vec<FailureRecord>,
     pub nodes: Nodes,
     pub first_start: Option<Seconds>,
@@ -37,8 +35,9 @@ pub struct Start {
 
 /// What a run's failures have cost so far.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct History {
+pub struct Spent {
     pub counters: Counters,
+    /// How many attempts in a row have ended early. The back-off grows with it.
     pub consecutive_failures: u32,
 }
 
@@ -46,12 +45,12 @@ pub struct History {
 #[derive(Clone, Debug)]
 pub struct Cost {
     /// With the restart paid for.
-    pub history: History,
+    pub spent: Spent,
     pub failure: Option<FailureRecord>,
     pub down_since: Option<Seconds>,
 }
 
-impl History {
+impl Spent {
     /// With what the ranks have earned by running for this long.
     pub fn after(self, uptime: Option<Seconds>, policy: &Policy) -> Self {
         let uptime = uptime.map_or(0, |uptime| uptime.clamp(0, u32::MAX.into()) as u32);
@@ -62,16 +61,12 @@ impl History {
 }
 
 impl Ledger {
-    pub fn history(&self) -> History {
-        History { counters: self.counters, consecutive_failures: self.consecutive_failures }
-    }
-
     /// The counters less what the operator has paid for in this attempt.
     pub fn agents_counters(&self) -> Counters {
-        self.reported.map_or(self.counters, |RestartCount { restarts, disruptions }| Counters {
+        self.agents_share.map_or(self.spent.counters, |RestartCount { restarts, disruptions }| Counters {
             restarts,
             disruptions,
-            ..self.counters
+            ..self.spent.counters
         })
     }
 
@@ -87,8 +82,8 @@ impl Ledger {
     /// Whether [`Self::observe`] would learn anything from these counters.
     pub fn is_news(&self, told: Counters) -> bool {
         self.unheard(told) != RestartCount::default()
-            || told.starts.min(MAX_COUNT) > self.counters.starts
-            || told.forgiven > self.counters.forgiven
+            || told.starts.min(MAX_COUNT) > self.spent.counters.starts
+            || told.forgiven > self.spent.counters.forgiven
     }
 
     /// Adds what the agents have done on their own. To observe the same counters again adds nothing.
@@ -98,18 +93,19 @@ impl Ledger {
             *restarts = restarts.saturating_add(unheard.restarts);
             *disruptions = disruptions.saturating_add(unheard.disruptions);
         };
-        self.reported.iter_mut().for_each(|reported| add(&mut reported.restarts, &mut reported.disruptions));
-        add(&mut self.counters.restarts, &mut self.counters.disruptions);
+        self.agents_share.iter_mut().for_each(|share| add(&mut share.restarts, &mut share.disruptions));
+        add(&mut self.spent.counters.restarts, &mut self.spent.counters.disruptions);
         if unheard != RestartCount::default() {
-            (self.counters.excused, self.counters.clean_seconds) = (told.excused, told.clean_seconds);
+            (self.spent.counters.excused, self.spent.counters.clean_seconds) =
+                (told.excused, told.clean_seconds);
         }
-        self.counters.forgiven = self.counters.forgiven.max(told.forgiven);
+        self.spent.counters.forgiven = self.spent.counters.forgiven.max(told.forgiven);
         self.count_starts(told.starts);
         failures.iter().for_each(|failure| self.record(failure.clone()));
     }
 
     pub fn count_starts(&mut self, starts: u32) {
-        self.counters.starts = self.counters.starts.max(starts.min(MAX_COUNT));
+        self.spent.counters.starts = self.spent.counters.starts.max(starts.min(MAX_COUNT));
     }
 
     /// `previous` is the start before it, if the ranks have run since then as far as the operator knows.
@@ -117,7 +113,7 @@ impl Ledger {
         self.count_starts(number);
         self.first_start.get_or_insert(time);
         if previous.is_some_and(|previous| time.saturating_sub(previous) >= Counters::STEADY_SECONDS.into()) {
-            self.consecutive_failures = 0;
+            self.spent.consecutive_failures = 0;
         }
         let Some(down_since) = self.down_since.take() else { return };
         let open = self.failures.iter_mut().filter(|failure| {
@@ -133,11 +129,10 @@ impl Ledger {
     }
 
     /// The agents do not know what the operator pays, so from here on their own count is kept apart.
-    pub fn pay(&mut self, Cost { history, failure, down_since }: Cost) {
-        let Counters { restarts, disruptions, starts, .. } = self.counters;
-        self.reported.get_or_insert(RestartCount { restarts, disruptions });
-        self.counters = Counters { starts, ..history.counters };
-        self.consecutive_failures = history.consecutive_failures;
+    pub fn pay(&mut self, Cost { spent, failure, down_since }: Cost) {
+        let Counters { restarts, disruptions, starts, .. } = self.spent.counters;
+        self.agents_share.get_or_insert(RestartCount { restarts, disruptions });
+        self.spent = Spent { counters: Counters { starts, ..spent.counters }, ..spent };
         self.down_since = self.down_since.or(down_since);
         failure.into_iter().for_each(|failure| self.record(failure));
     }
@@ -145,7 +140,7 @@ impl Ledger {
     /// Takes back the last failure, if the operator paid for it.
     pub fn refund(&mut self) {
         if let Some(failure) = self.failures.pop_if(|failure| failure.remedy != Remedy::InPlace.name()) {
-            let Counters { restarts, disruptions, .. } = &mut self.counters;
+            let Counters { restarts, disruptions, .. } = &mut self.spent.counters;
             let counter = if failure.charged { restarts } else { disruptions };
             *counter = counter.saturating_sub(1);
         }

@@ -22,7 +22,7 @@ pub struct Run {
     /// The attempt's pods or, while it is `Absent`, those of the attempt before.
     pub gang: Gang,
     pub ledger: Ledger,
-    pub fence: Fence,
+    pub earlier: EarlierTrainers,
     /// Objects to give back when the job ends or is suspended. One is listed from before it is made.
     pub held: Vec<Held>,
     /// Whether the job's Secret has been made. The operator may not read it.
@@ -33,9 +33,10 @@ pub struct Run {
     pub must_requeue: bool,
 }
 
-/// What holds the next gang back, beyond the pods that can be seen. Two gangs would write to one checkpoint folder.
+/// The trainers that may still run though no pod shows it. They hold the next gang back, since two gangs
+/// would write to one checkpoint folder.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Fence {
+pub struct EarlierTrainers {
     /// The attempt that ended last, until all its trainers are accounted for.
     pub stopping: Option<Stopping>,
     /// Until when the trainer of a pod that has vanished may still be running.
@@ -74,7 +75,7 @@ impl Run {
             resize_count: self.gang.resize_count(),
             incarnations: replaced.map(|replica| (replica.replica, replica.incarnation)).collect(),
             unconfirmed: unconfirmed.map(|replica| replica.replica).collect(),
-            paid: self.ledger.counters.restarts.saturating_sub(self.ledger.agents_counters().restarts),
+            paid: self.ledger.spent.counters.restarts.saturating_sub(self.ledger.agents_counters().restarts),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! A [`Run`] as a job's status stores it. That form only gains fields, since the previous release reads it too.
 
 use super::gang::{Gang, Resize};
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Spent};
 use super::nodes::Nodes;
 use super::transition::{Attempt, Finish, Regroup};
-use super::{Fence, Run};
+use super::{EarlierTrainers, Run};
 use crate::api::{LastResize, Phase, Progress, Spares, Stage, TrainingJobStatus};
 use crate::lifecycle::{MAX_COUNT, seconds, time};
 use crate::protocol::Counters;
@@ -17,6 +17,14 @@ impl From<&TrainingJobStatus> for Run {
             replicas: resize.pods.iter().cloned().zip(0..).collect(),
             has_started: resize.started,
         });
+        let counters = Counters {
+            starts: progress.starts,
+            restarts: status.restarts,
+            disruptions: status.disruptions,
+            excused: progress.excused,
+            forgiven: progress.forgiven.unwrap_or(0),
+            clean_seconds: progress.clean_seconds.unwrap_or(0),
+        };
         Self {
             number: status.run,
             attempt_number: status.attempt,
@@ -30,16 +38,8 @@ impl From<&TrainingJobStatus> for Run {
                 spares: progress.spares.clone().unwrap_or_default(),
             },
             ledger: Ledger {
-                counters: Counters {
-                    starts: progress.starts,
-                    restarts: status.restarts,
-                    disruptions: status.disruptions,
-                    excused: progress.excused,
-                    forgiven: progress.forgiven.unwrap_or(0),
-                    clean_seconds: progress.clean_seconds.unwrap_or(0),
-                },
-                reported: progress.reported,
-                consecutive_failures: progress.setbacks,
+                spent: Spent { counters, consecutive_failures: progress.setbacks },
+                agents_share: progress.reported,
                 failures: status.failures.clone(),
                 nodes: Nodes {
                     suspect: progress.suspect_nodes.clone(),
@@ -48,7 +48,7 @@ impl From<&TrainingJobStatus> for Run {
                 first_start: seconds(&status.start_time),
                 down_since: seconds(&progress.down_time),
             },
-            fence: Fence {
+            earlier: EarlierTrainers {
                 stopping: progress.stopping.clone(),
                 vanished_pod_deadline: seconds(&progress.straggler_time),
                 replaced_pod_deadline: seconds(&progress.fence_time),
@@ -86,8 +86,8 @@ fn read_attempt(status: &TrainingJobStatus) -> Attempt {
 impl Run {
     /// The status with this run in it. Its phase and its message stay as they are.
     pub fn store_in(&self, status: TrainingJobStatus) -> TrainingJobStatus {
-        let Self { attempt, gang, ledger, fence, .. } = self;
-        let (counters, regroup) = (ledger.counters, attempt.regroup());
+        let Self { attempt, gang, ledger, earlier, .. } = self;
+        let (counters, regroup) = (ledger.spent.counters, attempt.regroup());
         let if_any = |count: u32| (count > 0).then_some(count.min(MAX_COUNT));
         let seating = gang.last_resize.as_ref().map(|resize| {
             let mut pods = Vec::from_iter(resize.replicas.keys().cloned());
@@ -111,13 +111,13 @@ impl Run {
             excused: counters.excused.min(MAX_COUNT),
             forgiven: if_any(counters.forgiven.min(counters.restarts)),
             clean_seconds: if_any(counters.clean_seconds),
-            reported: ledger.reported,
-            setbacks: ledger.consecutive_failures,
+            reported: ledger.agents_share,
+            setbacks: ledger.spent.consecutive_failures,
             suspect_nodes: ledger.nodes.suspect.clone(),
             down_time: ledger.down_since.and_then(time),
-            stopping: fence.stopping.clone(),
-            straggler_time: fence.vanished_pod_deadline.and_then(time),
-            fence_time: fence.replaced_pod_deadline.and_then(time),
+            stopping: earlier.stopping.clone(),
+            straggler_time: earlier.vanished_pod_deadline.and_then(time),
+            fence_time: earlier.replaced_pod_deadline.and_then(time),
             held: self.held.clone(),
             has_secret: self.has_secret,
             restart_request: self.restart_request.clone(),

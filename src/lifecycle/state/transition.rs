@@ -14,7 +14,7 @@ use super::gang::{Gang, Loss};
 use super::ledger::{Cost, Ledger, Start};
 use super::nodes::Nodes;
 use super::reason::Remedy;
-use super::{Fence, Run};
+use super::{EarlierTrainers, Run};
 use crate::api::{FailureRecord, Held, Stage};
 use crate::lifecycle::{Reason, Seconds};
 use crate::protocol::{Charge, Counters};
@@ -29,7 +29,7 @@ pub enum Attempt {
     Absent { not_before: Option<Seconds> },
     /// Its pods are being made, so a missing one is yet to come.
     Creating,
-    /// All its pods were made, so a missing one is a lost one.
+    /// All its pods were made, so a missing one is a lost one. If it is slow, its other objects are made again.
     Starting { not_before: Option<Seconds> },
     /// `since` is the ranks' last start.
     Running { since: Seconds },
@@ -78,7 +78,7 @@ pub enum Change {
     BackOff(Seconds),
     /// The objects that a slow start needs are about to be made again. The next time is this.
     Recheck(Seconds),
-    End(Ending),
+    End(EndReason),
     /// The attempt that was ended last turns out to have succeeded just before.
     UndoEnd,
     Finish(Verdict),
@@ -98,14 +98,14 @@ pub enum Change {
     ActOnRestartRequest(Option<String>),
     MustRequeue(bool),
     Gang(Gang),
-    Fence(Fence),
+    EarlierTrainers(EarlierTrainers),
     Nodes(Nodes),
     Hold(Vec<Held>),
 }
 
 /// Why an attempt ends while its run goes on.
 #[derive(Clone, Debug)]
-pub enum Ending {
+pub enum EndReason {
     /// The user wants the ranks to run again, even if they have just succeeded.
     Superseded,
     Suspended,
@@ -142,7 +142,14 @@ pub enum Verdict {
 
 pub fn transition(mut run: Run, change: &Change, now: Seconds) -> Run {
     keep_records(&mut run, change);
-    Run { attempt: next_state(run.attempt, change, now), ..run }
+    let attempt = match (run.attempt, change) {
+        // What is learnt of a broken attempt does not mend it.
+        (Attempt::Broken { since, was }, Change::AllMade | Change::Start(_)) => {
+            Attempt::Broken { since, was: Box::new(next_state(*was, change, now)) }
+        }
+        (attempt, _) => next_state(attempt, change, now),
+    };
+    Run { attempt, ..run }
 }
 
 fn next_state(attempt: Attempt, change: &Change, now: Seconds) -> Attempt {
@@ -171,7 +178,7 @@ fn next_state(attempt: Attempt, change: &Change, now: Seconds) -> Attempt {
             Attempt::Regrouping(Regroup { not_before: Some(*until), ..regroup })
         }
 
-        // A user who asks for new pods waits for no back-off, but only for requests that are still in flight.
+        // A restart or a suspension cuts a back-off down to the wait for requests in flight, and adds no wait.
         (Attempt::Absent { not_before }, Change::End(_)) => {
             Attempt::Absent { not_before: soon.min(*not_before) }
         }
@@ -188,13 +195,13 @@ fn next_state(attempt: Attempt, change: &Change, now: Seconds) -> Attempt {
 
 /// Brings all but the attempt's state up to date. That is still the state from before the change.
 fn keep_records(run: &mut Run, change: &Change) {
-    let Run { attempt, gang, ledger, fence, .. } = run;
+    let Run { attempt, gang, ledger, earlier, .. } = run;
     let regrouping_since = attempt.regroup().map(|regroup| regroup.since);
     match change {
         Change::Begin(next) => {
-            (*gang, *fence) = (next.clone(), Fence::default());
+            (*gang, *earlier) = (next.clone(), EarlierTrainers::default());
             // A new attempt's agents are told all the run's restarts.
-            ledger.reported = None;
+            ledger.agents_share = None;
         }
         Change::AllMade => run.has_secret |= gang.agents_meet(),
         Change::Start(start) => {
@@ -212,13 +219,15 @@ fn keep_records(run: &mut Run, change: &Change) {
         }
         Change::End(ending) => {
             match ending {
-                Ending::Superseded => {}
-                Ending::Suspended => ledger.down_since = None,
+                EndReason::Superseded => {}
+                EndReason::Suspended => ledger.down_since = None,
                 _ => ledger.change_remedy(Remedy::NewPods, regrouping_since),
             }
             run.attempt_number = run.attempt_number.saturating_add(attempt.has_begun().into());
         }
-        Change::UndoEnd => run.attempt_number = fence.stopping.take().map_or(0, |stopping| stopping.attempt),
+        Change::UndoEnd => {
+            run.attempt_number = earlier.stopping.take().map_or(0, |stopping| stopping.attempt)
+        }
         Change::NextRun(number, request) => {
             (*gang, *ledger) = (Gang::default(), Ledger::default());
             (run.number, run.attempt_number) = (*number, 1);
@@ -232,7 +241,7 @@ fn keep_records(run: &mut Run, change: &Change) {
         Change::ActOnRestartRequest(request) => run.restart_request.clone_from(request),
         Change::MustRequeue(must) => run.must_requeue = *must,
         Change::Gang(next) => gang.clone_from(next),
-        Change::Fence(next) => fence.clone_from(next),
+        Change::EarlierTrainers(next) => earlier.clone_from(next),
         Change::Nodes(next) => ledger.nodes.clone_from(next),
         Change::Hold(objects) => run.held.extend_from_slice(objects),
         Change::Break

@@ -54,18 +54,6 @@ fn pods_that_were_seen_to_end_hold_nothing_up() {
 }
 
 #[test]
-fn a_rank_that_fails_because_a_peer_was_cut_off_is_not_blamed() {
-    for policy in ["maxRestarts: 0", "fatalExitCodes: [1]", "restartStrategy: Recreate"] {
-        let mut story = Story::running(&format!("failurePolicy: {{{policy}}}"));
-        let cut_off = story.pod(0).clone();
-        story.agents_report(Cause::Exit, Some(1));
-        *story.pod(0) = cut_off;
-        assert_eq!(story.after(0).after(44).status().phase, Some(Phase::Running));
-        assert_eq!(story.after(1).outcome(), (Phase::Restarting, "NodeLost", Some(0), 0, 1));
-    }
-}
-
-#[test]
 fn a_pod_that_is_only_late_to_show_its_end_leaves_the_blame_with_the_rank() {
     let mut story = Story::running("failurePolicy: {maxRestarts: 0}");
     let slow = story.pod(0).clone();

@@ -24,7 +24,7 @@ const MAX_PASSES: usize = 5;
 /// Looks for the latest attempt's missing pods, whose labels may have gone while no operator was watching.
 pub async fn find_missing(context: Context<'_>) -> Result<()> {
     let run = Run::from(context.status);
-    let (number, attempt, size) = match &run.fence.stopping {
+    let (number, attempt, size) = match &run.earlier.stopping {
         _ if run.attempt.has_begun() => (run.number, run.attempt_number, run.gang.size),
         // A new run has forgotten the size of the one before.
         Some(stopping) if stopping.run != run.number => (stopping.run, stopping.attempt, stopping.pods),
