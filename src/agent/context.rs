@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::coordination::{Input, failure};
+use super::gang::Fence;
 use super::output::{Archive, Log};
 use super::pod::Settings;
 use super::processes::Children;
@@ -21,6 +22,7 @@ pub struct Context {
     pub monitor: Rc<Monitor>,
     pub children: Rc<Children>,
     pub inputs: Inputs,
+    pub fence: Arc<Fence>,
 }
 
 impl Context {

@@ -30,11 +30,7 @@ use crate::protocol::{Failure, Stacks};
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The coordinating thread's hold on the executor.
-pub struct Handle {
-    actions: Option<mpsc::UnboundedSender<Action>>,
-    /// Its sender is dropped once the executor takes no more actions.
-    is_alive: watch::Receiver<()>,
-}
+pub struct Handle(mpsc::UnboundedSender<Action>);
 
 /// What the agent's ports need of the executor.
 pub struct Requests {
@@ -46,18 +42,16 @@ pub struct Requests {
 
 impl Handle {
     pub fn perform(&self, action: Action) {
-        if let Some(actions) = &self.actions {
-            actions.send(action).ok();
-        }
+        self.0.send(action).ok();
     }
 
-    pub async fn ended(&mut self) {
-        self.is_alive.changed().await.ok();
+    pub async fn ended(&self) {
+        self.0.closed().await;
     }
 
     /// Ends a `setup` that is still running.
-    pub async fn close(&mut self) {
-        self.actions = None;
+    pub async fn close(&self) {
+        self.perform(Action::Exit(0));
         timeout(CLOSE_PATIENCE, self.ended()).await.ok();
     }
 }
@@ -71,30 +65,30 @@ pub fn start(
     fence: Arc<Fence>,
 ) -> io::Result<(Handle, Requests)> {
     let (actions, mut unperformed) = mpsc::unbounded_channel();
-    let (shells, shell_requests) = mpsc::unbounded_channel();
+    let (shells, mut shell_requests) = mpsc::unbounded_channel();
     let (look_ups, mut names) = mpsc::unbounded_channel();
-    let (alive, is_alive) = watch::channel(());
     // A spare's startup probe asks only whether it is set up.
     let (has_started, started) = watch::channel(settings.spare.is_some());
     let mut exits = signal(SignalKind::child())?;
     threads::spawn_async("executor", async move || {
         let monitor = Monitor::open(settings.clone(), log.clone());
-        let context = Context { settings, log, archive, monitor, children: Rc::default(), inputs };
+        let context = Context { settings, log, archive, monitor, children: Rc::default(), inputs, fence };
         let (peers, start) = Default::default();
-        let mut executor =
-            Executor { context: context.clone(), fence, has_started, peers, start, stop: None };
+        let mut executor = Executor { context: context.clone(), has_started, peers, start, stop: None };
         let (ready, start) = (context.clone(), executor.start.subscribe());
-        let getting_ready = spawn_local(async move {
-            ready.input(Input::Described(get_ready(&ready, start, shell_requests).await))
-        });
+        let getting_ready =
+            spawn_local(async move { ready.input(Input::Described(get_ready(&ready, start).await)) });
         loop {
             tokio::select! {
                 biased;
                 action = unperformed.recv() => match action {
+                    Some(Action::Exit(_)) | None => break,
                     Some(action) => drop(executor.perform(action).await),
-                    None => break,
                 },
                 _ = exits.recv() => drop(context.children.reap()),
+                Some((request, caller)) = shell_requests.recv() => {
+                    spawn_local(driver::execute(executor.start.borrow().clone(), request, caller));
+                }
                 Some(name) = names.recv() => {
                     let children = context.children.clone();
                     spawn_local(async move { net::look_up(&children, name).await });
@@ -105,19 +99,15 @@ pub fn start(
         }
         getting_ready.abort();
         getting_ready.await.ok();
-        drop(alive);
+        drop(unperformed);
         // The last output may still be on its way to the log.
         std::future::pending().await
     })?;
-    Ok((Handle { actions: Some(actions), is_alive }, Requests { started, shells, look_ups }))
+    Ok((Handle(actions), Requests { started, shells, look_ups }))
 }
 
 /// Sets the pod up, and returns what its peers are to know of it.
-async fn get_ready(
-    context: &Context,
-    start: watch::Receiver<Option<Rc<Start>>>,
-    shells: mpsc::UnboundedReceiver<(ShellRequest, Connection)>,
-) -> Result<Peer, Failure> {
+async fn get_ready(context: &Context, start: watch::Receiver<Option<Rc<Start>>>) -> Result<Peer, Failure> {
     let settings = &context.settings;
     if settings.saved_assignment.is_none() {
         setup::set_up(context).await?;
@@ -127,7 +117,7 @@ async fn get_ready(
     }
     let describe = async {
         if settings.has_remote_shell() {
-            driver::serve(settings, Tls::new(&settings.keys()?, &settings.orders.gang_id())?, start, shells)?;
+            driver::serve(settings, Tls::new(&settings.keys()?, &settings.orders.gang_id())?, start)?;
         }
         let hostname = settings.has_remote_shell().then(system::hostname);
         Ok(Peer { address: settings.address.clone(), hostname, share: settings.share().await? })
@@ -137,7 +127,6 @@ async fn get_ready(
 
 struct Executor {
     context: Context,
-    fence: Arc<Fence>,
     has_started: watch::Sender<bool>,
     /// Empty until the gang has met.
     peers: Rc<Vec<Peer>>,
@@ -166,10 +155,14 @@ impl Executor {
                     *peers.get_mut(replica as usize)? = peer;
                 }
             }
-            Action::Prepare { restarts } => self.prepare(restarts),
+            Action::Prepare { restarts } => {
+                let start = Start::new(context, self.peers.clone(), restarts);
+                let before = self.start.send_replace(Some(start.clone()));
+                spawn_local(start.prepare(before));
+            }
             Action::Start => {
                 let start = start?;
-                match start.launch(&self.fence) {
+                match start.launch() {
                     Ok(()) => drop(self.has_started.send_replace(true)),
                     Err(failure) => start.fail(failure),
                 }
@@ -206,19 +199,11 @@ impl Executor {
         Some(())
     }
 
-    fn prepare(&mut self, restarts: u32) {
-        let mut facts = system::facts(&self.context.settings, &self.peers, restarts);
-        facts.progress_url = self.context.monitor.url.clone();
-        let start = Start::new(self.context.clone(), self.peers.clone(), facts);
-        let before = self.start.send_replace(Some(start.clone()));
-        spawn_local(start.prepare(before));
-    }
-
     async fn advance_stop(&mut self) {
         let (Some(stopping), Some(start)) = (&mut self.stop, self.start.borrow().clone()) else { return };
         let remains = start.advance(&mut stopping.stop);
         if stopping.stop.is_killing() {
-            self.fence.note_kill();
+            self.context.fence.note_kill();
         }
         if std::mem::replace(&mut stopping.remains, remains) == remains {
             return;

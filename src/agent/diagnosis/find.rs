@@ -3,8 +3,7 @@
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::python::{self, Background};
-use super::{PATIENCE, isolated};
+use super::{PATIENCE, isolated, python};
 use crate::agent::processes::Process;
 use crate::process;
 use crate::protocol::{Frame, Landmark, ProcessState, Stack};
@@ -13,7 +12,8 @@ use crate::protocol::{Frame, Landmark, ProcessState, Stack};
 pub struct Found<'a> {
     pub process: &'a Process,
     pub stack: Stack,
-    pub(super) background: Background,
+    /// Every frame that was seen in any of its threads.
+    pub(super) all_threads: Stack,
     kind: Kind,
 }
 
@@ -89,33 +89,29 @@ fn on_top(child: &Stack, parent: &Stack) -> Vec<Frame> {
 
 async fn read(process: &Process, deadline: Instant) -> Found<'_> {
     let (pid, state) = (process.pid, process.stat.state);
-    let found = |kind, stack| Found { process, stack, background: Background::default(), kind };
+    let found = |kind, stack| Found { process, stack, all_threads: Stack::default(), kind };
+    let unreadable = |kind, why: &str| found(kind, without_frames(process, why));
     match isolated(deadline, move || python::is_python(pid).then(|| python::frames(pid))).await {
-        Some(Some(Ok((frames, background)))) => {
+        Some(Some(Ok((frames, all_threads)))) => {
             let is_unusual = matches!(state, ProcessState::Stopped | ProcessState::DiskWait);
             let stack = if frames.is_empty() {
                 Stack::python_ending()
             } else {
                 Stack { frames, note: is_unusual.then(|| in_words(state)), exit_code: None }
             };
-            Found { background, ..found(Kind::Python, stack) }
+            Found { all_threads, ..found(Kind::Python, stack) }
         }
         // The search for an interpreter that is being torn down can outlast its process.
         None | Some(Some(Err(_))) if !process.stat.is_still_alive() => {
             found(Kind::Python, Stack::python_ending())
         }
         Some(Some(Err(error))) => {
-            let why = format!("no stack: {:.100}", error.root_cause().to_string());
-            found(Kind::Python, without_frames(process, &why))
+            unreadable(Kind::Python, &format!("no stack: {:.100}", error.root_cause().to_string()))
         }
-        Some(None) if process.only_starts_others() => {
-            found(Kind::Shell, without_frames(process, "not Python"))
-        }
-        Some(None) => found(Kind::Other, without_frames(process, "not Python")),
+        Some(None) if process.only_starts_others() => unreadable(Kind::Shell, "not Python"),
+        Some(None) => unreadable(Kind::Other, "not Python"),
         // Reading hangs on a process that a disk or a driver holds, which is a finding in itself.
-        None if state == ProcessState::DiskWait => {
-            found(Kind::Other, without_frames(process, "could not be read"))
-        }
+        None if state == ProcessState::DiskWait => unreadable(Kind::Other, "could not be read"),
         None => found(Kind::Other, Stack::unread()),
     }
 }

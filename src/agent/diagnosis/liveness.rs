@@ -10,8 +10,9 @@ use crate::protocol::{Doing, Group, Landmark, Stack, Stacks};
 
 /// Judges the ranks by their stacks before the signal and now, and by two readings of their usage since.
 pub fn liveness(ranks: &[Found], [before, now]: [&Stacks; 2], [earlier, usage]: [&Usage; 2]) -> Activity {
-    let is_drawing = |pid| ranks.iter().any(|rank| rank.process.pid == pid && rank.background.is_drawing);
-    if ranks.iter().any(|rank| rank.background.is_requesting) || !usage.is_idle_since(earlier, is_drawing) {
+    let at = |landmark| ranks.iter().filter(move |rank| rank.all_threads.passes(landmark));
+    let is_drawing = |pid| at(Landmark::Animation).any(|rank| rank.process.pid == pid);
+    if at(Landmark::Request).next().is_some() || !usage.is_idle_since(earlier, is_drawing) {
         return Activity::CanAct;
     }
     judge(before, now, usage.has_device())

@@ -8,7 +8,7 @@ use py_spy::{Config, PythonSpy};
 use rustix::process::Pid;
 
 use crate::process;
-use crate::protocol::{Frame, Landmark};
+use crate::protocol::{Frame, Stack};
 
 const MAX_FRAMES: usize = 100;
 const MAX_NAME: usize = 160;
@@ -22,31 +22,21 @@ pub fn is_python(pid: Pid) -> bool {
     files.any(|file| file.starts_with("python") || file.starts_with("libpython"))
 }
 
-/// Whether any Python thread of a process is at [`Landmark::Request`], and at [`Landmark::Animation`].
-#[derive(Clone, Copy, Default)]
-pub struct Background {
-    pub is_requesting: bool,
-    pub is_drawing: bool,
-}
-
-/// The main thread's frames, the innermost first.
-pub fn frames(pid: Pid) -> Result<(Vec<Frame>, Background)> {
+/// The main thread's frames, the innermost first, and every frame that was seen in any thread.
+pub fn frames(pid: Pid) -> Result<(Vec<Frame>, Stack)> {
     let (blocking, full_filenames, collect_thread_names) = (LockingStrategy::NonBlocking, true, false);
     let config = Config { blocking, full_filenames, collect_thread_names, ..Config::default() };
     let mut spy = PythonSpy::retry_new(pid.as_raw_pid(), &config, 2)?;
     let folder = format!("{}/", process::link(pid, "cwd").unwrap_or_default().display());
-    let (mut samples, mut background) = (Vec::new(), Background::default());
+    let (mut samples, mut all_threads) = (Vec::new(), Stack::default());
     for _ in 0..SAMPLES {
         // A process that runs can change a frame while it is being read.
         if let Ok(threads) = spy.get_stack_traces() {
             // Before 3.11 Python keeps no thread ids, and lists its oldest thread last.
             let main =
                 threads.iter().find(|thread| thread.os_thread_id == u64::try_from(pid.as_raw_pid()).ok());
-            for frame in threads.iter().flat_map(|thread| &thread.frames).map(|frame| convert(frame, &folder))
-            {
-                background.is_requesting |= frame.is(Landmark::Request);
-                background.is_drawing |= frame.is(Landmark::Animation);
-            }
+            let frames = threads.iter().flat_map(|thread| &thread.frames);
+            all_threads.frames.extend(frames.map(|frame| convert(frame, &folder)));
             let frames = main.or(threads.last()).into_iter().flat_map(|thread| &thread.frames);
             samples.push(shortened(frames.map(|frame| convert(frame, &folder)).collect()));
         }
@@ -54,7 +44,7 @@ pub fn frames(pid: Pid) -> Result<(Vec<Frame>, Background)> {
     }
     let likeliest =
         samples.iter().max_by_key(|sample| samples.iter().filter(|other| other == sample).count());
-    Ok((likeliest.cloned().context("its stack keeps changing")?, background))
+    Ok((likeliest.cloned().context("its stack keeps changing")?, all_threads))
 }
 
 /// Keeps the innermost frames, and the outermost one, which shows whether the program is exiting.

@@ -19,14 +19,15 @@ use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
+pub use remote::execute;
 pub use shell::remote_shell;
 pub use wrapper::wrap_rank;
 
-use super::net::{Connection, ShellRequest, Tls, frames, local, receive, send};
+use super::net::{Tls, frames, local, receive, send};
 use super::pod::Settings;
 use super::start::{Start, TOOLS};
 use crate::protocol::{Environment, HOME, RANK_WRAPPER, REMOTE_SHELL, ROOT_VARIABLE};
@@ -45,28 +46,16 @@ enum Call {
     Rank { env: Environment },
 }
 
-/// Gives the agent its other names, and answers their calls and the peers' requests for the current start.
-pub fn serve(
-    settings: &Settings,
-    tls: Tls,
-    current: watch::Receiver<Option<Rc<Start>>>,
-    mut requests: mpsc::UnboundedReceiver<(ShellRequest, Connection)>,
-) -> Result<()> {
+/// Gives the agent its other names, and answers their calls for the current start.
+pub fn serve(settings: &Settings, tls: Tls, current: watch::Receiver<Option<Rc<Start>>>) -> Result<()> {
     let listener =
         install(settings).with_context(|| format!("cannot write to {}", settings.path(HOME).display()))?;
     spawn_local(async move {
         loop {
-            tokio::select! {
-                Some((request, caller)) = requests.recv() => {
-                    spawn_local(remote::execute(current.borrow().clone(), request, caller));
-                }
-                accepted = listener.accept() => match accepted {
-                    Ok((stream, _)) => {
-                        spawn_local(answer(current.borrow().clone(), tls.clone(), stream));
-                    }
-                    // Out of descriptors, most likely.
-                    Err(_) => sleep(Duration::from_millis(50)).await,
-                }
+            match listener.accept().await {
+                Ok((stream, _)) => drop(spawn_local(answer(current.borrow().clone(), tls.clone(), stream))),
+                // Out of descriptors, most likely.
+                Err(_) => sleep(Duration::from_millis(50)).await,
             }
         }
     });

@@ -24,8 +24,8 @@ use crate::protocol::{Cause, Command, Environment, Failure};
 /// The agent's answer to a wrapper.
 #[derive(Serialize, Deserialize)]
 pub enum Instruction {
-    /// With the replica's index. The command has all its variables.
-    Run(u32, Command),
+    /// With the replica's index and the rank. The command has all its variables.
+    Run(u32, u32, Command),
     /// With the root of the replica to call instead.
     Elsewhere(PathBuf),
     Refused(String),
@@ -37,10 +37,10 @@ pub enum RankEvent {
     Failed(Failure),
     /// With its process group.
     Started(i32),
-    Ended {
-        status: i32,
-        by_driver: bool,
-    },
+    /// With its status.
+    Ended(i32),
+    /// It has ended after a signal from the driver.
+    Dismissed,
 }
 
 pub async fn supervise(
@@ -51,17 +51,12 @@ pub async fn supervise(
     if start.is_stopping() {
         return hold(wrapper.get_mut()).await;
     }
-    if let Some(root) = neighbour_for(start, &env) {
-        return send(wrapper.get_mut(), &Instruction::Elsewhere(root)).await;
-    }
-    let (rank, command) = match assign(start, &env) {
-        Ok(assigned) => assigned,
-        Err(failure) => {
-            start.fail(failure.clone());
-            return send(wrapper.get_mut(), &Instruction::Refused(failure.message)).await;
-        }
-    };
-    send(wrapper.get_mut(), &Instruction::Run(start.facts.replica, command)).await?;
+    let instruction = assign(start, &env).unwrap_or_else(|failure| {
+        start.fail(failure.clone());
+        Instruction::Refused(failure.message)
+    });
+    send(wrapper.get_mut(), &instruction).await?;
+    let Instruction::Run(_, rank, _) = instruction else { return Ok(()) };
     let mut output = start.output(take_pipes(wrapper.get_ref()).await?, Some(rank))?;
     let group = match receive(&mut wrapper).await? {
         RankEvent::Started(group @ 2..) => Pid::from_raw(group),
@@ -75,11 +70,11 @@ pub async fn supervise(
     let _running = start.wrapped.add(group);
     match output.until(receive(&mut wrapper)).await {
         _ if start.is_stopping() => {}
-        Ok(RankEvent::Ended { status: 0, by_driver: false }) => {
+        Ok(RankEvent::Ended(0)) => {
             start.wrapped.successes.update(|count| count + 1);
             start.note_exit(rank, 0);
         }
-        Ok(RankEvent::Ended { status, by_driver: false }) => {
+        Ok(RankEvent::Ended(status)) => {
             let status = ExitStatus::from_raw(status);
             start.note_exit(rank, exit_code(status));
             start.fail(start.explain(status, Some(rank), &output));
@@ -109,33 +104,18 @@ async fn hold(wrapper: &mut UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-/// The root of the replica that the rank belongs to, if that is another. Outside a cluster, a driver may
-/// start every rank itself.
-fn neighbour_for(start: &Start, env: &Environment) -> Option<PathBuf> {
-    let settings = &start.context.settings;
-    let ranks = settings.orders.work.ranks.as_ref()?;
-    let rank = number(env, &ranks.rank_from).filter(|rank| *rank < ranks.total)?;
-    let replica = settings.layout().replica_of(rank);
-    let started_here = !settings.in_pod() && !env.contains_key(REMOTE_ROOT_VARIABLE);
-    (started_here && replica != settings.replica)
-        .then(|| Path::new(&settings.root).with_file_name(replica.to_string()))
-}
-
 /// The first of these variables that is set.
 fn number(env: &Environment, names: &[String]) -> Option<u32> {
     names.iter().find_map(|name| env.get(name))?.parse().ok()
 }
 
 /// Checks that the rank belongs here, and works out its command.
-fn assign(start: &Start, env: &Environment) -> Result<(u32, Command), Failure> {
+fn assign(start: &Start, env: &Environment) -> Result<Instruction, Failure> {
     let settings = &start.context.settings;
     let (replica, layout) = (settings.replica, settings.layout());
     let unrunnable = |why: String| failure(Cause::Unrunnable, replica, why);
-    let misplaced = |problem: String| {
-        unrunnable(format!(
-            "the driver started {problem}; remove any launcher.args that place or count ranks"
-        ))
-    };
+    let fix = "remove any launcher.args that place or count ranks";
+    let misplaced = |problem: String| unrunnable(format!("the driver started {problem}; {fix}"));
     let ranks = settings.orders.work.ranks.as_ref();
     let ranks = ranks.ok_or_else(|| unrunnable("the rank wrapper is only for launcher.type MPI".into()))?;
     let rank = number(env, &ranks.rank_from).ok_or_else(|| {
@@ -145,6 +125,9 @@ fn assign(start: &Start, env: &Environment) -> Result<(u32, Command), Failure> {
     let home = layout.replica_of(rank);
     if rank >= ranks.total {
         return Err(misplaced(format!("rank {rank} in a job of {} ranks", ranks.total)));
+    } else if home != replica && !settings.in_pod() && !env.contains_key(REMOTE_ROOT_VARIABLE) {
+        // Outside a cluster, a driver may start every rank itself.
+        return Ok(Instruction::Elsewhere(Path::new(&settings.root).with_file_name(home.to_string())));
     } else if home != replica {
         return Err(misplaced(format!("rank {rank} in replica {replica}, not in replica {home}")));
     } else if !start.wrapped.assigned.borrow_mut().insert(rank) {
@@ -160,7 +143,7 @@ fn assign(start: &Start, env: &Environment) -> Result<(u32, Command), Failure> {
     let mut restored = restore(env, start.driver_env.get().unwrap_or(&own), &own);
     let Command { words, env: added } = start.context.resolve(&ranks.launch, &facts, &restored)?;
     restored.extend(added);
-    Ok((rank, Command { words, env: restored }))
+    Ok(Instruction::Run(replica, rank, Command { words, env: restored }))
 }
 
 /// Undoes the copying of the driver's variables over the pod's own, which MPICH and Intel MPI do.

@@ -27,6 +27,8 @@ use crate::protocol::{Cause, Failure};
 
 pub const CHUNK: usize = 32 << 10;
 const SHELL: &str = "/bin/sh";
+const NO_SHELL: &str =
+    "the image has no /bin/sh, which MPI needs to start ranks in other replicas; add a shell";
 /// The host's agent is known to be listening, so this allows only for lost packets.
 const TO_CONNECT: Duration = Duration::from_secs(30);
 /// How long a command has between SIGTERM and SIGKILL once its caller has gone.
@@ -112,23 +114,13 @@ pub async fn execute(start: Option<Rc<Start>>, request: ShellRequest, caller: Co
     if start.context.settings.replica != 0 {
         start.driver_env.get_or_init(|| request.driver_env);
     }
-    let command = match spawn(&start, request.line) {
-        Ok(command) => command,
+    match spawn(&start, request.line) {
+        Ok(command) => relay(&start, command, caller).await,
         Err(failure) => {
             start.fail(failure.clone());
-            return refuse(caller, &failure.message).await;
-        }
-    };
-    let (group, mut ended) = (Pid::from_child(&command.0), false);
-    let result = relay(&start, command, caller, &mut ended).await;
-    // A command that has ended may have left a daemon on purpose. In a stopping gang, the grace period holds.
-    for signal in [Signal::TERM, Signal::KILL] {
-        if !ended && !start.is_stopping() {
-            kill_process_group(group, signal).ok();
-            sleep(ORPHAN_GRACE).await;
+            refuse(caller, &failure.message).await
         }
     }
-    result
 }
 
 fn spawn(start: &Start, line: String) -> Result<(Child, Exit, [OwnedFd; 2]), Failure> {
@@ -138,29 +130,20 @@ fn spawn(start: &Start, line: String) -> Result<(Child, Exit, [OwnedFd; 2]), Fai
         env.insert(REMOTE_ROOT_VARIABLE.into(), settings.root.clone());
     }
     let words = [SHELL.into(), "-c".into(), line];
-    let spawn = || {
-        let (mut command, pipes) = piped_command(&words, &env)?;
-        let (child, exit) = start.context.children.spawn(command.stdin(Stdio::piped()), Role::Other)?;
-        io::Result::Ok((child, exit, pipes))
-    };
-    spawn().map_err(|error| match error.kind() {
-        ErrorKind::NotFound => {
-            let why =
-                "the image has no /bin/sh, which MPI needs to start ranks in other replicas; add a shell";
-            failure(Cause::Unrunnable, settings.replica, why)
-        }
+    let cannot_start = |error: io::Error| match error.kind() {
+        ErrorKind::NotFound => failure(Cause::Unrunnable, settings.replica, NO_SHELL),
         _ => cannot_start(settings.replica, &words, &error),
-    })
+    };
+    let (mut command, pipes) = piped_command(&words, &env).map_err(cannot_start)?;
+    command.stdin(Stdio::piped());
+    let (child, exit) = start.context.children.spawn(&mut command, Role::Other).map_err(cannot_start)?;
+    Ok((child, exit, pipes))
 }
 
-/// Carries streams and signals until the caller hangs up.
-async fn relay(
-    start: &Start,
-    (child, exit, [stdout, stderr]): (Child, Exit, [OwnedFd; 2]),
-    caller: Connection,
-    ended: &mut bool,
-) -> io::Result<()> {
-    let group = Pid::from_child(&child);
+/// Carries streams and signals until the caller hangs up, and then ends the command.
+async fn relay(start: &Start, command: (Child, Exit, [OwnedFd; 2]), caller: Connection) -> io::Result<()> {
+    let (child, exit, [stdout, stderr]) = command;
+    let (group, mut ended) = (Pid::from_child(&child), false);
     let Connection { mut reader, writer } = caller;
     let writer = Mutex::new(writer);
     let reply = async |piece: Piece| send(&mut *writer.lock().await, &piece).await;
@@ -206,11 +189,18 @@ async fn relay(
     let speak = async {
         tokio::try_join!(carry(stdout, Piece::Output), carry(stderr, Piece::Error))?;
         let code = exit.await.map_or(255, exit_code);
-        *ended = true;
+        ended = true;
         reply(Piece::Exit(code as u8)).await
     };
-    tokio::try_join!(listen, feed, speak)?;
-    Ok(())
+    let result = futures::future::try_join3(listen, feed, speak).await;
+    // A command that has ended may have left a daemon on purpose. In a stopping gang, the grace period holds.
+    for signal in [Signal::TERM, Signal::KILL] {
+        if !ended && !start.is_stopping() {
+            kill_process_group(group, signal).ok();
+            sleep(ORPHAN_GRACE).await;
+        }
+    }
+    result.map(drop)
 }
 
 #[cfg(test)]

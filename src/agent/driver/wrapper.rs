@@ -29,7 +29,7 @@ pub async fn wrap_rank() -> Result<u8> {
         let mut agent = call(&root, &Call::Rank { env: environment() }).await?;
         // The agent says nothing after its answer, so the reader can take no more than that.
         match receive(&mut frames(&mut agent)).await.context("the agent hung up")? {
-            Instruction::Run(replica, command) => break (agent, replica, command),
+            Instruction::Run(replica, _, command) => break (agent, replica, command),
             Instruction::Elsewhere(other) => root = other,
             Instruction::Refused(why) => bail!(why),
         }
@@ -57,7 +57,8 @@ pub async fn wrap_rank() -> Result<u8> {
                     }
                 }
             };
-            send(&mut agent, &RankEvent::Ended { status: status.into_raw(), by_driver }).await?;
+            let end = if by_driver { RankEvent::Dismissed } else { RankEvent::Ended(status.into_raw()) };
+            send(&mut agent, &end).await?;
             exit_code(status) as u8
         }
         Err(error) => {

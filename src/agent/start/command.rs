@@ -5,14 +5,10 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::Command;
 
-use libc::{EINVAL, EISDIR, ELIBBAD, ELOOP, ENAMETOOLONG, ENOTDIR, EPERM};
 use rustix::io::Errno;
 
 use crate::agent::coordination::failure;
 use crate::protocol::{Cause, Environment, Failure};
-
-/// Further errors at launch that another try would meet again.
-const PERMANENT: [i32; 7] = [ENOTDIR, EISDIR, ELOOP, ENAMETOOLONG, EPERM, EINVAL, ELIBBAD];
 
 /// A command that inherits the agent's variables, and the pipes from its output and error.
 /// They can reach their end only once the command is dropped.
@@ -26,7 +22,6 @@ pub fn piped_command(words: &[String], env: &Environment) -> io::Result<(Command
 /// Says why a program did not start, and what to do about it.
 pub fn cannot_start(replica: u32, words: &[String], error: &io::Error) -> Failure {
     let program = words.first().map_or("", String::as_str);
-    let is_permanent = error.raw_os_error().is_none_or(|code| PERMANENT.contains(&code));
     let problem = match Errno::from_io_error(error) {
         Some(Errno::NOENT) if program.contains('/') && Path::new(program).exists() => {
             "needs an interpreter that is not in the image; check its #! line and its line endings".into()
@@ -45,7 +40,10 @@ pub fn cannot_start(replica: u32, words: &[String], error: &io::Error) -> Failur
             std::env::consts::ARCH
         ),
         Some(Errno::TOOBIG) => "has arguments or variables too long for Linux; pass them in a file".into(),
-        _ if is_permanent => format!("cannot be started: {error}"),
+        // Another try would meet these again.
+        Some(Errno::NOTDIR | Errno::ISDIR | Errno::LOOP | Errno::NAMETOOLONG)
+        | Some(Errno::PERM | Errno::INVAL | Errno::LIBBAD)
+        | None => format!("cannot be started: {error}"),
         // Anything else may pass: a busy file, a network volume's fault, a lack of memory.
         _ => return failure(Cause::Setup, replica, format!("cannot start {program:?}: {error}")),
     };

@@ -50,15 +50,6 @@ impl Inspection {
             kill_process(launcher.pid, Signal::CONT).ok();
         }
     }
-
-    fn pause_launchers(&self, trees: &[Process]) {
-        for process in trees.iter().flat_map(Process::family) {
-            if process.children.iter().any(|child| child.is_placed) {
-                kill_process(process.pid, Signal::STOP).ok();
-                self.paused.borrow_mut().push(process.stat);
-            }
-        }
-    }
 }
 
 impl Start {
@@ -96,7 +87,11 @@ impl Start {
         let trees = self.snapshot().await?;
         // The rank that timed out is about to exit, and its launcher would then kill the others before they are read.
         if inspection.timeout_time.borrow().is_some_and(|time| now() < time + FRESH) && !self.is_stopping() {
-            inspection.pause_launchers(&trees);
+            let processes = trees.iter().flat_map(Process::family);
+            for launcher in processes.filter(|it| it.children.iter().any(|child| child.is_placed)) {
+                kill_process(launcher.pid, Signal::STOP).ok();
+                inspection.paused.borrow_mut().push(launcher.stat);
+            }
         }
         let found = read_ranks(&trees).await;
         inspection.resume_launchers();

@@ -12,7 +12,6 @@ use super::{Start, cannot_start, files, piped_command};
 use crate::agent::clock::now;
 use crate::agent::context::Context;
 use crate::agent::coordination::failure;
-use crate::agent::gang::Fence;
 use crate::agent::output::{Author, Drawn, Output, Sink, Unfinished};
 use crate::agent::processes::Role;
 use crate::process::exit_code;
@@ -24,7 +23,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 
 impl Start {
     /// Starts this replica's share of the command.
-    pub fn launch(self: &Rc<Self>, fence: &Fence) -> Result<(), Failure> {
+    pub fn launch(self: &Rc<Self>) -> Result<(), Failure> {
         spawn_local(self.clone().watch_output());
         spawn_local(self.clone().watch_steps());
         let settings = &self.context.settings;
@@ -32,7 +31,7 @@ impl Start {
         if !work.daemon.is_empty() {
             let launch = Launch { command: work.daemon.clone(), env: work.launch.env.clone() };
             let command = self.context.resolve(&launch, &self.facts, &settings.environment)?;
-            self.spawn(command, Role::Daemon, fence)?;
+            self.spawn(command, Role::Daemon)?;
         }
         let (processes, are_ranks) = match work.start {
             StartMode::EachSlot => (settings.slots(), true),
@@ -42,21 +41,16 @@ impl Start {
         for slot in 0..processes {
             let facts = self.facts.at(settings.replica, slot, settings.slots());
             let role = if are_ranks { Role::Rank(facts.rank) } else { Role::Launcher };
-            self.spawn(self.command(&facts)?, role, fence)?;
+            self.spawn(self.command(&facts)?, role)?;
             self.running.update(|running| running + 1);
         }
         Ok(())
     }
 
-    fn spawn(
-        self: &Rc<Self>,
-        Command { words, env }: Command,
-        role: Role,
-        fence: &Fence,
-    ) -> Result<(), Failure> {
+    fn spawn(self: &Rc<Self>, Command { words, env }: Command, role: Role) -> Result<(), Failure> {
         let settings = &self.context.settings;
         // Starting a process can block, so the lease may end between any two.
-        if fence.is_overdue() {
+        if self.context.fence.is_overdue() {
             return Err(failure(Cause::Lost, settings.replica, ""));
         }
         let cannot_start = |error| cannot_start(settings.replica, &words, &error);
@@ -97,9 +91,8 @@ impl Start {
         let mut command = self.context.resolve(&settings.orders.work.launch, facts, &settings.environment)?;
         if settings.has_remote_shell() {
             let path = command.env.get("PATH").or(settings.environment.get("PATH"));
-            let path =
-                format!("{}:{}", settings.path(TOOLS).display(), path.map_or(DEFAULT_PATH, String::as_str));
-            command.env.insert("PATH".into(), path);
+            let path = path.map_or(DEFAULT_PATH, String::as_str);
+            command.env.insert("PATH".into(), format!("{}{TOOLS}:{path}", settings.root));
         }
         Ok(command)
     }

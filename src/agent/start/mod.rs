@@ -27,6 +27,7 @@ use wrapped::WrappedRanks;
 use super::context::Context;
 use super::coordination::{Input, Peer, Remains, Time, ToLeader};
 use super::processes::{Starter, Stop};
+use super::system;
 use super::system::memory::OomKills;
 use super::training::Progress;
 use crate::protocol::{Environment, Facts, Failure};
@@ -62,9 +63,11 @@ pub struct Start {
 }
 
 impl Start {
-    pub fn new(context: Context, peers: Rc<Vec<Peer>>, facts: Facts) -> Rc<Self> {
+    pub fn new(context: Context, peers: Rc<Vec<Peer>>, restarts: u32) -> Rc<Self> {
+        let mut facts = system::facts(&context.settings, &peers, restarts);
+        facts.progress_url = context.monitor.url.clone();
         Rc::new(Self {
-            progress: context.monitor.begin(facts.restarts),
+            progress: context.monitor.begin(restarts),
             context,
             peers,
             facts,
