@@ -76,8 +76,11 @@ pub fn alone(rounds: usize) {
     let agent = |script: &str| agents(script, 1, 2, root.path()).remove(0).spawn().unwrap();
     let mut idle = agent("sleep 12");
     let cpu = || {
-        let schedule = std::fs::read_to_string(format!("/proc/{}/schedstat", idle.id())).unwrap();
-        schedule.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6
+        let threads = std::fs::read_dir(format!("/proc/{}/task", idle.id())).unwrap().flatten();
+        let schedules = threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")));
+        schedules
+            .map(|schedule| schedule.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6)
+            .sum::<f64>()
     };
     std::thread::sleep(Duration::from_secs(1));
     let before = cpu();

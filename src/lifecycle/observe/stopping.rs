@@ -102,11 +102,15 @@ pub fn undo_if_succeeded(view: &View) -> Option<Vec<Change>> {
 /// Keeps the record of earlier trainers up to date with the pods that are leaving.
 pub fn track(view: &View) -> Result<Option<Vec<Change>>, Query> {
     let mut earlier = view.run.earlier.clone();
-    // If nobody saw a pod being deleted, it may just have been given its whole grace period.
-    let force_deleted = view.observed.pods.iter().filter(|pod| pod.was_force_deleted());
-    let grace_ends =
-        force_deleted.map(|pod| pod.deletion_time.unwrap_or(view.now + Seconds::from(pod.grace_seconds)));
-    grace_ends.for_each(|end| note_vanished(&mut earlier, end, view.now));
+    for pod in view.observed.pods.iter().filter(|pod| pod.was_force_deleted()) {
+        // If it was stopped first, or nobody saw it being deleted, it may just have been given its whole grace period.
+        let known_end = if pod.has_deadline { None } else { pod.deletion_time };
+        note_vanished(
+            &mut earlier,
+            known_end.unwrap_or(view.now + Seconds::from(pod.grace_seconds)),
+            view.now,
+        );
+    }
     let start = track_stopping_attempt(view, &mut earlier)?;
     let changes = Vec::from_iter(
         start.into_iter().chain((earlier != view.run.earlier).then_some(Change::EarlierTrainers(earlier))),

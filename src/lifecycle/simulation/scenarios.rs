@@ -275,22 +275,25 @@ fn new_pods_wait_for_a_replaced_pod_that_is_cut_off_only_from_the_control_plane(
 }
 
 #[test]
-fn a_failed_run_keeps_its_quota_while_a_pod_that_vanished_unseen_may_still_save() {
+fn a_failed_run_keeps_its_quota_while_a_pod_that_was_force_deleted_may_still_save() {
     let mut spec = Spec::new(2, "InPlace", (0, 120, 30));
     spec.is_queued = true;
-    play(spec, |scenario| {
-        scenario.start(&[0, NEVER]);
-        let now = scenario.now();
-        scenario.cluster().gangs[0].crashes.push(0);
-        scenario.pod(0).exit(Exit { code: 137, out_of_memory: true, time: now, ..Exit::default() });
-        scenario.pod(1).mute = now..now + 1;
-        scenario.await_phase(Phase::Failed);
-        scenario.wait(2);
-        scenario.pod(1).force_delete(now);
-        scenario.operator = Operator::default();
-        assert!(matches!(scenario.pod(1).rank, Rank::Saving(_)));
-        scenario.wait(60);
-    });
+    for (deleted, is_seen) in [(&[1][..], true), (&[1], false), (&[0, 1], false)] {
+        play(spec, |scenario| {
+            scenario.start(&[0, NEVER]);
+            let now = scenario.now();
+            scenario.cluster().gangs[0].crashes.push(0);
+            scenario.pod(0).exit(Exit { code: 137, out_of_memory: true, time: now, ..Exit::default() });
+            scenario.await_phase(Phase::Failed);
+            scenario.wait(2);
+            deleted.iter().for_each(|number| scenario.pod(*number).force_delete(now + 5));
+            if !is_seen {
+                scenario.operator = Operator::default();
+            }
+            scenario.wait(100);
+            assert_eq!(scenario.cluster().workload, Admission::Admitted);
+        });
+    }
 }
 
 #[test]
@@ -362,22 +365,6 @@ fn a_pod_that_never_heard_of_a_crash_has_not_lost_its_node() {
             assert!(!scenario.status().avoided_nodes.contains(&"node of pod-001".into()));
         });
     }
-}
-
-#[test]
-fn a_failed_run_remembers_its_grace_period_when_all_its_pods_have_gone() {
-    play(Spec::new(2, "InPlace", (0, 120, 30)), |scenario| {
-        scenario.start(&[0, NEVER]);
-        let now = scenario.now();
-        scenario.cluster().gangs[0].crashes.push(0);
-        scenario.pod(0).exit(Exit { code: 137, out_of_memory: true, time: now, ..Exit::default() });
-        scenario.await_phase(Phase::Failed);
-        scenario.wait(2);
-        (0..2).for_each(|number| scenario.pod(number).force_delete(now));
-        scenario.operator = Operator::default();
-        scenario.wait(60);
-        assert!(!scenario.status().progress.held.is_empty());
-    });
 }
 
 #[test]
