@@ -390,6 +390,21 @@ fn a_job_that_is_resumed_as_its_quota_is_being_given_back_waits_for_that_request
 }
 
 #[test]
+fn a_rank_that_is_saving_gets_no_second_grace_period_when_its_kubelet_comes_back() {
+    play(Spec::new(2, "InPlace", (3, 120, 10)), |scenario| {
+        scenario.start(&[NEVER, 0]);
+        let now = scenario.now();
+        scenario.cluster().full_until = NEVER;
+        scenario.pod(1).delete(now);
+        scenario.wait(5);
+        scenario.cut(0, 100, 100);
+        scenario.cluster().edit_job(|job| job.controls.suspend = true);
+        scenario.wait(125);
+        assert_eq!(scenario.pod(0).rank, Rank::Absent);
+    });
+}
+
+#[test]
 fn agents_that_lose_each_other_cost_no_restart() {
     play(Spec::new(2, "Recreate", (0, 30, 30)), |scenario| {
         scenario.start(&[0, 0]);

@@ -305,7 +305,7 @@ impl Member {
         self.stop(stage, now + self.orders.policy.grace(), is_failure);
     }
 
-    /// Begins a stop, or changes its stage. Time that the ranks have been given before is not taken away.
+    /// Begins a stop, or changes its stage. The grace period counts from the ranks' one SIGTERM, as the operator assumes.
     fn stop(&mut self, stage: Stage, kill_at: Time, watches_activity: bool) {
         match &mut self.ranks {
             Ranks::None => {
@@ -317,7 +317,7 @@ impl Member {
                 self.actions.push(Action::Terminate { watches_activity });
             }
             Ranks::Stopping(stop) if stop.has_killed => {}
-            Ranks::Stopping(stop) => (stop.stage, self.kill_at) = (stage, self.kill_at.max(kill_at)),
+            Ranks::Stopping(stop) => stop.stage = stage,
             Ranks::Stuck => self.tell(ToLeader::Stuck),
         }
     }
@@ -431,7 +431,7 @@ impl Member {
 
     /// Stops the ranks together with the others', and then exits.
     fn leave(&mut self, reason: ExitReason, now: Time) {
-        // A pod that a resize leaves out is deleted while its ranks save. With more time, they would outlast its agent.
+        // A pod that a resize leaves out waits for its leader no longer than the resize gave the ranks.
         let is_resizing = self.pause.as_ref().is_some_and(|pause| pause.failure.cause == Cause::Reassigned);
         match &reason {
             _ if self.exits() || is_resizing => self.stop(Stage::Saving, self.kill_at, false),
