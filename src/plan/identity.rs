@@ -64,12 +64,13 @@ impl Identity {
         format!("{}-{replica}-{suffix}", self.name)
     }
 
-    /// The name of a pod that is made after `seating` resizes.
-    pub fn pod_after(&self, seating: u32, member: MemberId, attempt: u32) -> String {
-        if seating == 0 {
+    /// The name of a pod that is made after `resize_count` resizes.
+    pub fn pod_after(&self, resize_count: u32, member: MemberId, attempt: u32) -> String {
+        if resize_count == 0 {
             return self.pod(member, attempt);
         }
-        let suffix = digest(&format!("{}/{seating}/{}", self.attempt_id(attempt), member.incarnation), 8);
+        let suffix =
+            digest(&format!("{}/{resize_count}/{}", self.attempt_id(attempt), member.incarnation), 8);
         format!("{}-{}-{suffix}", self.name, member.replica)
     }
 

@@ -160,10 +160,10 @@ impl StoredPod {
                 .or_else(|| self.sidecar_exit(trainer?))
                 .map(Box::new),
             // The kubelet makes a pod's sandbox only once it has mounted the volumes.
-            unmounted: self
-                .condition("PodReadyToStartContainers", "False")
-                .filter(|_| status.phase == "Pending")
-                .and_then(|_| required_objects(&self.spec.volumes)),
+            unmounted: match self.condition("PodReadyToStartContainers", "False") {
+                Some(_) if status.phase == "Pending" => required_objects(&self.spec.volumes),
+                _ => None,
+            },
             finished,
             has_deadline: self.spec.active_deadline_seconds == Some(1),
             deletion_time: seconds(&metadata.deletion_timestamp),
@@ -230,7 +230,7 @@ impl StoredPod {
             inits.iter().filter(|init| self.status.phase == "Pending" && init.started != Some(true));
         unstarted.find_map(|init| {
             // No other kind of init container runs twice in these pods.
-            let latest = init.state.terminated.as_ref().filter(|_| init.restart_count > 0);
+            let latest = if init.restart_count > 0 { init.state.terminated.as_ref() } else { None };
             init.sidecar_exit(latest.or(init.last_state.terminated.as_ref())?)
         })
     }

@@ -253,8 +253,11 @@ impl Pod {
 
     /// When its job's code must exist, if it is waiting for a volume.
     pub fn code_deadline(&self) -> Option<Seconds> {
-        self.unmounted.as_ref().filter(|_| !self.is_deleted())?;
-        Some(self.scheduled_time? + CODE_SECONDS)
+        if self.unmounted.is_none() || self.is_deleted() {
+            None
+        } else {
+            Some(self.scheduled_time? + CODE_SECONDS)
+        }
     }
 
     /// The policy to give its agent, if the job's has been edited. The grace period is the pod's own, for good.
