@@ -234,7 +234,7 @@ impl World for Pass {
     }
 
     fn forget(&mut self, pods: &[Arc<Pod>]) {
-        self.cache.borrow_mut().pods.retain(|_, known| !pods.contains(known));
+        self.cache.borrow_mut().pods.retain(|uid, _| pods.iter().all(|pod| pod.uid != *uid));
     }
 
     async fn act(
