@@ -1,5 +1,6 @@
 //! How soon a new status must be saved.
 
+use super::Run;
 use crate::api::{Stage, TrainingJobStatus};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +16,7 @@ pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Urgen
     let mut rest = new.clone();
     // Agents start no rank before all pods exist. So the pods can show that all were made, even after one is lost.
     let stages = (old.progress.stage, new.progress.stage);
-    if stages == (Stage::Creating, Stage::Created) && new.progress.agent && new.progress.replicas > 1 {
+    if stages == (Stage::Creating, Stage::Created) && Run::from(new).gang.agents_meet() {
         rest.progress.stage = Stage::Creating;
         rest.progress.has_secret = old.progress.has_secret;
     }

@@ -82,8 +82,8 @@ pub fn actions(view: &View, changes: &[Change], wait: &Wait) -> Result<Vec<Actio
 }
 
 fn make_pods(view: &View) -> Vec<Action> {
-    // If the size has just changed, the next decision has the plan for it.
     let Ok(plan) = view.plan else { return Vec::new() };
+    // If the size has just changed, the next decision has the plan for it.
     if plan.replicas != view.gang.size || !view.has_quota() {
         return Vec::new();
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::blame::Blame;
 use super::{Wait, health, start, stopping};
-use crate::api::{FailureRecord, Held, Stage};
+use crate::api::{FailureRecord, Held};
 use crate::lifecycle::{
     Attempt, Change, EndReason, Gang, Leaving, MAX_COUNT, Pod, Query, Remedy, Replica, View, freshest_report,
 };
@@ -50,7 +50,7 @@ fn are_all_made(view: &View) -> bool {
 fn report(view: &View) -> Option<Change> {
     let run = view.run;
     // A gang that was told to stop reports only when it has stopped, which is after its attempt has ended.
-    let attempt = run.attempt_number.saturating_sub((run.attempt.stage() == Stage::Waiting).into());
+    let attempt = run.attempt_number.saturating_sub((!run.attempt.has_begun()).into());
     let pods = || view.non_spares().filter(|pod| (pod.run, pod.attempt) == (run.number, attempt));
     let report = freshest_report(pods()).filter(|report| run.ledger.is_news(report.counters))?;
     // An agent names a pod by the place that it was told.
