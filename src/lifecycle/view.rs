@@ -1,8 +1,9 @@
 //! A run beside its pods, each in the place that the run gives it, at one moment.
 
 use std::cell::Cell;
-use std::ops::Deref;
 use std::sync::Arc;
+
+use derive_more::Deref;
 
 use super::input::job;
 use super::{Gang, Inputs, Leaving, NEVER, Place, Pod, Query, Refusal, Run, Seconds, Trainer, seconds};
@@ -11,7 +12,9 @@ use crate::digest::digest;
 use crate::protocol::{MemberId, Report};
 use crate::scheduling::kueue::Admission;
 
+#[derive(Deref)]
 pub struct View<'a> {
+    #[deref]
     inputs: Inputs<'a>,
     pub run: &'a Run,
     pub gang: &'a Gang,
@@ -26,8 +29,9 @@ pub struct View<'a> {
 }
 
 /// A pod, and the replica that it stands for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deref)]
 pub struct Replica<'a> {
+    #[deref]
     pub pod: &'a Arc<Pod>,
     pub replica: u32,
     pub incarnation: u32,
@@ -63,22 +67,6 @@ impl<'a> Replica<'a> {
     /// Whether it is a survivor: a pod that has run, so that its agent can tell a new leader when the old leases end.
     pub fn is_survivor(&self) -> bool {
         self.has_ranks() && self.unreachable_time.is_none()
-    }
-}
-
-impl Deref for Replica<'_> {
-    type Target = Pod;
-
-    fn deref(&self) -> &Pod {
-        self.pod
-    }
-}
-
-impl<'a> Deref for View<'a> {
-    type Target = Inputs<'a>;
-
-    fn deref(&self) -> &Inputs<'a> {
-        &self.inputs
     }
 }
 

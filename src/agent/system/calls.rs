@@ -2,7 +2,6 @@
 #![allow(unsafe_code, reason = "each call says why it is safe")]
 
 use std::io;
-use std::time::Duration;
 
 use rustix::process::Pid;
 
@@ -49,14 +48,6 @@ pub fn lock_once_used(start: u64, length: u64) -> io::Result<()> {
 pub fn kill_all_others() {
     // SAFETY: it takes no pointer.
     unsafe { libc::kill(-1, libc::SIGKILL) };
-}
-
-/// The CPU time that this thread has used.
-pub fn thread_cpu_time() -> Duration {
-    let mut time = libc::timespec::default();
-    // SAFETY: the kernel writes no more than the structure's size.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 fn check(result: libc::c_long) -> io::Result<()> {

@@ -63,7 +63,7 @@ fn report(view: &View) -> Option<Change> {
         let pod = pods.iter().find(|pod| failure.member() == Some(pod.id()));
         let blame = Blame::reported(failure, &view.job.controls.budget());
         let record =
-            blame.record_at(failure.time.min(view.now), Remedy::InPlace, pod.map(|pod| &**pod), &pods);
+            blame.record_at(failure.time.min(view.now), Remedy::InPlace, pod.map(|pod| &**pod.pod), &pods);
         let down_seconds = failure.down_seconds.map(|down| down.min(MAX_COUNT));
         FailureRecord { charged: failure.charged, down_seconds, ..record }
     });

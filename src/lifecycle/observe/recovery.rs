@@ -42,7 +42,10 @@ pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: S
 
     let pod = blame.replica.and_then(|replica| view.replica(replica));
     let record = |remedy| {
-        Some(FailureRecord { charged, ..blame.record_at(view.now, remedy, pod.as_deref(), &view.replicas) })
+        Some(FailureRecord {
+            charged,
+            ..blame.record_at(view.now, remedy, pod.map(|pod| &**pod.pod), &view.replicas)
+        })
     };
     let can_replace = can_replace(view, lost) && (!is_pinned || spares::can_stand_in(view, lost));
     let Some(Restart { remedy, spent, delay }) = remedy(blame, spent, view.uptime(), can_replace, &budget)

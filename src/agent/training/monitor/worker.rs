@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
+
 use super::Monitor;
 use super::backlog::{Origin, Piece};
 use super::budget::{Budget, Pass};
@@ -11,7 +13,6 @@ use super::file::MetricsFile;
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
 use crate::agent::output::Log;
-use crate::agent::system::calls::thread_cpu_time;
 use crate::agent::training::Count;
 use crate::agent::training::parse::{Named, Patterns, Posts, Reader, Scanner, is_break, last_line_with};
 use crate::agent::training::tracker::Tracker;
@@ -154,6 +155,10 @@ impl Worker {
             log.say(format_args!("skipping {start:?} in $MUSTER_METRICS: write one JSON object to a line"));
         }
     }
+}
+
+fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// A piece's lines with their breaks. The first may have begun in an earlier piece, and the last may be unfinished.
