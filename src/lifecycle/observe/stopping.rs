@@ -81,7 +81,7 @@ fn with_replaced_pods(view: &View) -> EarlierTrainers {
         Some(member) => {
             gang.replaced(member.replica).is_some_and(|replaced| replaced.ended <= member.incarnation)
         }
-        None => gang.last_resize.as_ref().is_some_and(|resize| !resize.has_started),
+        None => gang.last_resize.as_ref().is_some_and(|resize| !resize.started),
     });
     let deadlines =
         unfenced.filter(|(pod, _)| pod.is_unconfirmed()).map(|(pod, _)| view.now + pod.fence_seconds());

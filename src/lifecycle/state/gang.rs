@@ -3,9 +3,7 @@
 //! A pod goes from spare to replica to leaving, and never back. So a replica's pod that has run was part of every
 //! gang that has run since. It knows when their leases end, and no agent starts at a new size without such a pod.
 
-use std::collections::BTreeMap;
-
-use crate::api::{ReplacedReplica, Spares};
+use crate::api::{LastResize, ReplacedReplica, Spares};
 use crate::lifecycle::Pod;
 use crate::plan::Identity;
 use crate::protocol::{MemberId, Report};
@@ -18,18 +16,8 @@ pub struct Gang {
     pub has_agent: bool,
     /// The replicas that have had more than one pod at this size, in ascending order.
     pub replaced: Vec<ReplacedReplica>,
-    pub last_resize: Option<Resize>,
+    pub last_resize: Option<LastResize>,
     pub spares: Spares,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Resize {
-    /// How many times the attempt has been resized.
-    pub count: u32,
-    /// The replica that it gave each pod, by the end of the pod's name.
-    pub replicas: BTreeMap<String, u32>,
-    /// Whether an agent has reported a start at this size, which shows that no earlier rank still runs.
-    pub has_started: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +53,7 @@ impl Gang {
     }
 
     pub fn resize_count(&self) -> u32 {
-        self.last_resize.as_ref().map_or(0, |resize| resize.count)
+        self.last_resize.as_ref().map_or(0, |resize| resize.number)
     }
 
     /// How many pods have been replaced at this size.
@@ -118,18 +106,17 @@ impl Gang {
         if let Some(filled) = self.replaced.iter().find(|it| it.spare.is_some() && it.spare == pod.spare) {
             return Some(MemberId { replica: filled.replica, incarnation: filled.incarnation });
         }
-        match self.last_resize.as_ref().and_then(|resize| resize.replicas.get(pod.short_name())) {
-            Some(&replica) => Some(MemberId { replica, incarnation: 0 }),
-            None if pod.resize_count == self.resize_count() => pod.member,
-            None => None,
+        if pod.resize_count == self.resize_count() {
+            return pod.member;
         }
+        let replica = self.last_resize.as_ref()?.pods.iter().position(|name| name == pod.short_name())?;
+        Some(MemberId { replica: replica as u32, incarnation: 0 })
     }
 
     /// The names of the pods of the first `size` replicas, and of the waiting spares.
     pub fn pod_names(&self, identity: &Identity, attempt: u32, size: u32) -> Vec<String> {
-        let resized = self.last_resize.iter().flat_map(|resize| &resize.replicas);
-        let resized: BTreeMap<_, _> = resized.map(|(name, replica)| (*replica, name)).collect();
-        let name = |replica| match (self.replaced(replica), resized.get(&replica)) {
+        let resized = self.last_resize.as_ref().map_or(&[][..], |resize| &resize.pods);
+        let name = |replica| match (self.replaced(replica), resized.get(replica as usize)) {
             (Some(ReplacedReplica { spare: Some(number), .. }), _) => identity.spare(*number, attempt),
             (None, Some(name)) => format!("{}-{name}", identity.name),
             _ => identity.pod_after(
@@ -167,9 +154,8 @@ impl Gang {
     }
 
     pub fn resize(&mut self, pods: &[String], spares: &[u32]) {
-        let (count, replicas) =
-            (self.resize_count().saturating_add(1), pods.iter().cloned().zip(0..).collect());
-        self.last_resize = Some(Resize { count, replicas, has_started: false });
+        let number = self.resize_count().saturating_add(1);
+        self.last_resize = Some(LastResize { number, pods: pods.into(), started: false });
         self.size = pods.len() as u32;
         self.replaced.clear();
         spares.iter().for_each(|spare| self.take_spare(*spare));
@@ -189,6 +175,6 @@ impl Gang {
                 if is_reported || replaced.spare.is_none() { replaced.incarnation } else { replaced.ended };
             *replaced = ReplacedReplica { made: true, started: true, lost: false, ended, ..*replaced };
         }
-        self.last_resize.iter_mut().for_each(|resize| resize.has_started |= is_reported);
+        self.last_resize.iter_mut().for_each(|resize| resize.started |= is_reported);
     }
 }

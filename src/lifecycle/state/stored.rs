@@ -1,22 +1,17 @@
 //! A [`Run`] as a job's status stores it. That form only gains fields, since the previous release reads it too.
 
-use super::gang::{Gang, Resize};
+use super::gang::Gang;
 use super::ledger::{Ledger, Spent};
 use super::nodes::Nodes;
 use super::transition::{Attempt, Finish, Regroup};
 use super::{EarlierTrainers, Run};
-use crate::api::{LastResize, Phase, Progress, Spares, Stage, TrainingJobStatus};
+use crate::api::{Phase, Progress, Spares, Stage, TrainingJobStatus};
 use crate::lifecycle::{MAX_COUNT, seconds, time};
 use crate::protocol::Counters;
 
 impl From<&TrainingJobStatus> for Run {
     fn from(status: &TrainingJobStatus) -> Self {
         let progress = &status.progress;
-        let last_resize = progress.seating.as_ref().map(|resize| Resize {
-            count: resize.number,
-            replicas: resize.pods.iter().cloned().zip(0..).collect(),
-            has_started: resize.started,
-        });
         let counters = Counters {
             starts: progress.starts,
             restarts: status.restarts,
@@ -34,7 +29,7 @@ impl From<&TrainingJobStatus> for Run {
                 min_size: progress.min_replicas,
                 has_agent: progress.agent,
                 replaced: progress.seats.clone(),
-                last_resize,
+                last_resize: progress.seating.clone(),
                 spares: progress.spares.clone().unwrap_or_default(),
             },
             ledger: Ledger {
@@ -89,11 +84,6 @@ impl Run {
         let Self { attempt, gang, ledger, earlier, .. } = self;
         let (counters, regroup) = (ledger.spent.counters, attempt.regroup());
         let if_any = |count: u32| (count > 0).then_some(count.min(MAX_COUNT));
-        let seating = gang.last_resize.as_ref().map(|resize| {
-            let mut pods = Vec::from_iter(resize.replicas.keys().cloned());
-            pods.sort_by_cached_key(|name| resize.replicas.get(name).copied());
-            LastResize { number: resize.count, pods, started: resize.has_started }
-        });
         let progress = Progress {
             stage: attempt.stage(),
             running_time: attempt.running_since().and_then(time),
@@ -105,7 +95,7 @@ impl Run {
             min_replicas: gang.min_size,
             agent: gang.has_agent,
             seats: gang.replaced.clone(),
-            seating,
+            seating: gang.last_resize.clone(),
             spares: Some(gang.spares.clone()).filter(|spares| *spares != Spares::default()),
             starts: counters.starts,
             excused: counters.excused.min(MAX_COUNT),
