@@ -22,7 +22,7 @@ impl Situation<'_> {
         let Self { name, namespace, status, replicas, .. } = *self;
         let job = format!("{name} -n {namespace}");
         let last_failure =
-            status.failures.last().map(|failure| Reason::parse(&failure.reason).unwrap_or(Reason::Error));
+            status.failures.last().map(|failure| failure.reason.parse().unwrap_or(Reason::Error));
         match self.phase {
             None => {
                 "If this lasts, check the operator: `kubectl get pods -A -l app.kubernetes.io/name=muster`."

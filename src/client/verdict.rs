@@ -24,7 +24,8 @@ pub fn exit_code(phase: Option<Phase>, status: &TrainingJobStatus) -> Option<u8>
         Phase::Failed => {
             // After a deadline, the last failure is one that the job recovered from.
             let last = status.failures.last();
-            let ending = last.filter(|failure| Reason::parse(&failure.reason) == lifecycle::failure(status));
+            let ending =
+                last.filter(|failure| failure.reason.parse::<Reason>().ok() == lifecycle::failure(status));
             Some(failure_code(ending.and_then(|failure| failure.exit_code)))
         }
         _ => None,

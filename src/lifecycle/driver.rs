@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::urgency::{Urgency, urgency};
-use super::{Action, Decision, Inputs, Job, Observed, Outcomes, Pod, Query, Seconds, Step, decide};
+use super::{Action, Decision, Inputs, Job, Observed, Outcomes, Pod, Query, Seconds, decide};
 use crate::api::{Stage, TrainingJobStatus};
 use crate::plan::{Plan, Problem};
 
@@ -50,17 +50,15 @@ pub async fn pass<W: World>(world: &mut W) -> Result<Option<Seconds>, W::Error> 
     while rounds < MAX_ROUNDS && queries < MAX_QUERIES {
         let (job, planned) = world.look(&mut observed).await?;
         // An outcome or an answer holds only for the spec that it was found for.
-        if spec
-            .replace((job.uid.clone(), job.generation))
-            .is_some_and(|(uid, of)| uid != job.uid || of != job.generation)
-        {
+        let latest = (job.uid.clone(), job.generation);
+        if spec.replace(latest.clone()).is_some_and(|earlier| earlier != latest) {
             (outcomes, observed.missing_code) = (Outcomes::default(), None);
         }
         let plan = planned.as_deref().map_err(|problems| &**problems);
         let inputs = Inputs { job: &job, plan, observed: &observed, outcomes: &outcomes, now: world.now() };
-        let Step { status, actions, wake } = match decide(inputs) {
-            Decision::Proceed(step) => *step,
-            Decision::Need(query) => {
+        let Decision { status, actions, wake } = match decide(inputs) {
+            Ok(decision) => decision,
+            Err(query) => {
                 world.answer(query, &mut observed).await?;
                 is_latest |= query == Query::LiveView;
                 queries += 1;

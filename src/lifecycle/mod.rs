@@ -82,60 +82,45 @@ pub struct Inputs<'a> {
     pub now: Seconds,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Decision {
-    /// Find this out, and decide again.
-    Need(Query),
-    Proceed(Box<Step>),
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Step {
+pub struct Decision {
     pub status: TrainingJobStatus,
     pub actions: Vec<Action>,
     /// When to decide again even if nothing changes.
     pub wake: Option<Seconds>,
 }
 
-pub fn decide(inputs: Inputs) -> Decision {
+/// After a [`Query`], find the answer and decide again.
+pub fn decide(inputs: Inputs) -> Result<Decision, Query> {
     let Inputs { job, now, .. } = inputs;
-    let step = match &job.restore {
+    let put_off = |wake| Decision { status: job.status.clone(), actions: Vec::new(), wake: Some(wake) };
+    match &job.restore {
         Some(Restore::Finished(saved)) => {
-            Ok(Step { status: describe::restored(job, saved, now), ..Step::default() })
+            return Ok(Decision { status: describe::restored(job, saved, now), ..Decision::default() });
         }
         // A status written now could conflict with the one that the backup tool is about to write.
-        Some(Restore::AwaitStatus(deadline)) if now < *deadline => Ok(Step::unchanged(job, *deadline)),
-        _ => advance(inputs),
-    };
-    step.map_or_else(Decision::Need, |step| Decision::Proceed(Box::new(step)))
-}
-
-fn advance(inputs: Inputs) -> Result<Step, Query> {
-    let mut run = Run::from(&inputs.job.status).with_outcomes(inputs.outcomes);
+        Some(Restore::AwaitStatus(deadline)) if now < *deadline => return Ok(put_off(*deadline)),
+        _ => {}
+    }
+    let mut run = Run::from(&job.status).with_outcomes(inputs.outcomes);
     let mut changes: Vec<Change> = Vec::new();
     while changes.len() < MAX_CHANGES {
         let view = View::new(inputs, &run);
         match observe(&view)? {
             Observation::Changes(next) => {
-                run = next.iter().fold(run, |run, change| transition(run, change, inputs.now));
+                run = next.iter().fold(run, |run, change| transition(run, change, now));
                 changes.extend(next);
             }
             Observation::Waiting(wait) => {
                 let actions = actions(&view, &changes, &wait)?;
                 let status = describe(&view, &changes, &wait);
-                view.wake_at(inputs.job.deadline(&status));
-                return Ok(Step { status, actions, wake: view.wake() });
+                view.wake_at(job.deadline(&status));
+                return Ok(Decision { status, actions, wake: view.wake.get() });
             }
         }
     }
     debug_assert!(false, "the run does not settle: {:#?}", &changes[MAX_CHANGES - 4..]);
-    Ok(Step::unchanged(inputs.job, inputs.now + 10))
-}
-
-impl Step {
-    fn unchanged(job: &Job, wake: Seconds) -> Self {
-        Self { status: job.status.clone(), actions: Vec::new(), wake: Some(wake) }
-    }
+    Ok(put_off(now + 10))
 }
 
 pub fn time(seconds: Seconds) -> Option<Time> {

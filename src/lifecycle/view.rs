@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use derive_more::Deref;
 
-use super::input::job;
 use super::{Gang, Inputs, Leaving, NEVER, Place, Pod, Query, Refusal, Run, Seconds, Trainer, seconds};
-use crate::api::{Held, Stage};
+use crate::api::Stage;
 use crate::digest::digest;
 use crate::protocol::{MemberId, Report};
 use crate::scheduling::kueue::Admission;
@@ -25,7 +24,7 @@ pub struct View<'a> {
     /// Pods that an earlier job of this name made.
     pub foreign: Vec<&'a Arc<Pod>>,
     /// The earliest future time that this decision has checked.
-    wake: Cell<Seconds>,
+    pub wake: Cell<Option<Seconds>>,
 }
 
 /// A pod, and the replica that it stands for.
@@ -87,7 +86,7 @@ impl<'a> View<'a> {
             }
         }
         replicas.sort_by_key(|pod| pod.replica);
-        Self { inputs, run, gang: &run.gang, replicas, spares, leaving, foreign, wake: Cell::new(NEVER) }
+        Self { inputs, run, gang: &run.gang, replicas, spares, leaving, foreign, wake: Cell::new(None) }
     }
 
     /// Whether this time has come. If it has not, the job is decided on again when it does.
@@ -97,13 +96,8 @@ impl<'a> View<'a> {
     }
 
     pub fn wake_at(&self, time: Option<Seconds>) {
-        if let Some(time) = time.filter(|time| *time > self.now) {
-            self.wake.set(self.wake.get().min(time));
-        }
-    }
-
-    pub fn wake(&self) -> Option<Seconds> {
-        Some(self.wake.get()).filter(|time| *time != NEVER)
+        let future = time.filter(|time| (self.now + 1..NEVER).contains(time));
+        self.wake.set(self.wake.get().into_iter().chain(future).min());
     }
 
     /// Asks for a live view, unless this is one. A cache can be wrong about a pod's absence.
@@ -114,11 +108,6 @@ impl<'a> View<'a> {
     /// Whether pods may be made for the job, as far as Kueue is concerned.
     pub fn has_quota(&self) -> bool {
         matches!(self.observed.admission, None | Some(Admission::Admitted))
-    }
-
-    /// The Workload that the job must obey.
-    pub fn workload(&self) -> Option<Held> {
-        job::workload(self.plan.ok(), self.run.attempt.is_active(), &self.run.held)
     }
 
     pub fn is_backing_off(&self) -> bool {

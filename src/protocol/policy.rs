@@ -77,13 +77,14 @@ pub enum Cause {
 }
 
 /// What a failure costs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Charge {
     /// Not the job's doing.
     Free,
     /// Free, but only a limited number of times in a row, so that no job loops for ever.
     Excused,
     /// One of `maxRestarts`.
+    #[default]
     Charged,
     /// The job fails at once.
     Fatal,

@@ -57,7 +57,7 @@ pub fn actions(view: &View, changes: &[Change], wait: &Wait) -> Result<Vec<Actio
         Wait::DefaultQueue => actions.push(Action::JoinDefaultQueue),
         Wait::Requeue if view.are_ranks_gone() && view.run.earlier.stopping.is_none() => {
             view.confirm()?;
-            actions.push(Action::Release(Vec::from_iter(view.workload())));
+            actions.push(Action::Release(Vec::from_iter(view.run.workload(view.plan.ok()))));
         }
         Wait::Quota => actions.extend(ask_for_quota(view)?),
         Wait::Start(_) | Wait::Ranks => {

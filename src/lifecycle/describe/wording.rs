@@ -102,7 +102,7 @@ pub fn avoided_nodes(status: &TrainingJobStatus) -> String {
 
 pub fn failed(failure: &FailureRecord, charge: Charge, max_restarts: u32) -> String {
     match charge {
-        Charge::Fatal if Reason::parse(&failure.reason) == Some(Reason::Unrunnable) => summary(failure),
+        Charge::Fatal if failure.reason.parse() == Ok(Reason::Unrunnable) => summary(failure),
         Charge::Fatal => format!("Fatal exit code: {}", summary(failure)),
         _ => format!("No restart left (maxRestarts is {max_restarts}): {}", summary(failure)),
     }
@@ -118,7 +118,7 @@ fn summary(failure: &FailureRecord) -> String {
 
 /// The suspect, if it explains the failure.
 fn stuck_rank(failure: &FailureRecord) -> Option<String> {
-    let is_hang = Reason::parse(&failure.reason) == Some(Reason::Hang);
+    let is_hang = failure.reason.parse() == Ok(Reason::Hang);
     failure.suspect.as_ref().filter(|suspect| suspect.blamed || is_hang).map(suspicion)
 }
 
@@ -145,7 +145,8 @@ pub fn headline(failure: &FailureRecord) -> String {
         (_, None) => "the gang".into(),
     };
     let code = failure.exit_code.unwrap_or_default();
-    let Some(reason) = Reason::parse(&failure.reason) else { return format!("{who} failed") };
+    // A later operator may have written a reason that this one does not know.
+    let Ok(reason) = failure.reason.parse() else { return format!("{who} failed") };
     let how = match reason {
         Reason::Error => &format!("exited with code {code}"),
         Reason::Signal => &format!("was killed by signal {}", code.saturating_sub(128)),

@@ -1,9 +1,8 @@
 //! A job as decisions see it, and when it begins a new run.
 
-use crate::api::{Held, HeldKind, Stage, TrainingJobStatus};
-use crate::lifecycle::{Reason, Seconds, failure, seconds};
+use crate::api::{Held, Stage, TrainingJobStatus};
+use crate::lifecycle::{Reason, Run, Seconds, failure, seconds};
 use crate::plan::{Controls, Plan};
-use crate::scheduling::kueue;
 
 /// A job, less what only its plan needs.
 #[derive(Clone, Debug, Default)]
@@ -50,8 +49,7 @@ impl Job {
 
     /// The Workload that it must obey.
     pub fn workload(&self, plan: Option<&Plan>) -> Option<Held> {
-        let progress = &self.status.progress;
-        workload(plan, progress.stage != Stage::Waiting && !self.status.is_finished(), &progress.held)
+        Run::from(&self.status).workload(plan)
     }
 
     /// Whether the restart annotation has another value than the last that was acted on.
@@ -75,10 +73,4 @@ impl Job {
         let mended = failure(status) == Some(Reason::InvalidSpec) && is_new_generation;
         edited || mended || (status.is_finished() && self.asks_restart(&status.progress.restart_request))
     }
-}
-
-/// A gang runs on Kueue's quota even if its spec no longer plans, or its label no longer names a queue.
-pub fn workload(plan: Option<&Plan>, has_gang: bool, held: &[Held]) -> Option<Held> {
-    let held = if has_gang { held } else { &[] };
-    plan.and_then(kueue::held).or_else(|| held.iter().rfind(|held| held.kind == HeldKind::Workload).cloned())
 }

@@ -16,7 +16,7 @@ const SILENT_POD_SECONDS: Seconds = 45;
 /// How long after a sidecar's failure a rank's may be owed to it.
 const SIDECAR_SECONDS: Seconds = 60;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Blame {
     pub reason: Reason,
     pub charge: Charge,
@@ -31,16 +31,7 @@ pub struct Blame {
 
 impl Blame {
     pub fn of_gang(reason: Reason, charge: Charge, message: String) -> Self {
-        Self {
-            reason,
-            charge,
-            replica: None,
-            rank: None,
-            exit_code: None,
-            message,
-            suspect: None,
-            patience: 0,
-        }
+        Self { reason, charge, message, ..Self::default() }
     }
 
     fn of_pod(pod: &Replica, reason: Reason, charge: Charge, message: &str) -> Self {
@@ -92,9 +83,10 @@ impl Blame {
         &self,
         at: Seconds,
         remedy: Remedy,
-        pod: Option<&Pod>,
+        pod: Option<Replica>,
         pods: &[Replica],
     ) -> FailureRecord {
+        let pod = pod.map(|replica| replica.pod);
         let sidecar = pod.and_then(|pod| match self.reason {
             Reason::Error | Reason::Signal | Reason::Hang => pod.sidecar_exit.as_deref().filter(|exit| {
                 // The two times are from different clocks, in whole seconds.

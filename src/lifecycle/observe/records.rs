@@ -62,8 +62,7 @@ fn report(view: &View) -> Option<Change> {
     let failures = report.recovered[heard..].iter().map(|failure| {
         let pod = pods.iter().find(|pod| failure.member() == Some(pod.id()));
         let blame = Blame::reported(failure, &view.job.controls.budget());
-        let record =
-            blame.record_at(failure.time.min(view.now), Remedy::InPlace, pod.map(|pod| &**pod.pod), &pods);
+        let record = blame.record_at(failure.time.min(view.now), Remedy::InPlace, pod.copied(), &pods);
         let down_seconds = failure.down_seconds.map(|down| down.min(MAX_COUNT));
         FailureRecord { charged: failure.charged, down_seconds, ..record }
     });
@@ -106,7 +105,7 @@ pub fn wanted_objects(view: &View, wait: &Wait) -> Vec<Held> {
         (_, Err(_)) => run.held.clone(),
         (Wait::DefaultQueue | Wait::Requeue | Wait::Quota, Ok(plan)) => held_in_queue(plan),
         (_, Ok(plan)) => {
-            view.workload().into_iter().chain(held_with_pods(plan, run.attempt_number)).collect()
+            run.workload(Some(plan)).into_iter().chain(held_with_pods(plan, run.attempt_number)).collect()
         }
     }
 }

@@ -41,12 +41,8 @@ pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: S
     }
 
     let pod = blame.replica.and_then(|replica| view.replica(replica));
-    let record = |remedy| {
-        Some(FailureRecord {
-            charged,
-            ..blame.record_at(view.now, remedy, pod.map(|pod| &**pod.pod), &view.replicas)
-        })
-    };
+    let record =
+        |remedy| Some(FailureRecord { charged, ..blame.record_at(view.now, remedy, pod, &view.replicas) });
     let can_replace = can_replace(view, lost) && (!is_pinned || spares::can_stand_in(view, lost));
     let Some(Restart { remedy, spent, delay }) = remedy(blame, spent, view.uptime(), can_replace, &budget)
     else {
@@ -120,7 +116,7 @@ fn without_silent_nodes(view: &View, lost: &BTreeSet<u32>, is_pinned: bool) -> N
     // the same node as before, so either node may be the bad one.
     if is_leader_cut_off(view) && !is_pinned {
         let recent = ledger.failures.iter().filter(|failure| seconds(&failure.time) >= since);
-        for given_up in recent.filter(|failure| Reason::parse(&failure.reason) == Some(Reason::NodeLost)) {
+        for given_up in recent.filter(|failure| failure.reason.parse() == Ok(Reason::NodeLost)) {
             nodes.avoided.retain(|node| Some(node) != given_up.node.as_ref());
         }
     }

@@ -11,10 +11,12 @@ use self::gang::{Gang, Leaving, Place};
 use self::ledger::Ledger;
 use self::transition::Attempt;
 use super::{Outcomes, Pod, Seconds};
-use crate::api::{Held, Stopping};
+use crate::api::{Held, HeldKind, Stopping};
+use crate::plan::Plan;
 use crate::protocol::Replacements;
+use crate::scheduling::kueue;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Run {
     pub number: u32,
     pub attempt_number: u32,
@@ -65,6 +67,12 @@ impl Run {
             Place::Spare if !self.attempt.is_active() => Place::Leaving(Leaving::LeftOut),
             place => place,
         }
+    }
+
+    /// A gang runs on Kueue's quota even if its spec no longer plans, or its label no longer names a queue.
+    pub fn workload(&self, plan: Option<&Plan>) -> Option<Held> {
+        let held = self.held.iter().rfind(|held| held.kind == HeldKind::Workload && self.attempt.is_active());
+        plan.and_then(kueue::held).or(held.cloned())
     }
 
     /// What a pod that is made now must know of the attempt's replacements.

@@ -15,7 +15,7 @@ pub struct Nodes {
 impl Nodes {
     /// Holds a failure against its node, if the node may have caused it.
     pub fn hold_against(&mut self, failure: &FailureRecord) {
-        let (Some(node), Some(reason)) = (failure.culprit().1, Reason::parse(&failure.reason)) else {
+        let (Some(node), Ok(reason)) = (failure.culprit().1, failure.reason.parse()) else {
             return;
         };
         if reason == Reason::NodeLost || self.has_failed_again(node, reason, failure.charged) {

@@ -1,14 +1,14 @@
 //! The reasons and remedies in `status.failures`, and a failed job's reason. Their names are part of the interface.
 
-use serde::Deserialize;
-use serde::de::value::{Error, StrDeserializer};
+use strum::{Display, EnumString};
 
 use crate::api::TrainingJobStatus;
 use crate::protocol::Cause;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString)]
 pub enum Reason {
     // What an agent can see.
+    #[default]
     Error,
     Signal,
     OutOfMemory,
@@ -36,22 +36,9 @@ pub enum Reason {
     CodeMissing,
 }
 
-impl Reason {
-    /// `None` for a reason that a later operator wrote.
-    pub fn parse(stored: &str) -> Option<Self> {
-        Self::deserialize(StrDeserializer::<Error>::new(stored)).ok()
-    }
-}
-
 /// Why the run failed, if it did. Stored jobs have that only in their conditions.
 pub fn failure(status: &TrainingJobStatus) -> Option<Reason> {
-    Reason::parse(&status.conditions.iter().find(|condition| condition.type_ == "Failed")?.reason)
-}
-
-impl std::fmt::Display for Reason {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        std::fmt::Debug::fmt(self, formatter)
-    }
+    status.conditions.iter().find(|condition| condition.type_ == "Failed")?.reason.parse().ok()
 }
 
 impl From<Cause> for Reason {

@@ -253,12 +253,6 @@ fn keep_records(run: &mut Run, change: &Change) {
     }
 }
 
-impl Default for Attempt {
-    fn default() -> Self {
-        Self::Absent { not_before: None }
-    }
-}
-
 impl Attempt {
     /// The state that it was in before it broke, or else its state.
     pub fn unbroken(&self) -> &Self {

@@ -333,7 +333,7 @@ fn a_missing_pod_counts_only_once_a_live_read_confirms_it() {
     let mut story = Story::running("");
     story.observed.pods.pop();
     story.observed.live = false;
-    assert_eq!(story.decision(), Decision::Need(Query::LiveView));
+    assert_eq!(story.decision(), Err(Query::LiveView));
     story.observed.live = true;
     assert!(!creates(&story.decide(0)));
     assert_eq!(story.outcome(), (Phase::Restarting, "Deleted", Some(1), 0, 1));

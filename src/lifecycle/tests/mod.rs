@@ -81,12 +81,12 @@ impl Story {
 
     fn decide(&mut self, seconds: Seconds) -> Vec<Action> {
         self.now += seconds;
-        let Decision::Proceed(step) = self.decision() else { panic!("a live view must be enough") };
+        let step = self.decision().expect("a live view must be enough");
         (self.job.status, self.wake) = (step.status, step.wake);
         step.actions
     }
 
-    fn decision(&self) -> Decision {
+    fn decision(&self) -> Result<Decision, Query> {
         let Self { job, plan, observed, outcomes, now, .. } = self;
         decide(Inputs { job, plan: plan.as_ref().map_err(Vec::as_slice), observed, outcomes, now: *now })
     }
