@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Context, Key, try_each};
+use super::{Pass, try_each};
+use crate::api::TrainingJobStatus;
 use crate::lifecycle::{Pod, Run};
 use crate::operator::api::{Error, Result};
 use crate::plan::Identity;
 use crate::protocol::MemberId;
 use crate::render::Place;
-use crate::stored::StoredPod;
+use crate::stored::{StoredJob, StoredPod};
 
 /// A name holds only a hash of its run, attempt and incarnation. This many of the latest of each are tried.
 const SEARCHED_ATTEMPTS: u32 = 1000;
@@ -22,8 +23,8 @@ const SEARCHED_INCARNATIONS: u32 = 8;
 const MAX_PASSES: usize = 5;
 
 /// Looks for the latest attempt's missing pods, whose labels may have gone while no operator was watching.
-pub async fn find_missing(context: Context<'_>) -> Result<()> {
-    let run = Run::from(context.status);
+pub async fn find_missing(pass: &Pass<'_>, status: &TrainingJobStatus) -> Result<()> {
+    let run = Run::from(status);
     let (number, attempt, size) = match &run.earlier.stopping {
         _ if run.attempt.has_begun() => (run.number, run.attempt_number, run.gang.size),
         // A new run has forgotten the size of the one before.
@@ -31,24 +32,23 @@ pub async fn find_missing(context: Context<'_>) -> Result<()> {
         Some(stopping) => (run.number, stopping.attempt, run.gang.size),
         None => return Ok(()),
     };
-    let known = context.cache.pods.lock().pods(&Key::from_obj(context.job));
+    let known = pass.cache.pods.lock().pods(&pass.key);
     let known: HashSet<_> = known.iter().map(|pod| &*pod.name).collect();
-    let mut names = run.gang.pod_names(&Identity::new(&context.job.metadata, number), attempt, size);
+    let mut names = run.gang.pod_names(&Identity::new(&pass.job.metadata, number), attempt, size);
     names.retain(|name| !known.contains(&**name));
-    try_each(names, |name: String| async move { repair(context, &name).await.and(Ok(())) }).await
+    try_each(names, |name: String| async move { repair(pass, status, &name).await.and(Ok(())) }).await
 }
 
 /// The job's pods, once each that has vanished or has wrong labels has been looked up.
-pub async fn verified_pods(context: Context<'_>) -> Result<Vec<Arc<Pod>>> {
-    let key = &Key::from_obj(context.job);
+pub async fn verified_pods(pass: &Pass<'_>, status: &TrainingJobStatus) -> Result<Vec<Arc<Pod>>> {
     for _ in 0..MAX_PASSES {
-        let unverified = context.cache.pods.lock().unverified(key);
+        let unverified = pass.cache.pods.lock().unverified(&pass.key);
         if unverified.is_empty() {
-            return Ok(context.cache.pods.lock().pods(key));
+            return Ok(pass.cache.pods.lock().pods(&pass.key));
         }
         let verify = |pod: Arc<Pod>| async move {
-            let exists = repair(context, &pod.name).await?.is_some_and(|uid| *uid == *pod.uid);
-            context.cache.pods.lock().mark_verified(key, &pod, exists);
+            let exists = repair(pass, status, &pod.name).await?.is_some_and(|uid| *uid == *pod.uid);
+            pass.cache.pods.lock().mark_verified(&pass.key, &pod, exists);
             Ok::<_, Error>(())
         };
         try_each(unverified, verify).await?;
@@ -57,26 +57,26 @@ pub async fn verified_pods(context: Context<'_>) -> Result<Vec<Arc<Pod>>> {
 }
 
 /// Returns the UID of the pod that has this name, if there is one. Only the job's own is touched.
-async fn repair(context: Context<'_>, name: &str) -> Result<Option<String>> {
-    let pods = context.of::<StoredPod>();
+async fn repair(pass: &Pass<'_>, status: &TrainingJobStatus, name: &str) -> Result<Option<String>> {
+    let pods = pass.of::<StoredPod>();
     let Some(mut pod) = pods.find::<StoredPod>(name).await? else { return Ok(None) };
-    if pod.owner().map(|owner| &owner.uid) != context.job.metadata.uid.as_ref() {
+    if pod.owner().map(|owner| &owner.uid) != pass.job.metadata.uid.as_ref() {
         return Ok(pod.metadata.uid);
     }
     if pod.is_mislabelled()
-        && let Some(place) = pod.annotated_place().or_else(|| place_from_name(context, name))
+        && let Some(place) = pod.annotated_place().or_else(|| place_from_name(&pass.job, status, name))
     {
         tracing::warn!(pod = name, "putting back labels that were edited");
-        let labels = Value::from_iter(place.labels(&Identity::new(&context.job.metadata, place.run)));
+        let labels = Value::from_iter(place.labels(&Identity::new(&pass.job.metadata, place.run)));
         let patch = json!({"metadata": {"uid": pod.metadata.uid, "labels": labels}});
         let Some(patched) = pods.patch(name, &patch).await? else { return Ok(None) };
         pod = patched;
     }
-    context.cache.pods.lock().record_answer(&pod);
+    pass.cache.pods.lock().record_answer(&pod);
     Ok(pod.metadata.uid)
 }
 
-fn place_from_name(Context { job, status, .. }: Context, name: &str) -> Option<Place> {
+fn place_from_name(job: &StoredJob, status: &TrainingJobStatus, name: &str) -> Option<Place> {
     let replica = name.rsplit('-').nth(1)?.parse().ok()?;
     // The status may be a step behind the pods.
     let (run, attempt) = (status.run, status.attempt.saturating_add(1));

@@ -3,7 +3,6 @@
 mod actions;
 mod agents;
 mod cache;
-mod code;
 mod create;
 mod departures;
 mod index;
@@ -18,21 +17,25 @@ mod reconcile;
 mod tests;
 mod workload;
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, future, stream};
 use kube::Resource;
 use kube::runtime::reflector::ObjectRef;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use self::cache::Cache;
-use self::lanes::Turn;
+use self::lanes::{Lanes, Turn};
 pub use self::metrics::Metrics;
-use self::reconcile::Reconciler;
+use self::planner::Plans;
+use self::reconcile::JobState;
 use super::api::{self, Api, Collection};
 use super::reflector::{Reflector, drive};
 use super::watch::Scope;
-use crate::api::{HeldKind, TrainingJobStatus};
+use crate::api::HeldKind;
 use crate::lifecycle::Pod;
 use crate::object::type_of;
 use crate::plan::{Plan, Problem};
@@ -50,27 +53,43 @@ type Key = ObjectRef<StoredJob>;
 /// Plans a run of a job at a size, or else at the one that it wants.
 pub type PlanFn = Arc<dyn Fn(&StoredJob, u32, Option<u32>) -> Result<Plan, Vec<Problem>> + Send + Sync>;
 
-/// The job that a reconcile makes requests for, with its saved status and its Workload, and what it makes them with.
-#[derive(Clone, Copy)]
-struct Context<'a> {
-    api: &'a Api,
-    cache: &'a Cache,
-    turn: &'a Turn<'a>,
-    job: &'a StoredJob,
-    status: &'a TrainingJobStatus,
-    workload: Option<&'a Workload>,
+/// What all passes share.
+struct Reconciler {
+    api: Api,
+    cache: Cache,
+    plan_fn: PlanFn,
+    plans: Plans,
+    lanes: Lanes,
+    metrics: Metrics,
+    states: Mutex<HashMap<Key, JobState>>,
 }
 
-impl<'a> Context<'a> {
-    fn of<K: Resource<DynamicType = ()>>(self) -> Collection<'a> {
+/// One pass over a job. Its requests are in the job's namespace.
+#[derive(derive_more::Deref)]
+struct Pass<'a> {
+    #[deref]
+    reconciler: &'a Reconciler,
+    turn: Turn<'a>,
+    key: Key,
+    job: Arc<StoredJob>,
+    state: JobState,
+    /// These two are as of the last look.
+    plan: Option<Arc<Plan>>,
+    workload: Option<Workload>,
+    /// For how long a slight change of the status has been put off.
+    postponed: Option<Duration>,
+}
+
+impl Pass<'_> {
+    fn of<K: Resource<DynamicType = ()>>(&self) -> Collection<'_> {
         self.api.of::<K>(self.job.namespace())
     }
 
-    fn objects(self, kind: HeldKind) -> Collection<'a> {
+    fn objects(&self, kind: HeldKind) -> Collection<'_> {
         self.api.of_type(type_of(kind), self.job.namespace())
     }
 
-    async fn patch_pod(self, pod: Arc<Pod>, mut patch: Value) -> api::Result<()> {
+    async fn patch_pod(&self, pod: Arc<Pod>, mut patch: Value) -> api::Result<()> {
         patch["metadata"]["uid"] = json!(pod.uid);
         let answer = self.of::<StoredPod>().patch(&pod.name, &patch).await?;
         answer.iter().for_each(|pod| self.cache.pods.lock().record_answer(pod));
@@ -91,17 +110,18 @@ pub async fn control(
     api: Api,
     scopes: &[Scope],
     departure_taints: &[String],
-    plan: PlanFn,
+    plan_fn: PlanFn,
     metrics: Metrics,
     on_ready: impl Fn(),
 ) {
     let _shown = metrics.show();
     let (jobs, controller) = Reflector::new(CONCURRENT_JOBS);
-    let reconciler = Arc::new(Reconciler::new(api, Cache::new(jobs), plan, metrics));
+    let (cache, plans, lanes, states) = (Cache::new(jobs), Plans::default(), Lanes::new(), Mutex::default());
+    let reconciler = Arc::new(Reconciler { api, cache, plan_fn, plans, lanes, metrics, states });
     let Reconciler { api, cache, .. } = &*reconciler;
     let results = controller.run(reconcile::reconcile, reconcile::retry, reconciler.clone());
     tokio::select! {
-        () = drive(results, |job| reconciler.forget(&job)) => {}
+        () = drive(results, |job| reconcile::forget(&reconciler, &job)) => {}
         _ = future::join_all(scopes.iter().map(|scope| cache.follow(api, scope, &on_ready))) => {}
         () = cache.follow_nodes(api, departure_taints), if !departure_taints.is_empty() => {}
         () = agents::poll_leaders(cache) => {}

@@ -1,34 +1,46 @@
-//! Creates the objects beside a job's pods, and puts the API server's refusals into words.
+//! Creates or finds the objects beside a job's pods, and puts the API server's refusals into words.
 
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::Secret;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::Context;
-use super::lanes::Turn;
-use crate::api::HeldKind;
+use super::Pass;
+use crate::api::{HeldKind, TrainingJobStatus};
 use crate::json::merged;
-use crate::lifecycle::Refusal;
+use crate::lifecycle::{Refusal, SecretState};
 use crate::object::type_of;
 use crate::operator::api::{self, Collection, Error};
 use crate::plan::Plan;
-use crate::render::VOLUME_CLAIM;
+use crate::protocol::Keys;
+use crate::render::{self, VOLUME_CLAIM};
 use crate::scheduling::pod_group;
 use crate::stored::StoredMetadata;
 
-/// Renders from a plan on one of the lane's threads. A panic there fails only this job.
-pub async fn render_with<T: Send + 'static>(
-    turn: &Turn<'_>,
-    plan: &Arc<Plan>,
-    render: impl FnOnce(&Plan) -> Result<T, Refusal> + Send + 'static,
-) -> Result<T, Refusal> {
-    let plan = plan.clone();
-    turn.compute(move || render(&plan)).await.map_err(Refusal::Invalid)?
+/// A pass whose job has a plan, with the saved status: all that objects are made from.
+#[derive(Clone, Copy, derive_more::Deref)]
+pub(super) struct Maker<'a> {
+    #[deref]
+    pub pass: &'a Pass<'a>,
+    pub plan: &'a Arc<Plan>,
+    pub status: &'a TrainingJobStatus,
+}
+
+impl Maker<'_> {
+    /// Renders from the plan on one of the lane's threads. A panic there fails only this job.
+    pub async fn render<T: Send + 'static>(
+        self,
+        render: impl FnOnce(&Plan) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let plan = self.plan.clone();
+        self.turn.compute(move || render(&plan)).await.map_err(Refusal::Invalid)?
+    }
 }
 
 /// Makes an object unless it exists. Returns its address, if it is a Service with one.
-pub async fn ensure(context: Context<'_>, kind: HeldKind, object: Value) -> Result<Option<String>, Refusal> {
-    let (objects, name) = (context.objects(kind), object["metadata"]["name"].as_str().unwrap_or_default());
+pub async fn ensure(pass: &Pass<'_>, kind: HeldKind, object: Value) -> Result<Option<String>, Refusal> {
+    let (objects, name) = (pass.objects(kind), object["metadata"]["name"].as_str().unwrap_or_default());
     let made = match kind {
         HeldKind::Service => ensure_service(&objects, name, &object).await,
         _ if is_group(kind) => ensure_group(&objects, name, object.clone()).await,
@@ -73,14 +85,14 @@ async fn ensure_group(groups: &Collection<'_>, name: &str, mut group: Value) -> 
 
 /// Makes a replica's claim, unless there is one of its name that this job may use. As in a StatefulSet, it may use
 /// one that someone made for it beforehand. Kubernetes deletes the others with the job, which owns them.
-pub async fn ensure_claim(context: Context<'_>, name: &str, json: String) -> Result<(), Refusal> {
-    let claims = context.api.of_type(VOLUME_CLAIM, context.job.namespace());
+pub async fn ensure_claim(pass: &Pass<'_>, name: &str, json: String) -> Result<(), Refusal> {
+    let claims = pass.api.of_type(VOLUME_CLAIM, pass.job.namespace());
     let claim = claims.create_or_find::<StoredMetadata>(name, json).await;
     let claim = claim.map_err(|error| refusal(VOLUME_CLAIM.1, &error))?.metadata;
     let controller = claim.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
     let why = match controller {
         _ if claim.deletion_timestamp.is_some() => "is being deleted".into(),
-        Some(other) if Some(&other.uid) != context.job.metadata.uid.as_ref() => {
+        Some(other) if Some(&other.uid) != pass.job.metadata.uid.as_ref() => {
             format!(
                 "belongs to another {} {}: delete the claim, or rename the template",
                 other.kind, other.name
@@ -89,6 +101,37 @@ pub async fn ensure_claim(context: Context<'_>, name: &str, json: String) -> Res
         _ => return Ok(()),
     };
     Err(Refusal::Denied(format!("Waiting for the PersistentVolumeClaim {name}, which {why}")))
+}
+
+/// The operator may not read a Secret, so it always tries to create it, if the job needs one.
+pub async fn ensure_secret(maker: Maker<'_>, missing: &[u32]) -> Result<Option<SecretState>, Refusal> {
+    if !maker.plan.needs_keys() {
+        return Ok(None);
+    }
+    let keys =
+        Keys::generate().map_err(|error| Refusal::Failed(format!("cannot make the job's keys: {error}")))?;
+    let secret = render::secret(maker.plan, &keys).to_string();
+    match maker.of::<Secret>().create::<IgnoredAny>(secret).await {
+        Ok(_) if missing.len() < maker.plan.replicas as usize => Ok(Some(SecretState::Replaced)),
+        Ok(_) => Ok(Some(SecretState::Present)),
+        Err(error) if error.exists() || (error.may_exist() && maker.status.progress.has_secret) => {
+            Ok(Some(SecretState::Present))
+        }
+        Err(error) => Err(refusal("Secret", &error)),
+    }
+}
+
+/// A Secret of the job's code that does not exist, which would keep its pods from mounting their volumes.
+///
+/// The operator may not read a Secret. It may create one, and a dry run of that succeeds only if the name is free.
+pub async fn find_missing_code(pass: &Pass<'_>) -> Option<String> {
+    for name in &pass.plan.as_ref()?.code_secrets {
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}});
+        if pass.of::<Secret>().dry_run(secret.to_string()).await.is_ok() {
+            return Some(name.clone());
+        }
+    }
+    None
 }
 
 pub fn is_group(kind: HeldKind) -> bool {

@@ -8,22 +8,16 @@ use std::time::Duration;
 use futures::FutureExt;
 use kube::Resource;
 use kube::runtime::controller::Action as Next;
-use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::cache::Cache;
-use super::lanes::{self, Lanes, Turn};
-use super::metrics::Metrics;
-use super::planner::Planner;
-use super::{Context, Key, PlanFn, actions, agents, code, labels, workload};
+use super::{Key, Pass, Reconciler, actions, agents, labels, lanes, objects, planner, workload};
 use crate::api::TrainingJobStatus;
 use crate::lifecycle::driver::{self, Planned, World};
 use crate::lifecycle::{self, Action, Job, Observed, Outcomes, Pod, Query, Seconds, Urgency};
-use crate::operator::api::{Api, Error, Result};
+use crate::operator::api::{Error, Result};
 use crate::operator::metrics::Share;
 use crate::operator::{events, jittered, now};
-use crate::plan::Plan;
 use crate::scheduling::kueue::Workload;
 use crate::stored::{SpecSummary, StoredJob, version};
 
@@ -31,25 +25,16 @@ use crate::stored::{SpecSummary, StoredJob, version};
 const RESYNC: Duration = Duration::from_secs(600);
 const MAX_WRITE_INTERVAL: Duration = Duration::from_secs(8);
 
-pub struct Reconciler {
-    pub api: Api,
-    pub cache: Cache,
-    planner: Planner,
-    lanes: Lanes,
-    metrics: Metrics,
-    states: Mutex<HashMap<Key, JobState>>,
-}
-
 /// What one reconcile of a job leaves for the next. Losing it costs a little time and nothing else.
 #[derive(Default)]
-struct JobState {
+pub struct JobState {
     uid: Option<String>,
     /// The job as last written, until the watch catches up.
     written: Option<Arc<StoredJob>>,
     /// When the status was last saved, and how long a change to only `ready` or the message must wait after that.
     last_write: Option<(Instant, Duration)>,
     /// The summary of the spec, and the revision that it is of.
-    spec: Option<(u64, SpecSummary)>,
+    pub spec: Option<(u64, SpecSummary)>,
     /// Whether the job plans at each size that has been tried, and the revision and the run that they are of.
     plans_at: ((u64, u32), BTreeMap<u32, bool>),
     /// Whether this operator has looked for pods that lost their labels before it began to watch.
@@ -67,18 +52,11 @@ impl JobState {
     }
 }
 
-impl Reconciler {
-    pub fn new(api: Api, cache: Cache, plan: PlanFn, metrics: Metrics) -> Self {
-        let planner = Planner::new(plan);
-        Self { api, cache, planner, lanes: Lanes::new(), metrics, states: Mutex::default() }
-    }
-
-    /// Drops what was kept for a deleted job.
-    pub fn forget(&self, job: &Key) {
-        self.states.lock().remove(job);
-        self.planner.forget(job);
-        self.cache.pods.lock().forget_gone(job, |_| true);
-    }
+/// Drops what was kept for a deleted job.
+pub fn forget(reconciler: &Reconciler, job: &Key) {
+    reconciler.states.lock().remove(job);
+    reconciler.plans.forget(job);
+    reconciler.cache.pods.lock().forget_gone(job, |_| true);
 }
 
 pub async fn reconcile(job: Arc<StoredJob>, reconciler: Arc<Reconciler>) -> Result<Next> {
@@ -86,7 +64,7 @@ pub async fn reconcile(job: Arc<StoredJob>, reconciler: Arc<Reconciler>) -> Resu
     let (key, weight) = (Key::from_obj(&job), lanes::weight(&job));
     drop(job);
     agents::introduce(cache.pods.lock().take_unintroduced(&key));
-    let turn = &reconciler.lanes.enter(weight).await?;
+    let turn = reconciler.lanes.enter(weight).await?;
     let Some(job) = cache.jobs.store.get(&key) else { return Ok(Next::await_change()) };
 
     let began = Instant::now();
@@ -95,11 +73,12 @@ pub async fn reconcile(job: Arc<StoredJob>, reconciler: Arc<Reconciler>) -> Resu
     let job = state.written.clone().unwrap_or(job);
     let span = tracing::info_span!(parent: None, "pass", namespace = key.namespace, job = key.name);
     let (plan, workload, postponed) = Default::default();
-    let mut reconcile = Reconcile { reconciler, turn, job, state: &mut state, plan, workload, postponed };
+    let mut pass = Pass { reconciler, turn, key, job, state, plan, workload, postponed };
     // The box keeps a reconcile small while it waits for its turn. A panic would stop the whole controller.
-    let result = AssertUnwindSafe(Box::pin(reconcile.run())).catch_unwind().instrument(span.clone()).await;
+    let result = AssertUnwindSafe(Box::pin(pass.run())).catch_unwind().instrument(span.clone()).await;
     let result = result.unwrap_or_else(|_| Err(Error::other("the reconcile panicked")));
 
+    let Pass { key, mut state, .. } = pass;
     state.errors = if result.is_ok() { 0 } else { state.errors + 1 };
     // These two codes mean that the job changed or went meanwhile, and the watch will say so.
     let failure = result.as_ref().err().filter(|error| !matches!(error.code(), Some(404 | 409)));
@@ -120,31 +99,15 @@ pub fn retry(job: Arc<StoredJob>, _: &Error, reconciler: Arc<Reconciler>) -> Nex
     Next::requeue(jittered(Duration::from_millis(100 << errors.min(7))))
 }
 
-struct Reconcile<'a> {
-    reconciler: &'a Reconciler,
-    turn: &'a Turn<'a>,
-    job: Arc<StoredJob>,
-    state: &'a mut JobState,
-    /// These two are as of the last look.
-    plan: Option<Arc<Plan>>,
-    workload: Option<Workload>,
-    /// For how long a slight change of the status has been put off.
-    postponed: Option<Duration>,
-}
-
 /// Why a pass stops before its end.
-enum Stop {
+#[derive(derive_more::From)]
+pub enum Stop {
     Requeue(Duration),
+    #[from]
     Failed(Error),
 }
 
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-impl Reconcile<'_> {
+impl Pass<'_> {
     /// Returns how long the job can be left alone.
     async fn run(&mut self) -> Result<Duration> {
         match driver::pass(self).await {
@@ -153,14 +116,9 @@ impl Reconcile<'_> {
             Err(Stop::Failed(error)) => Err(error),
         }
     }
-
-    fn context<'a>(&'a self, status: &'a TrainingJobStatus) -> Context<'a> {
-        let Reconciler { api, cache, .. } = self.reconciler;
-        Context { api, cache, turn: self.turn, job: &self.job, status, workload: self.workload.as_ref() }
-    }
 }
 
-impl World for Reconcile<'_> {
+impl World for Pass<'_> {
     type Error = Stop;
 
     fn now(&self) -> Seconds {
@@ -168,50 +126,43 @@ impl World for Reconcile<'_> {
     }
 
     async fn look(&mut self, observed: &mut Observed) -> Result<(Job, Planned), Stop> {
-        let Reconciler { api, cache, planner, metrics, .. } = self.reconciler;
         if self.job.metadata.deletion_timestamp.is_some() {
             return Err(Stop::Requeue(RESYNC));
         } else if !self.turn.has_room_for(&self.job) {
             return Err(Stop::Requeue(Duration::ZERO));
         }
-        let (job, planned) = planner.plan(api, self.turn, &self.job, &mut self.state.spec).await?;
-        let (context, plan) = (self.context(&job.status), planned.as_deref().ok());
-        let (admission, workload) = workload::observe(context, job.workload(plan)).await;
+        let (job, planned) = planner::plan(self).await?;
+        let plan = planned.as_deref().ok();
+        (observed.admission, self.workload) = workload::observe(self, job.workload(plan)).await;
+        observed.quota = self.workload.as_ref().and_then(Workload::quota);
         if !self.state.searched && !job.is_over() {
-            labels::find_missing(context).await?;
+            labels::find_missing(self, &job.status).await?;
+            self.state.searched = true;
         }
-        observed.pods = labels::verified_pods(context).await?;
-        cache.departures.lock().mark(&mut observed.pods, plan.and_then(|plan| plan.agent_image()));
-        (observed.admission, observed.quota) = (admission, workload.as_ref().and_then(Workload::quota));
+        observed.pods = labels::verified_pods(self, &job.status).await?;
+        self.cache.departures.lock().mark(&mut observed.pods, plan.and_then(|plan| plan.agent_image()));
         let tried_for = (self.job.footprint().revision, job.run());
         if self.state.plans_at.0 != tried_for {
             self.state.plans_at = (tried_for, BTreeMap::new());
         }
         observed.plans_at.clone_from(&self.state.plans_at.1);
-        self.state.searched |= !job.is_over();
-        self.state.gauges = metrics.count(job.status.phase, plan);
-        (self.plan, self.workload) = (planned.clone().ok(), workload);
+        self.state.gauges = self.metrics.count(job.status.phase, plan);
+        self.plan = planned.clone().ok();
         Ok((job, planned))
     }
 
     async fn answer(&mut self, query: Query, observed: &mut Observed) -> Result<(), Stop> {
-        let Reconciler { api, cache, planner, .. } = self.reconciler;
         match query {
             Query::LiveView => {
-                cache.refresh_pods(api, &Key::from_obj(&self.job)).await?;
+                self.cache.refresh_pods(&self.api, &self.key).await?;
                 self.reread_job().await?;
                 observed.live = true;
             }
-            Query::DefaultQueue => {
-                observed.default_queue = Some(workload::default_queue(api, &self.job).await)
-            }
-            Query::MissingCode => {
-                let missing = code::find_missing(api, self.job.namespace(), self.plan.as_deref()).await;
-                observed.missing_code = Some(missing);
-            }
+            Query::DefaultQueue => observed.default_queue = Some(workload::default_queue(self).await),
+            Query::MissingCode => observed.missing_code = Some(objects::find_missing_code(self).await),
             Query::PlansAt(size) => {
                 let (_, run) = self.state.plans_at.0;
-                let planned = planner.plan_at(api, self.turn, self.job.clone(), run, Some(size)).await?;
+                let planned = planner::plan_at(self, self.job.clone(), run, Some(size)).await?;
                 if let Err(problems) = &planned {
                     tracing::warn!(size, "passing over a size: {}", lifecycle::problems(problems));
                 }
@@ -227,7 +178,6 @@ impl World for Reconcile<'_> {
         new: &TrainingJobStatus,
         urgency: Urgency,
     ) -> Result<bool, Stop> {
-        let Reconciler { api, metrics, .. } = self.reconciler;
         let interval = match (urgency, self.state.last_write) {
             (Urgency::Low, Some((at, interval))) if at.elapsed() < interval => {
                 self.postponed = Some(interval.saturating_sub(at.elapsed()));
@@ -236,8 +186,7 @@ impl World for Reconcile<'_> {
             (Urgency::Low, Some((_, interval))) => MAX_WRITE_INTERVAL.min(interval * 2),
             _ => Duration::from_secs(1),
         };
-        let jobs = api.of::<StoredJob>(self.job.namespace());
-        let written: StoredJob = jobs.set_status(&self.job.metadata, new).await?;
+        let written: StoredJob = self.of::<StoredJob>().set_status(&self.job.metadata, new).await?;
         self.job = Arc::new(written.trim());
         self.state.written = Some(self.job.clone());
         (self.state.last_write, self.postponed) = (Some((Instant::now(), interval)), None);
@@ -246,16 +195,15 @@ impl World for Reconcile<'_> {
             let phase = new.phase.map(tracing::field::debug);
             tracing::info!(phase, run = new.run, attempt = new.attempt, "{}", new.message);
         }
-        metrics.saved(old, new);
+        self.metrics.saved(old, new);
         for event in lifecycle::events(old, new, self.plan.as_ref().map_or(&[], |plan| &plan.warnings)) {
-            events::publish(api, &self.job.object_ref(&()), event).await;
+            events::publish(&self.api, &self.job.object_ref(&()), event).await;
         }
         Ok(true)
     }
 
     async fn reread_job(&mut self) -> Result<bool, Stop> {
-        let job: StoredJob =
-            self.reconciler.api.of::<StoredJob>(self.job.namespace()).get(self.job.name()).await?;
+        let job: StoredJob = self.of::<StoredJob>().get(self.job.name()).await?;
         let has_changed = job.metadata.resource_version != self.job.metadata.resource_version;
         self.job = Arc::new(job.trim());
         Ok(has_changed)
@@ -263,8 +211,7 @@ impl World for Reconcile<'_> {
 
     fn forget(&mut self, pods: &[Arc<Pod>]) {
         let seen: HashMap<_, _> = pods.iter().map(|pod| (&pod.uid, pod)).collect();
-        let mut index = self.reconciler.cache.pods.lock();
-        index.forget_gone(&Key::from_obj(&self.job), |pod| seen.get(&pod.uid) == Some(&pod));
+        self.cache.pods.lock().forget_gone(&self.key, |pod| seen.get(&pod.uid) == Some(&pod));
     }
 
     async fn act(
@@ -275,7 +222,7 @@ impl World for Reconcile<'_> {
         if self.turn.should_yield() {
             return Err(Stop::Requeue(Duration::ZERO));
         }
-        let outcomes = actions::perform(self.context(status), self.plan.as_ref(), actions).await?;
+        let outcomes = actions::perform(self, status, actions).await?;
         // A large gang's events are left to pile up, since each reconcile goes through all its pods. They never
         // stop, so a debounce would put the job off for ever.
         if outcomes.is_none() && status.progress.replicas >= 100 {

@@ -1,13 +1,11 @@
 //! Reads and writes a job's Workload, and reads the objects that Kueue's admission refers to.
 
-use std::sync::Arc;
-
 use k8s_openapi::api::coordination::v1::Lease;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::objects::{self, render_with};
-use super::{Context, Key};
+use super::Pass;
+use super::objects::{self, Maker};
 use crate::api::{Held, HeldKind};
 use crate::lifecycle::{DefaultQueue, Refusal};
 use crate::operator::api::{Api, Error, Result};
@@ -22,11 +20,11 @@ use crate::stored::StoredJob;
 const DEFAULT_QUEUE: &str = "default";
 
 /// Kueue writes a Workload's status too, so it is never read from a cache.
-pub async fn observe(context: Context<'_>, held: Option<Held>) -> (Option<Admission>, Option<Workload>) {
+pub async fn observe(pass: &Pass<'_>, held: Option<Held>) -> (Option<Admission>, Option<Workload>) {
     let Some(held) = held else { return (None, None) };
-    match context.objects(held.kind).find::<Workload>(&held.name).await {
+    match pass.objects(held.kind).find::<Workload>(&held.name).await {
         Ok(Some(workload)) => {
-            let _ = context.cache.kueue_in_use.set(());
+            let _ = pass.cache.kueue_in_use.set(());
             (Some(workload.admission()), Some(workload))
         }
         Ok(None) => (Some(Admission::Absent), None),
@@ -35,8 +33,8 @@ pub async fn observe(context: Context<'_>, held: Option<Held>) -> (Option<Admiss
 }
 
 /// Looks for the LocalQueue that takes the namespace's unlabelled jobs.
-pub async fn default_queue(api: &Api, job: &StoredJob) -> DefaultQueue {
-    let queues = api.of_type((kueue::API_VERSION, "LocalQueue"), job.namespace());
+pub async fn default_queue(pass: &Pass<'_>) -> DefaultQueue {
+    let queues = pass.api.of_type((kueue::API_VERSION, "LocalQueue"), pass.job.namespace());
     match queues.find::<IgnoredAny>(DEFAULT_QUEUE).await {
         Ok(Some(_)) => DefaultQueue::Found,
         Ok(None) => DefaultQueue::Absent,
@@ -47,18 +45,18 @@ pub async fn default_queue(api: &Api, job: &StoredJob) -> DefaultQueue {
 }
 
 /// Labels the job, as Kueue's webhook does its own kinds. Only the label stops Kueue from queueing each pod alone.
-pub async fn join_default_queue(Context { api, job, .. }: Context<'_>) -> Result<()> {
-    let version = &job.metadata.resource_version;
+pub async fn join_default_queue(pass: &Pass<'_>) -> Result<()> {
+    let version = &pass.job.metadata.resource_version;
     let patch = json!({"metadata": {"resourceVersion": version, "labels": {QUEUE_LABEL: DEFAULT_QUEUE}}});
-    api.of::<StoredJob>(job.namespace()).patch::<IgnoredAny>(job.name(), &patch).await.and(Ok(()))
+    pass.of::<StoredJob>().patch::<IgnoredAny>(pass.job.name(), &patch).await.and(Ok(()))
 }
 
-pub async fn create(context: Context<'_>, plan: &Arc<Plan>) -> Result<(), Refusal> {
-    let priority = find_priority(context.api, plan).await?;
+pub async fn create(maker: Maker<'_>) -> Result<(), Refusal> {
+    let priority = find_priority(&maker.api, maker.plan).await?;
     // A job that is only being resumed does not wait for other nodes.
-    let is_recovering = context.status.progress.down_time.is_some();
-    let avoided_nodes = if is_recovering { context.status.avoided_nodes.clone() } else { Vec::new() };
-    let rendered = render_with(context.turn, plan, move |plan| {
+    let is_recovering = maker.status.progress.down_time.is_some();
+    let avoided_nodes = if is_recovering { maker.status.avoided_nodes.clone() } else { Vec::new() };
+    let rendered = maker.render(move |plan| {
         let claims =
             render::held_objects(plan, 1).into_iter().filter(|(kind, _)| *kind == HeldKind::ClaimTemplate);
         let mut workload = kueue::workload(plan, &sample_pod(plan)?, Some(&priority));
@@ -68,18 +66,17 @@ pub async fn create(context: Context<'_>, plan: &Arc<Plan>) -> Result<(), Refusa
         Ok(Vec::from_iter(claims.chain(workload.map(|workload| (HeldKind::Workload, workload)))))
     });
     for (kind, object) in rendered.await? {
-        objects::ensure(context, kind, object).await?;
+        objects::ensure(maker.pass, kind, object).await?;
     }
     Ok(())
 }
 
-pub async fn allow_avoided_nodes(context: Context<'_>, plan: &Arc<Plan>) -> Result<()> {
-    let plain =
-        render_with(context.turn, plan, |plan| Ok(kueue::workload(plan, &sample_pod(plan)?, None))).await;
+pub async fn allow_avoided_nodes(maker: Maker<'_>) -> Result<()> {
+    let plain = maker.render(|plan| Ok(kueue::workload(plan, &sample_pod(plan)?, None))).await;
     let plain = plain.map_err(|refusal| Error::other(refusal.why()))?;
-    let Some((workload, plain)) = context.workload.zip(plain) else { return Ok(()) };
+    let Some((workload, plain)) = maker.workload.as_ref().zip(plain) else { return Ok(()) };
     let patch = workload.without_exclusion(&plain);
-    context.objects(HeldKind::Workload).patch::<IgnoredAny>(workload.name(), &patch).await.and(Ok(()))
+    maker.objects(HeldKind::Workload).patch::<IgnoredAny>(workload.name(), &patch).await.and(Ok(()))
 }
 
 async fn find_priority(api: &Api, plan: &Plan) -> Result<Priority, Refusal> {
@@ -99,45 +96,46 @@ async fn find_priority(api: &Api, plan: &Plan) -> Result<Priority, Refusal> {
 }
 
 /// What an admitted Workload adds to its pods.
-pub async fn placement(context: Context<'_>, plan: &Arc<Plan>) -> Result<Value, Refusal> {
-    let Context { api, turn, workload: Some(workload), .. } = context else { return Ok(Value::Null) };
+pub async fn placement(maker: Maker<'_>) -> Result<Value, Refusal> {
+    let Some(workload) = &maker.workload else { return Ok(Value::Null) };
     let mut flavors = Vec::new();
     for name in workload.flavors() {
-        flavors.push(read(api, (kueue::API_VERSION, "ResourceFlavor"), name).await?);
+        flavors.push(read(&maker.api, (kueue::API_VERSION, "ResourceFlavor"), name).await?);
     }
-    workload.placement(&flavors, &render_with(turn, plan, sample_pod).await?).map_err(Refusal::Invalid)
+    workload.placement(&flavors, &maker.render(sample_pod).await?).map_err(Refusal::Invalid)
 }
 
 /// Makes the Workload outlast a deleted job for as long as the current attempt's pods do.
-pub async fn tie_to_pods(context: Context<'_>, plan: &Plan) -> Result<()> {
-    let Context { cache, job, status, workload: Some(workload), .. } = context else { return Ok(()) };
-    let mut pods = cache.pods.lock().pods(&Key::from_obj(job));
-    let attempt_id = plan.identity.attempt_id(status.attempt);
+pub async fn tie_to_pods(maker: Maker<'_>) -> Result<()> {
+    let Some(workload) = &maker.workload else { return Ok(()) };
+    let mut pods = maker.cache.pods.lock().pods(&maker.key);
+    let (identity, attempt) = (&maker.plan.identity, maker.status.attempt);
+    let attempt_id = identity.attempt_id(attempt);
     pods.retain(|pod| *pod.attempt_id == attempt_id && !pod.gone);
     pods.sort_by_key(|pod| pod.member);
     let pods = pods.iter().map(|pod| (&*pod.name, &*pod.uid));
-    let Some(lease) = quota_lease::lease(&plan.identity, status.attempt, pods) else { return Ok(()) };
-    match context.of::<Lease>().create::<Value>(lease.to_string()).await {
-        Ok(lease) => set_lease(context, workload, Some(&lease)).await,
+    let Some(lease) = quota_lease::lease(identity, attempt, pods) else { return Ok(()) };
+    match maker.of::<Lease>().create::<Value>(lease.to_string()).await {
+        Ok(lease) => set_lease(maker.pass, workload, Some(&lease)).await,
         Err(error) if error.exists() => Ok(()),
         Err(error) => Err(error),
     }
 }
 
-async fn set_lease(context: Context<'_>, workload: &Workload, lease: Option<&Value>) -> Result<()> {
+async fn set_lease(pass: &Pass<'_>, workload: &Workload, lease: Option<&Value>) -> Result<()> {
     if let Some(patch) = quota_lease::owners_patch(workload.metadata(), lease) {
-        context.objects(HeldKind::Workload).patch::<IgnoredAny>(workload.name(), &patch).await?;
+        pass.objects(HeldKind::Workload).patch::<IgnoredAny>(workload.name(), &patch).await?;
     }
     Ok(())
 }
 
-pub async fn update(context: Context<'_>, workload: Option<&Workload>, state: WorkloadState) -> Result<()> {
+pub async fn update(pass: &Pass<'_>, workload: Option<&Workload>, state: WorkloadState) -> Result<()> {
     let Some(workload) = workload else { return Ok(()) };
     if let Some(updated) = workload.with_state(state, now()) {
-        context.objects(HeldKind::Workload).replace_status(workload.name(), &updated).await?;
+        pass.objects(HeldKind::Workload).replace_status(workload.name(), &updated).await?;
     }
     // A pod on a dead node may stay for ever, and must not keep a deleted job in the queue.
-    if state == WorkloadState::Vacated { set_lease(context, workload, None).await } else { Ok(()) }
+    if state == WorkloadState::Vacated { set_lease(pass, workload, None).await } else { Ok(()) }
 }
 
 fn sample_pod(plan: &Plan) -> Result<Value, Refusal> {
