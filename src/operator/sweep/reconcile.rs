@@ -72,7 +72,7 @@ impl Reconciler {
     ) -> Result<BTreeMap<String, Seen>> {
         let (namespace, mut jobs) = (&sweep.metadata.namespace, BTreeMap::new());
         let api = self.api.of::<StoredJob>(namespace.as_deref());
-        let is_own = |seen: &Seen| Some(&seen.sweep_uid) == sweep.metadata.uid.as_ref();
+        let is_own = |seen: &Seen| seen.sweep.extra.uid == sweep.metadata.uid;
         for name in status.trials.iter().filter(|trial| trial.state.is_active()).map(|trial| &trial.trial) {
             let seen = match self.trials.get(namespace, name).filter(is_own) {
                 Some(seen) => Some(seen),

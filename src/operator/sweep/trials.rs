@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 
 use super::Key;
-use crate::api::{SWEEP_LABEL, TrainingSweep};
+use crate::api::SWEEP_LABEL;
 use crate::operator::api::Api;
 use crate::operator::watch::{self, Event, Scope, covers};
 use crate::stored::{StoredJob, version};
@@ -17,8 +17,8 @@ type JobKey = (Option<String>, String);
 
 #[derive(Clone)]
 pub struct Seen {
+    /// With its UID.
     pub sweep: Key,
-    pub sweep_uid: String,
     uid: String,
     pub version: u128,
     pub job: TrialJob,
@@ -27,14 +27,9 @@ pub struct Seen {
 impl Seen {
     /// Nothing if no sweep controls the job.
     pub fn new(job: &StoredJob) -> Option<Self> {
-        let kind = <TrainingSweep as kube::Resource>::kind(&());
-        let owner = job
-            .owner_references()
-            .iter()
-            .find(|owner| owner.controller == Some(true) && owner.kind == kind)?;
+        let owner = job.owner_references().iter().find(|owner| owner.controller == Some(true))?;
         Some(Self {
-            sweep: Key::new(&owner.name).within(job.namespace().unwrap_or_default()),
-            sweep_uid: owner.uid.clone(),
+            sweep: Key::from_owner_ref(job.namespace(), owner, ())?,
             uid: job.uid().unwrap_or_default(),
             version: version(&job.metadata),
             job: job.as_trial(),
