@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{count_epochs, numbers};
@@ -40,7 +39,7 @@ impl Named {
     pub fn read_json(&mut self, line: &str) -> Option<Reading> {
         let line = line.trim_start_matches('\u{feff}').trim();
         if let Ok(object) = serde_json::from_str::<BTreeMap<String, Value>>(&with_quoted_values(line)) {
-            let values = object.into_iter().map(|(name, value)| (name, text(value)));
+            let values = object.into_iter().map(|(name, value)| (name, text(&value)));
             return Some(self.read(Source::File, values));
         }
         let inside = line.strip_prefix("{\"")?.strip_suffix('}')?;
@@ -61,28 +60,8 @@ fn with_quoted_values(json: &str) -> String {
 }
 
 /// A list or an object gives no text.
-fn text(value: Value) -> String {
-    if let Value::String(text) = value { text } else { String::new() }
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Post {
-    trainer_status: TrainerStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct TrainerStatus {
-    progress_percentage: Option<String>,
-    metrics: Vec<Metric>,
-}
-
-#[derive(Deserialize)]
-struct Metric {
-    name: String,
-    #[serde(default)]
-    value: Value,
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
 }
 
 /// Reads what Transformers posts to Kubeflow's progress endpoint.
@@ -94,11 +73,13 @@ pub struct Posts {
 }
 
 impl Posts {
+    /// A post is `{"trainerStatus": {"progressPercentage": 33, "metrics": [{"name": "loss", "value": "0.5"}]}}`.
     pub fn read(&mut self, body: &[u8]) -> Option<Reading> {
-        let post: Post = serde_json::from_str(&with_quoted_values(str::from_utf8(body).ok()?)).ok()?;
-        let status = post.trainer_status;
-        let values = status.metrics.into_iter().map(|metric| (metric.name, text(metric.value)));
-        let before = std::mem::replace(&mut self.values, values.collect());
+        let post: Value = serde_json::from_str(&with_quoted_values(str::from_utf8(body).ok()?)).ok()?;
+        let status = post.get("trainerStatus")?;
+        let metrics = status["metrics"].as_array().into_iter().flatten();
+        let values = metrics.map(|metric| Some((metric["name"].as_str()?.into(), text(&metric["value"]))));
+        let before = std::mem::replace(&mut self.values, values.collect::<Option<_>>()?);
         let mut fresh = self.values.clone();
         fresh.retain(|name, value| before.get(name) != Some(value) || name == "current_step");
         for (given, meant) in [("current_step", "step"), ("current_epoch", "epoch")] {
@@ -106,7 +87,7 @@ impl Posts {
                 fresh.insert(meant.into(), value);
             }
         }
-        if status.progress_percentage.as_deref() == Some("100") && !fresh.contains_key("step") {
+        if status["progressPercentage"] == "100" && !fresh.contains_key("step") {
             let step = last_step(&before, &self.values);
             fresh.extend(step.map(|step| ("step".into(), step.to_string())));
         }
