@@ -15,7 +15,7 @@ pub use monitor::{Monitor, Progress};
 
 use crate::protocol::Source;
 
-/// What one line or one post says.
+/// What one line or one post says, which may be nothing.
 #[derive(Debug, Default)]
 struct Reading {
     count: Option<Count>,

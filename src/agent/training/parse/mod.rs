@@ -58,12 +58,11 @@ impl Scanner {
     fn read(&mut self, line: &[u8]) -> Vec<Reading> {
         let text = anstream::adapter::strip_str(&String::from_utf8_lossy(line)).to_string();
         let text = text.split_once(GAP).map(join_ends).unwrap_or(text);
-        let values = self.patterns.values(&text);
-        let mut matched = (!values.is_empty()).then(|| self.named.read(Source::Pattern, values));
+        let mut readings = self.reader.as_mut().map(|reader| reader.read(&text)).unwrap_or_default();
+        let matched = self.named.read(Source::Pattern, self.patterns.values(&text));
         // Whichever of the two has the line's step goes first, so that the other's metrics belong to it.
-        let first = matched.take_if(|reading| reading.count.is_some());
-        let formats = self.reader.iter_mut().flat_map(|reader| reader.read(&text));
-        first.into_iter().chain(formats).chain(matched).collect()
+        readings.insert(if matched.count.is_some() { 0 } else { readings.len() }, matched);
+        readings
     }
 }
 

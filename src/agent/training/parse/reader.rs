@@ -43,8 +43,8 @@ pub struct Reader {
     candidate: Option<BarState>,
     /// The most steps that a bar has had in one epoch.
     epoch_size: u64,
-    /// The last step that a line named, and its epoch.
-    named: Option<(u64, Option<f64>)>,
+    /// The epoch and the step of the last line that named a step.
+    named: Option<(Option<f64>, u64)>,
     named_scope: Option<Scope>,
     last_epoch: Option<f64>,
     /// The epoch of the lines that name only a step.
@@ -100,7 +100,16 @@ impl Reader {
         let bar = Bar::find(text);
         let mut readings = Vec::from_iter(bar.as_ref().and_then(|bar| self.read_bar(bar)));
         let line = self.line_in_context(bar.map_or(text, |bar| bar.rest));
-        readings.extend(self.read_line(line));
+        // An epoch's summary is on another pipe than the bars, and may overtake the end of one or the start of the next.
+        if has_loss(&line)
+            && !line.is_summary()
+            && self.training.is_none()
+            && let Some(state) = self.candidate.take_if(|state| state.done > 0 && !state.is_over())
+        {
+            self.training = Some(state);
+            readings.push(Reading { count: Some(self.count(state)), ..Reading::default() });
+        }
+        readings.push(self.read_line(line));
         if let Some(wanted) = &mut self.wanted {
             readings.iter_mut().for_each(|reading| wanted.complete(&mut reading.metrics));
         }
@@ -124,31 +133,18 @@ impl Reader {
         line
     }
 
-    fn read_line(&mut self, mut line: Line) -> Vec<Reading> {
-        let mut readings = Vec::new();
-        // An epoch's summary is on another pipe than the bars, and may overtake the end of one or the start of the next.
-        if has_loss(&line)
-            && !line.is_summary()
-            && self.training.is_none()
-            && let Some(state) = self.candidate.take_if(|state| state.done > 0 && !state.is_over())
-        {
-            self.training = Some(state);
-            readings.push(Reading { count: Some(self.count(state)), ..Reading::default() });
-        }
+    fn read_line(&mut self, mut line: Line) -> Reading {
         let (count, is_believed) = match !line.has_result && (line.is_prose || line.is_evaluation) {
             true => (None, false),
             false => self.count_line(&line),
         };
-        if line.has_result || is_believed {
-            let epoch = line.epoch.map(|epoch| epoch.value);
-            let Line { metrics, evaluated, .. } = line;
-            readings.push(Reading { count, epoch, metrics, evaluated, ..Reading::default() });
-        } else {
+        if !line.has_result && !is_believed {
             // A line whose only result cannot be read still withdraws the one before.
             line.metrics.retain(|(_, value)| value.is_none());
-            readings.extend(only_metrics(line.metrics));
+            return Reading { metrics: line.metrics, ..Reading::default() };
         }
-        readings
+        let epoch = line.epoch.map(|epoch| epoch.value);
+        Reading { count, epoch, metrics: line.metrics, evaluated: line.evaluated, source: Source::Line }
     }
 
     /// With no result beside it, a counter may be a setting. So this also says whether it has been seen to rise.
@@ -161,18 +157,9 @@ impl Reader {
         }
         match (line.step, line.epoch) {
             (Some(step), _) => {
-                let step = Counter { total: step.total.or(line.total_steps), ..step };
-                let epoch = line.epoch.or_else(|| self.epoch_of(step));
-                let position = (epoch.map(|epoch| epoch.value), step.value);
-                let has_risen = self.named.is_some_and(|(last, last_epoch)| (last_epoch, last) < position);
-                let mut count = self.count_named(step, epoch);
-                // A lone `Epoch 0` does not say that there will be another.
-                if line.epoch.is_none()
-                    && self.named_scope.is_none()
-                    && epoch.is_some_and(|it| it.total.is_none())
-                {
-                    count.total = step.total;
-                }
+                let before = self.named;
+                let count = self.count_named(step, line);
+                let has_risen = before.is_some() && before < self.named;
                 // A sentence such as `Resumed from step 500, loss 0.4` may never come again.
                 ((has_risen || !line.only_mentions_step).then_some(count), has_risen)
             }
@@ -196,7 +183,7 @@ impl Reader {
 
     /// The epoch of a step that is on a line of its own: that of the last heading, or the one after the last summary.
     fn epoch_of(&mut self, step: Counter<u64>) -> Option<Counter<f64>> {
-        let Some((last, last_epoch)) = self.named else {
+        let Some((last_epoch, last)) = self.named else {
             // A count of the whole run would be past the first epoch's share of it, at `Epoch 2/3`.
             if let (Some(Counter { value, total: Some(epochs) }), Some(steps)) =
                 (self.current_epoch, step.total)
@@ -314,7 +301,7 @@ impl Reader {
     fn only_wanted(&self, mut metrics: Vec<(String, Option<String>)>) -> Option<Reading> {
         let wanted = &self.wanted.as_ref()?.name;
         metrics.retain(|(name, _)| name == wanted && loss_rank(name).is_none());
-        only_metrics(metrics)
+        Some(Reading { metrics, ..Reading::default() })
     }
 
     /// Keras shows no empty bar, so only a heading or a lower count parts one bar from the next.
@@ -356,12 +343,14 @@ impl Reader {
         Count { source, step: before.map(|before| before.saturating_add(step.value)), total }
     }
 
-    fn count_named(&mut self, step: Counter<u64>, epoch: Option<Counter<f64>>) -> Count {
-        let before = self.named.replace((step.value, epoch.map(|epoch| epoch.value)));
+    fn count_named(&mut self, step: Counter<u64>, line: &Line) -> Count {
+        let step = Counter { total: step.total.or(line.total_steps), ..step };
+        let epoch = line.epoch.or_else(|| self.epoch_of(step));
+        let before = self.named.replace((epoch.map(|epoch| epoch.value), step.value));
         let Some(epoch) = epoch.filter(|epoch| epoch.value.fract() == 0.0) else {
             return Count { source: Source::Line, step: Some(step.value), total: step.total };
         };
-        if let Some((last, Some(last_epoch))) = before
+        if let Some((Some(last_epoch), last)) = before
             && last_epoch < epoch.value
             && (self.named_scope.is_none() || step.value < last.div_ceil(2))
         {
@@ -374,12 +363,13 @@ impl Reader {
                 self.named_scope.get_or_insert(Scope::Epoch);
             }
         }
-        let is_whole_run = self.named_scope == Some(Scope::Run) || epoch.total == Some(1);
-        let total = if is_whole_run { step.total } else { None };
-        match self.named_scope {
-            Some(Scope::Epoch) => self.count_in_epoch(Source::Line, step, epoch),
-            _ => Count { source: Source::Line, step: Some(step.value), total },
-        }
+        // A lone `Epoch 0` does not say that there will be another.
+        let is_only_epoch = epoch.total.map_or(line.epoch.is_none(), |epochs| epochs == 1);
+        let total = match self.named_scope {
+            Some(Scope::Epoch) => return self.count_in_epoch(Source::Line, step, epoch),
+            scope => step.total.filter(|_| scope == Some(Scope::Run) || is_only_epoch),
+        };
+        Count { source: Source::Line, step: Some(step.value), total }
     }
 }
 
@@ -410,10 +400,6 @@ fn carry_on(state: BarState, done: u64, epoch: Option<Counter<f64>>) -> Option<B
 
 fn has_loss(line: &Line) -> bool {
     line.metrics.iter().any(|(name, value)| value.is_some() && loss_rank(name).is_some())
-}
-
-fn only_metrics(metrics: Vec<(String, Option<String>)>) -> Option<Reading> {
-    (!metrics.is_empty()).then(|| Reading { metrics, ..Reading::default() })
 }
 
 fn product((one, other): (u64, u64)) -> u64 {
