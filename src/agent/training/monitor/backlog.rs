@@ -16,6 +16,8 @@ pub enum Origin {
     Output { process: u32, rank: u32, stream: usize },
     /// The progress endpoint. Each piece is a whole post.
     Post,
+    /// The metrics file. Its lines wait on disk, and not in the backlog.
+    File,
 }
 
 pub struct Piece {

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use crate::agent::coordination::Time;
 
-/// The share of one core that it earns.
-const SHARE: f64 = 0.1;
-/// The most that it can save up, in seconds.
-const MAX_CREDIT: f64 = 0.3;
+/// It earns a second of CPU time in so many seconds, which is a tenth of a core.
+const SECONDS_TO_EARN_ONE: u32 = 10;
+/// The most that it can save up.
+const MAX_CREDIT: Duration = Duration::from_millis(300);
 /// What the last pass of a start may use, even in debt.
 const LAST_PASS: Duration = Duration::from_millis(200);
 /// This many lines at the end of each source are read at any cost.
@@ -15,50 +15,31 @@ const LAST_LINES: usize = 4;
 
 #[derive(Default)]
 pub struct Budget {
-    /// In seconds. It is negative after a pass that cost more than it was allowed.
-    credit: f64,
-    earned_until: Time,
+    /// All that it earns until this time is already spent. While it is in debt, that time is in the future.
+    spent_until: Time,
 }
 
 impl Budget {
     /// What a pass may use now. There is none while in debt.
     pub fn allowance(&mut self, now: Time, is_last: bool) -> Option<Duration> {
-        let earned = now.saturating_sub(std::mem::replace(&mut self.earned_until, now)).as_secs_f64() * SHARE;
-        self.credit = (self.credit + earned).min(MAX_CREDIT);
-        Duration::try_from_secs_f64(self.credit).ok().max(is_last.then_some(LAST_PASS))
+        self.spent_until = self.spent_until.max(now.saturating_sub(MAX_CREDIT * SECONDS_TO_EARN_ONE));
+        let credit = now.checked_sub(self.spent_until).map(|time| time / SECONDS_TO_EARN_ONE);
+        credit.max(is_last.then_some(LAST_PASS))
     }
 
     pub fn spend(&mut self, used: Duration) {
-        self.credit -= used.as_secs_f64();
+        self.spent_until += used * SECONDS_TO_EARN_ONE;
     }
 }
 
-/// Chooses the lines that one pass reads: all of them for half of its time, and then the newest that it can afford.
-pub struct Pass {
-    allowance: Duration,
-    sources: usize,
-    lines_read: usize,
-    /// How many lines at the end of each source it can still afford.
-    affordable: usize,
-}
-
-impl Pass {
-    pub fn new(allowance: Duration, sources: usize) -> Self {
-        Self { allowance, sources: sources.max(1), lines_read: 0, affordable: usize::MAX }
+/// How many lines at the end of each source a pass can still afford: all of them for half of its time, and then as
+/// many as the rest pays for at the cost so far.
+pub fn affordable_lines(allowance: Duration, used: Duration, lines_read: usize, sources: usize) -> usize {
+    if used <= allowance / 2 {
+        return usize::MAX;
     }
-
-    pub fn admits(&self, later_lines: usize) -> bool {
-        later_lines < self.affordable
-    }
-
-    /// Counts a line that has been read. `used` is the time of the whole pass so far.
-    pub fn count_line(&mut self, used: Duration) {
-        self.lines_read += 1;
-        if used > self.allowance / 2 {
-            let lines = self.allowance.saturating_sub(used).div_duration_f64(used) * self.lines_read as f64;
-            self.affordable = (lines.round() as usize / self.sources).max(LAST_LINES);
-        }
-    }
+    let lines = allowance.saturating_sub(used).div_duration_f64(used) * lines_read as f64;
+    ((lines.round() / sources as f64) as usize).max(LAST_LINES)
 }
 
 #[cfg(test)]
@@ -67,11 +48,11 @@ mod tests {
 
     /// The lines that a pass of 100 ms reads, if each costs this much.
     fn read(lines: usize, cost: Duration) -> Vec<usize> {
-        let (mut pass, mut read) = (Pass::new(Duration::from_millis(100), 1), Vec::new());
+        let (allowance, mut affordable, mut read) = (Duration::from_millis(100), usize::MAX, Vec::new());
         for line in 0..lines {
-            if pass.admits(lines - 1 - line) {
+            if lines - 1 - line < affordable {
                 read.push(line);
-                pass.count_line(cost * read.len() as u32);
+                affordable = affordable_lines(allowance, cost * read.len() as u32, read.len(), 1);
             }
         }
         read

@@ -28,8 +28,8 @@ impl MetricsFile {
         Self { path, offset: 0 }
     }
 
-    /// The lines that have been added. The last may be unfinished, and then comes again.
-    pub fn new_lines(&mut self) -> Option<String> {
+    /// The lines that have been added, if any. The last may be unfinished, and then comes again.
+    pub fn new_lines(&mut self) -> Option<Vec<u8>> {
         // Opened only for reading, a pipe in its place would block for ever.
         let file = File::options().read(true).write(true).open(&self.path).ok()?;
         let length = file.metadata().ok()?.len();
@@ -47,6 +47,6 @@ impl MetricsFile {
         if length > KEPT {
             fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, length - KEPT).ok();
         }
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+        (!bytes.is_empty()).then_some(bytes)
     }
 }

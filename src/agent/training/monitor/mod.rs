@@ -102,8 +102,7 @@ impl Progress {
         let time = now();
         let Some(allowance) = worker.budget.allowance(time, is_last) else { return };
         let pieces = self.backlog.borrow_mut().take();
-        if let Some(snapshot) = threads::run("progress", move || worker.read(&pieces, time, allowance)).await
-        {
+        if let Some(snapshot) = threads::run("progress", move || worker.read(pieces, time, allowance)).await {
             self.latest.replace(snapshot);
         }
     }

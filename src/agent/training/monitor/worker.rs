@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Monitor;
 use super::backlog::{Origin, Piece};
-use super::budget::{Budget, Pass};
+use super::budget::{Budget, affordable_lines};
 use super::file::MetricsFile;
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
@@ -68,39 +68,35 @@ impl Worker {
     }
 
     /// Reads what has come until `time`, or as much of it as the allowance pays for.
-    pub fn read(&mut self, pieces: &[Piece], time: Time, allowance: Duration) -> Snapshot {
+    pub fn read(&mut self, mut pieces: Vec<Piece>, time: Time, allowance: Duration) -> Snapshot {
         let began = thread_cpu_time();
-        let appended = self.file.0.new_lines().unwrap_or_default();
+        let appended = self.file.0.new_lines();
+        pieces.extend(appended.map(|bytes| Piece { origin: Origin::File, time, bytes, follows_gap: false }));
         let mut unread = BTreeMap::<Origin, usize>::new();
-        for piece in pieces {
+        for piece in &pieces {
             *unread.entry(piece.origin).or_default() +=
                 lines(piece).filter(|line| ends_line(piece, line)).count();
         }
-        let mut pass = Pass::new(allowance, unread.len() + usize::from(!appended.is_empty()));
+        let sources = unread.len();
+        let (mut lines_read, mut affordable) = (0, usize::MAX);
         // The tracked metric's last value is a trial's result, so a flood after it must not hide it.
         let last_mentions = BTreeMap::from_iter(pieces.iter().filter_map(|piece| {
             Some((piece.origin, last_line_with(self.metrics.track.name.as_ref()?, &piece.bytes)?.as_ptr()))
         }));
-        for piece in pieces {
+        for piece in &pieces {
             let later = unread.entry(piece.origin).or_default();
             if piece.follows_gap {
                 self.skip(piece.origin, &[]);
             }
             for line in lines(piece) {
                 *later -= usize::from(ends_line(piece, line));
-                if pass.admits(*later) || last_mentions.get(&piece.origin) == Some(&line.as_ptr()) {
+                if *later < affordable || last_mentions.get(&piece.origin) == Some(&line.as_ptr()) {
                     self.read_line(piece.origin, line, piece.time);
-                    pass.count_line(thread_cpu_time() - began);
-                } else {
+                    lines_read += 1;
+                    affordable = affordable_lines(allowance, thread_cpu_time() - began, lines_read, sources);
+                } else if piece.origin != Origin::File {
                     self.skip(piece.origin, line);
                 }
-            }
-        }
-        let file_lines = appended.split_inclusive(['\n', '\r']).filter(|line| !line.trim().is_empty());
-        for (later, line) in (0..file_lines.clone().count()).rev().zip(file_lines) {
-            if pass.admits(later) {
-                self.read_file_line(line);
-                pass.count_line(thread_cpu_time() - began);
             }
         }
         self.budget.spend(thread_cpu_time() - began);
@@ -128,8 +124,10 @@ impl Worker {
     }
 
     fn read_line(&mut self, origin: Origin, line: &[u8], time: Time) {
-        let Origin::Output { process, rank, stream } = origin else {
-            return self.posts.read(line).into_iter().for_each(|reading| self.tracker.take(reading, 0, time));
+        let (process, rank, stream) = match origin {
+            Origin::Output { process, rank, stream } => (process, rank, stream),
+            Origin::Post => return self.tracker.take(self.posts.read(line).unwrap_or_default(), 0, time),
+            Origin::File => return self.read_file_line(&String::from_utf8_lossy(line)),
         };
         let scanner = self.scanner(process);
         let readings = scanner.scan(stream, line);
@@ -164,6 +162,7 @@ fn thread_cpu_time() -> Duration {
 /// A piece's lines with their breaks. The first may have begun in an earlier piece, and the last may be unfinished.
 fn lines(piece: &Piece) -> impl Iterator<Item = &[u8]> {
     let lines = piece.bytes.split_inclusive(|byte| piece.origin != Origin::Post && is_break(byte));
+    let lines = lines.filter(|line| piece.origin != Origin::File || !line.trim_ascii().is_empty());
     lines.chain(piece.bytes.is_empty().then_some(&[][..]))
 }
 
