@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs;
+use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use procfs_core::FromRead;
-use rustix::process::{Pid, Signal, getpid};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, waitid};
 
 use crate::protocol::ProcessState;
 
@@ -19,7 +21,10 @@ pub fn path(process: impl Display, file: &str) -> PathBuf {
 
 /// The text of one of a process's files. It is empty if the process has gone.
 pub fn read(process: impl Display, file: &str) -> String {
-    String::from_utf8_lossy(&fs::read(path(process, file)).unwrap_or_default()).into()
+    // These files have no size. `fs::read` would ask for it, and then begin with reads of 32 bytes.
+    let mut bytes = Vec::with_capacity(4096);
+    let read = fs::File::open(path(process, file)).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
+    read.map_or(String::new(), |_| String::from_utf8_lossy(&bytes).into())
 }
 
 pub fn parse<T: FromRead>(process: impl Display, file: &str) -> Option<T> {
@@ -108,6 +113,11 @@ fn ids_in(folder: PathBuf) -> impl Iterator<Item = Pid> {
 
 /// This process's descendants, at a cost that does not grow with the machine's other processes.
 pub fn descendants() -> Vec<Stat> {
+    // This reaps nothing, and saves reading a list for each thread.
+    let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    if matches!(waitid(WaitId::All, look), Err(Errno::CHILD)) {
+        return Vec::new();
+    }
     let (mut found, mut unread) = (Vec::new(), children_of(getpid()));
     let mut seen = HashSet::new();
     while let Some(pid) = unread.pop() {

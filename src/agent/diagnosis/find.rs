@@ -91,6 +91,9 @@ async fn read(process: &Process, deadline: Instant) -> Found<'_> {
     let (pid, state) = (process.pid, process.stat.state);
     let found = |kind, stack| Found { process, stack, all_threads: Stack::default(), kind };
     let unreadable = |kind, why: &str| found(kind, without_frames(process, why));
+    if process.only_starts_others() {
+        return unreadable(Kind::Shell, "not Python");
+    }
     match isolated(deadline, move || python::is_python(pid).then(|| python::frames(pid))).await {
         Some(Some(Ok((frames, all_threads)))) => {
             let is_unusual = matches!(state, ProcessState::Stopped | ProcessState::DiskWait);
@@ -108,7 +111,6 @@ async fn read(process: &Process, deadline: Instant) -> Found<'_> {
         Some(Some(Err(error))) => {
             unreadable(Kind::Python, &format!("no stack: {:.100}", error.root_cause().to_string()))
         }
-        Some(None) if process.only_starts_others() => unreadable(Kind::Shell, "not Python"),
         Some(None) => unreadable(Kind::Other, "not Python"),
         // Reading hangs on a process that a disk or a driver holds, which is a finding in itself.
         None if state == ProcessState::DiskWait => unreadable(Kind::Other, "could not be read"),

@@ -3,6 +3,7 @@
 //! PyTorch's `FileBaton`, which guards the build of an extension, is a file that exists while the lock is held.
 //! A process that dies of a signal never deletes it. Only empty files that this start made are ever deleted.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
@@ -41,7 +42,7 @@ impl Locks {
         if now() < self.next_look {
             return;
         }
-        let mounts = Mounts::read(settings);
+        let mounts = LazyCell::new(|| Mounts::read(settings));
         for process in process::descendants() {
             for (descriptor, path) in open_files::all(process.pid) {
                 // Other storage is not even looked at, since a network volume may never answer.
