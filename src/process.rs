@@ -23,7 +23,8 @@ pub fn path(process: impl Display, file: &str) -> PathBuf {
 pub fn read(process: impl Display, file: &str) -> String {
     // These files have no size. `fs::read` would ask for it, and then begin with reads of 32 bytes.
     let mut bytes = Vec::with_capacity(4096);
-    let read = fs::File::open(path(process, file)).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
+    let read =
+        fs::File::open(path(process, file)).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
     read.map_or(String::new(), |_| String::from_utf8_lossy(&bytes).into())
 }
 

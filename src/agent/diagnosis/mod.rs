@@ -27,7 +27,7 @@ pub use find::{Found, read_ranks};
 pub use liveness::liveness;
 pub use usage::Usage;
 
-use super::processes::{Process, Role, Roles, ranks, snapshot};
+use super::processes::{Process, Scope, ranks};
 use super::threads;
 use crate::protocol::TIMEOUT_NOTICES;
 
@@ -53,15 +53,8 @@ async fn isolated<T: Send + 'static>(
     timeout_at(deadline, read).await.ok()?
 }
 
-/// The agent's processes with their ranks, less the daemon's. `first_rank` is that of the replica's first slot.
-pub async fn numbered_snapshot(roles: Roles, first_rank: u32) -> Option<Vec<Process>> {
-    let take = move || {
-        let mut trees = snapshot::of_children(&roles);
-        trees.retain(|tree| tree.role != Role::Daemon && !tree.stat.ended);
-        trees.iter_mut().for_each(|tree| ranks::number(tree, first_rank));
-        trees
-    };
-    isolated(Instant::now() + PATIENCE / 3, take).await
+pub async fn numbered_snapshot(scope: Scope, first_rank: u32) -> Option<Vec<Process>> {
+    isolated(Instant::now() + PATIENCE / 3, move || ranks::numbered(&scope, first_rank)).await
 }
 
 pub fn tells_of_timeout(output: &[u8]) -> bool {

@@ -9,25 +9,29 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::ranks::Place;
-use super::snapshot::variables;
+use super::ranks;
+use super::snapshot::{Process, Scope};
 use crate::agent::pod::Settings;
 use crate::process;
-use crate::protocol::{ADDRESS_VARIABLE, CODE, Environment, ORDERS_VARIABLE};
+use crate::protocol::CODE;
 
 /// Does not return if the command starts.
 pub fn exec(rank: &str, words: &[&str]) -> Result<u8> {
     let settings = Settings::from_env()?;
     let rank: u32 = rank.parse().context("the rank is not a number")?;
-    let (local_rank, slots) = (settings.layout().local_rank_of(rank), settings.slots());
-    let candidates = processes(&settings)
-        .filter_map(|(env, folder)| Some((closeness(&env, rank, local_rank)?, env, folder)));
-    let closest = candidates.min_by_key(|(closeness, ..)| *closeness);
-    if closest.as_ref().is_none_or(|(closeness, ..)| *closeness == Closeness::Replica && slots > 1) {
+    let layout = settings.layout();
+    let trees = ranks::numbered(&Scope::Address(settings.address.clone()), layout.rank(settings.replica, 0));
+    let folder_of = |process: &Process| process::link(process.pid, "cwd").filter(|folder| folder.is_dir());
+    let processes =
+        Vec::from_iter(trees.iter().flat_map(Process::family).filter(|it| folder_of(it).is_some()));
+    let own = own_process(&processes, rank, layout.local_rank_of(rank));
+    let launcher = processes.iter().copied().find(|process| process.rank.is_none());
+    // In a replica with one rank, whatever runs there is that rank's.
+    if own.is_none() && (launcher.is_none() || layout.slots() > 1) {
         eprintln!("muster: rank {rank} has no process of its own now, so this has only its pod's variables");
     }
-    let (mut env, folder) = match closest {
-        Some((_, env, folder)) => (env, Some(folder)),
+    let (mut env, folder) = match own.or(launcher) {
+        Some(process) => (process.variables.clone(), folder_of(process)),
         None => (settings.environment.clone(), code_folder(&settings)),
     };
     // With the PMI variables, any MPI program would join the running job in the rank's place.
@@ -47,36 +51,13 @@ pub fn exec(rank: &str, words: &[&str]) -> Result<u8> {
     Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
 }
 
-/// How well a process stands for a rank, the best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Closeness {
-    Rank,
-    /// An MPI or Lightning has given it its place, and no `RANK` to match.
-    Placed,
-    /// It is no one rank's, such as the program that starts them.
-    Replica,
-}
-
-fn closeness(env: &Environment, rank: u32, local_rank: u32) -> Option<Closeness> {
-    let place = Place::new(env);
-    match (place.local_rank, place.mpi_rank) {
-        (Some(given), _) if given == local_rank && place.rank == Some(rank) => Some(Closeness::Rank),
-        (_, Some(given)) => (given == rank).then_some(Closeness::Placed),
-        (Some(given), None) => (given == local_rank).then_some(Closeness::Placed),
-        (None, None) => Some(Closeness::Replica),
-    }
-}
-
-/// The variables and the folder of each process that this replica's agent has started, the oldest first.
-fn processes(settings: &Settings) -> impl Iterator<Item = (Environment, PathBuf)> {
-    process::all().into_iter().filter_map(|process| {
-        let env = variables(process.pid);
-        // Only the agent, and commands such as this one, have the orders.
-        if env.get(ADDRESS_VARIABLE) != Some(&settings.address) || env.contains_key(ORDERS_VARIABLE) {
-            return None;
-        }
-        Some((env, process::link(process.pid, "cwd").filter(|folder| folder.is_dir())?))
-    })
+/// The first process with the rank's number and, if any has both, its slot: the rank wrapper has only the number.
+/// The slot alone will do, since torchrun's own rendezvous may put the replicas in another order.
+fn own_process<'a>(processes: &[&'a Process], rank: u32, slot: u32) -> Option<&'a Process> {
+    let has_number = |process: &Process| process.rank == Some(rank);
+    let has_slot = |process: &Process| process.number("LOCAL_RANK") == Some(slot);
+    let candidates = processes.iter().copied().filter(|process| has_number(process) || has_slot(process));
+    candidates.min_by_key(|process| (!has_number(process), !has_slot(process)))
 }
 
 fn code_folder(settings: &Settings) -> Option<PathBuf> {
@@ -87,20 +68,44 @@ fn code_folder(settings: &Settings) -> Option<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::agent::processes::Role;
+
+    /// A process with the first of these variables, whose only child has the next, and so on.
+    fn chain(generations: &[&str]) -> Option<Process> {
+        let (own, below) = generations.split_first()?;
+        let stat = process::Stat::read(rustix::process::getpid())?;
+        let pairs = own.split(' ').filter_map(|pair| pair.split_once('='));
+        Some(Process {
+            pid: stat.pid,
+            stat,
+            role: Role::Launcher,
+            program: (*own).into(),
+            words: Vec::new(),
+            variables: pairs.map(|(name, value)| (name.into(), value.into())).collect(),
+            executable: None,
+            streams: Default::default(),
+            rank: None,
+            is_placed: false,
+            children: Vec::from_iter(chain(below)),
+        })
+    }
 
     #[test]
     fn a_launcher_is_not_taken_for_the_rank_of_its_number_nor_one_rank_for_another() {
-        for (variables, expected) in [
-            ("RANK=3 LOCAL_RANK=1", Some(Closeness::Rank)),
-            ("RANK=2 LOCAL_RANK=0", None),
-            ("RANK=3", Some(Closeness::Replica)),
-            ("RANK=1 LOCAL_RANK=1", Some(Closeness::Placed)),
-            ("PMI_RANK=3", Some(Closeness::Placed)),
-            ("OMPI_COMM_WORLD_RANK=2", None),
+        for (generations, expected) in [
+            (&["RANK=1", "RANK=3 LOCAL_RANK=1", "RANK=3 LOCAL_RANK=1 HELPER=1"][..], Some(1)),
+            (&["RANK=1", "RANK=2 LOCAL_RANK=0"], None),
+            (&["RANK=3", "RANK=3"], None),
+            (&["RANK=1", "RANK=1 LOCAL_RANK=1"], Some(1)),
+            (&["RANK=1", "RANK=7 LOCAL_RANK=1"], Some(1)),
+            (&["", "PMI_RANK=3"], Some(1)),
+            (&["", "PMI_RANK=3", "PMI_RANK=3 RANK=3 LOCAL_RANK=1"], Some(2)),
+            (&["", "OMPI_COMM_WORLD_RANK=2"], None),
         ] {
-            let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
-            let env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-            assert_eq!(closeness(&env, 3, 1), expected, "{variables}");
+            let mut launcher = chain(generations).unwrap();
+            ranks::number_children(&mut launcher, 2);
+            let found = own_process(&launcher.family(), 3, 1).map(|process| &*process.program);
+            assert_eq!(found, expected.map(|depth| generations[depth]), "{generations:?}");
         }
     }
 }

@@ -8,7 +8,7 @@ mod latecomers;
 pub mod open_files;
 mod programs;
 pub mod ranks;
-pub mod snapshot;
+mod snapshot;
 mod stop;
 mod targets;
 mod tracer;
@@ -24,7 +24,7 @@ use rustix::process::{Pid, WaitOptions, wait};
 use tokio::sync::oneshot;
 
 pub use exec::exec;
-pub use snapshot::{Process, Role, Roles};
+pub use snapshot::{Process, Role, Scope};
 pub use stop::{Starter, Stop};
 use tracer::Tracer;
 
@@ -66,7 +66,7 @@ impl Children {
         }
     }
 
-    pub fn roles(&self) -> Roles {
-        Roles(self.started.borrow().iter().map(|(pid, (role, _))| (*pid, *role)).collect())
+    pub fn scope(&self) -> Scope {
+        Scope::Children(self.started.borrow().iter().map(|(pid, (role, _))| (*pid, *role)).collect())
     }
 }

@@ -1,12 +1,14 @@
-//! Which processes of a snapshot are ranks: below which launchers they are, and what their numbers are.
+//! Which processes of a snapshot are ranks.
+//!
+//! The stacks and `exec` need their numbers, which come from their variables. A stop must also reach ranks that have
+//! no such variables, so it asks which launchers they are below.
 
 use std::collections::HashSet;
 
 use rustix::process::Pid;
 
 use super::open_files::listeners;
-use super::snapshot::{Process, Role, variables};
-use crate::protocol::Environment;
+use super::snapshot::{Process, Role, Scope};
 
 /// The scripts and modules of torchrun and its like.
 const LAUNCHERS: [&str; 7] = [
@@ -28,45 +30,41 @@ const RAY_SUPERVISOR: &str = "ray::JobSupervisor";
 const RAY_WATCHDOG: &str = "job_process.py";
 
 /// A process's place in the gang, as its variables give it.
-#[derive(Clone, Copy)]
-pub(super) struct Place {
-    pub mpi_rank: Option<u32>,
-    pub rank: Option<u32>,
-    pub local_rank: Option<u32>,
+struct Place {
+    rank: Option<u32>,
+    local_rank: Option<u32>,
 }
 
 impl Place {
-    pub fn new(variables: &Environment) -> Self {
-        let number = |name| variables.get(name)?.parse().ok();
-        let mpi_rank = MPI_RANK_VARIABLES.into_iter().find_map(number);
-        Self { mpi_rank, rank: number("RANK"), local_rank: number("LOCAL_RANK") }
-    }
-
     /// The rank that an MPI has given counts instead of `RANK` and `LOCAL_RANK`.
     fn of(process: &Process) -> Self {
-        let place = Self::new(&variables(process.pid));
-        if place.mpi_rank.is_some() {
-            Self { rank: place.mpi_rank, local_rank: None, ..place }
-        } else {
-            place
+        match MPI_RANK_VARIABLES.into_iter().find_map(|name| process.number(name)) {
+            Some(rank) => Self { rank: Some(rank), local_rank: None },
+            None => Self { rank: process.number("RANK"), local_rank: process.number("LOCAL_RANK") },
         }
     }
 }
 
-/// Gives each process of a tree its rank. `first_rank` is that of the replica's first slot.
-pub fn number(top: &mut Process, first_rank: u32) {
-    let place = Place::of(top);
-    top.rank = match top.role {
-        Role::Rank(_) | Role::Launcher | Role::Daemon => top.role.rank(),
-        Role::Orphan | Role::Other => place.rank,
-    };
-    number_children(top, place, first_rank);
+/// A snapshot in which each process has its rank, less the daemon's. `first_rank` is that of the replica's first slot.
+pub fn numbered(scope: &Scope, first_rank: u32) -> Vec<Process> {
+    let mut trees = scope.snapshot();
+    trees.retain(|tree| tree.role != Role::Daemon && !tree.stat.ended);
+    for top in &mut trees {
+        top.rank = match top.role {
+            Role::Rank(_) | Role::Launcher | Role::Daemon => top.role.rank(),
+            Role::Orphan | Role::Other => Place::of(top).rank,
+        };
+        number_children(top, first_rank);
+    }
+    trees
 }
 
-fn number_children(parent: &mut Process, inherited: Place, first_rank: u32) {
-    let (places, parents_rank) = (Vec::from_iter(parent.children.iter().map(Place::of)), parent.rank);
-    let gives_ranks = places.iter().any(|place| place.rank.is_some() && place.rank != inherited.rank);
-    for (child, place) in parent.children.iter_mut().zip(places) {
+pub(super) fn number_children(parent: &mut Process, first_rank: u32) {
+    let (inherited, parents_rank) = (Place::of(parent), parent.rank);
+    let mut places = parent.children.iter().map(Place::of);
+    let gives_ranks = places.any(|place| place.rank.is_some() && place.rank != inherited.rank);
+    for child in &mut parent.children {
+        let place = Place::of(child);
         let given = match (place.rank, place.local_rank) {
             // A launcher's own `RANK` may happen to be that of its first child.
             (Some(rank), _) if place.rank != inherited.rank || (gives_ranks && rank == first_rank) => {
@@ -82,7 +80,7 @@ fn number_children(parent: &mut Process, inherited: Place, first_rank: u32) {
             _ => None,
         };
         (child.rank, child.is_placed) = (given.or(parents_rank), given.is_some());
-        number_children(child, place, first_rank);
+        number_children(child, first_rank);
     }
 }
 
@@ -102,10 +100,9 @@ fn is_launcher(process: &Process) -> bool {
     // `accelerate` trains in its own process on one TPU, and its children are then only forked workers.
     let is_named = LAUNCHERS.contains(&process.script())
         && process.children.iter().any(|child| child.words != process.words);
-    let is_below_torchrun = |process: &Process| variables(process.pid).contains_key(TORCHRUN_VARIABLE);
-    let has_torchrun_inside =
-        || process.children.iter().any(is_below_torchrun) && !is_below_torchrun(process);
-    process.is_trainer() && (is_named || has_torchrun_inside())
+    let is_below_torchrun = |process: &Process| process.variables.contains_key(TORCHRUN_VARIABLE);
+    let has_torchrun_inside = process.children.iter().any(is_below_torchrun) && !is_below_torchrun(process);
+    process.is_trainer() && (is_named || has_torchrun_inside)
 }
 
 /// A launcher's children, less those that end only after it: a `tee` of its output, and Python's resource tracker.
@@ -132,12 +129,15 @@ pub(super) fn below_trainer(trainer: &Process) -> Vec<&Process> {
     ranks
 }
 
-/// The processes in a tree that an MPI's launcher or daemon has started, other than the MPI's own.
-pub(super) fn below_mpi(tree: &Process) -> Vec<&Process> {
+/// What an MPI's launchers and daemons have started, other than the MPI's own, if one is at work and must outlast that.
+pub(super) fn below_mpi(trees: &[Process], has_driver: bool) -> Option<Vec<&Process>> {
     let is_mpi_itself =
         |child: &Process| child.is_remote_shell() || child.family().into_iter().any(Process::is_mpi_launcher);
-    let launchers = tree.family().into_iter().filter(|process| process.is_mpi_launcher());
-    launchers.flat_map(|launcher| &launcher.children).filter(|child| !is_mpi_itself(child)).collect()
+    let launchers = Vec::from_iter(trees.iter().flat_map(Process::family).filter(|it| it.is_mpi_launcher()));
+    let children = launchers.iter().flat_map(|launcher| &launcher.children);
+    let ranks = Vec::from_iter(children.filter(|child| !is_mpi_itself(child)));
+    // A driver's ranks may all be in other replicas. Elsewhere, an MPI daemon with no ranks is a trainer's helper.
+    (!ranks.is_empty() || (has_driver && !launchers.is_empty())).then_some(ranks)
 }
 
 /// The commands that were submitted to a Ray node as jobs.

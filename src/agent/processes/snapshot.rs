@@ -1,4 +1,4 @@
-//! The pod's processes at one moment, as trees. Stops and stacks both begin with such a snapshot.
+//! The pod's processes at one moment, as trees. Stops, stacks and `exec` all begin with such a snapshot.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use rustix::process::{Pid, getpid};
 
 use crate::agent::threads;
 use crate::process::{self, Stat};
-use crate::protocol::{Environment, ORDERS_VARIABLE};
+use crate::protocol::{ADDRESS_VARIABLE, Environment, ORDERS_VARIABLE};
 
 /// One process that a disk holds up must not keep its siblings from their SIGTERM.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -36,37 +36,50 @@ impl Role {
     }
 }
 
-/// The roles of the processes that the agent has started.
-pub struct Roles(pub(super) HashMap<Pid, Role>);
+/// Whose processes a snapshot shows.
+pub enum Scope {
+    /// This agent's children. It knows the roles of those that it has started.
+    Children(HashMap<Pid, Role>),
+    /// These process groups. They need not descend from this agent: where replicas share a machine,
+    /// replica 0's driver starts the ranks of all.
+    Groups(Vec<Pid>),
+    /// What the agent with this address has started, for a program that has only their variables to go by.
+    Address(String),
+}
 
-impl Roles {
-    /// There is none unless the agent has started the process, or adopted it from one that it started.
-    pub(super) fn of(&self, process: &Stat) -> Option<Role> {
-        // Process 1 also adopts what `kubectl exec` leaves behind. That has the orders, which ours never get.
-        let is_from_exec = || getpid().is_init() && variables(process.pid).contains_key(ORDERS_VARIABLE);
-        match self.0.get(&process.pid) {
-            Some(role) => Some(*role),
-            None if process.parent == Some(getpid()) && !is_from_exec() => Some(Role::Orphan),
-            None => None,
+impl Scope {
+    /// The one test of what may be or hold a rank. A tree whose top has no role is in no snapshot, and is not killed.
+    pub(super) fn role_of(&self, process: &Stat) -> Option<Role> {
+        // The agent and what `kubectl exec` starts have the orders, which the agent's children never get.
+        let is_outsider = |variables: &Environment| variables.contains_key(ORDERS_VARIABLE);
+        match self {
+            Self::Children(started) => started.get(&process.pid).copied().or_else(|| {
+                // Process 1 also adopts what `kubectl exec` leaves behind.
+                let is_from_exec = || getpid().is_init() && is_outsider(&read_memory(process.pid).1);
+                (process.parent == Some(getpid()) && !is_from_exec()).then_some(Role::Orphan)
+            }),
+            Self::Groups(groups) => {
+                let role = if groups.contains(&process.pid) { Role::Other } else { Role::Orphan };
+                groups.contains(&process.group?).then_some(role)
+            }
+            Self::Address(address) => {
+                let (_, variables) = read_memory(process.pid);
+                // A launcher's `RANK` counts pods, and it has no `LOCAL_RANK`.
+                let role = if variables.contains_key("LOCAL_RANK") { Role::Other } else { Role::Launcher };
+                (variables.get(ADDRESS_VARIABLE) == Some(address) && !is_outsider(&variables)).then_some(role)
+            }
         }
     }
-}
 
-/// A tree for each of the agent's children.
-pub fn of_children(roles: &Roles) -> Vec<Process> {
-    let all = process::descendants();
-    all.iter().filter_map(|top| Some(Process::read(top, roles.of(top)?, &all, MAX_DEPTH))).collect()
-}
-
-/// The trees in these process groups. They need not descend from this agent: where replicas share a machine,
-/// replica 0's driver starts the ranks of all.
-pub(super) fn of_groups(groups: &[Pid]) -> Vec<Process> {
-    let all = process::all();
-    let members =
-        Vec::from_iter(all.iter().filter(|it| it.group.is_some_and(|group| groups.contains(&group))));
-    let tops = members.iter().filter(|top| !members.iter().any(|parent| Some(parent.pid) == top.parent));
-    let role = |top: &Stat| if groups.contains(&top.pid) { Role::Other } else { Role::Orphan };
-    tops.map(|top| Process::read(top, role(top), &all, MAX_DEPTH)).collect()
+    /// A tree for each process that has a role, unless its parent has one too.
+    pub(super) fn snapshot(&self) -> Vec<Process> {
+        let all = if let Self::Children(_) = self { process::descendants() } else { process::all() };
+        let members =
+            Vec::from_iter(all.iter().filter_map(|process| Some((process, self.role_of(process)?))));
+        let is_top = |process: &Stat| !members.iter().any(|(parent, _)| Some(parent.pid) == process.parent);
+        let tops = members.iter().filter(|(process, _)| is_top(process));
+        tops.map(|(top, role)| Process::read(top, *role, &all, MAX_DEPTH)).collect()
+    }
 }
 
 pub struct Process {
@@ -76,10 +89,12 @@ pub struct Process {
     /// The file name of its first word: for a script, the interpreter.
     pub program: String,
     pub words: Vec<String>,
+    /// As they were when it started.
+    pub variables: Environment,
     pub executable: Option<PathBuf>,
     /// Its input, output and error. A pipe's name is the same at both ends.
     pub streams: [PathBuf; 3],
-    /// The rank that it is or works for, once [`ranks::number`](super::ranks::number) has run.
+    /// The rank that it is or works for, in a snapshot from [`ranks::numbered`](super::ranks::numbered).
     pub rank: Option<u32>,
     /// Whether its parent gave it its rank, and did not only pass its own on.
     pub is_placed: bool,
@@ -90,7 +105,7 @@ pub struct Process {
 impl Process {
     fn read(stat: &Stat, role: Role, all: &[Stat], depth: u32) -> Self {
         let (pid, executable) = (stat.pid, process::link(stat.pid, "exe"));
-        let words = read_memory(pid, "cmdline");
+        let (words, variables) = read_memory(pid);
         let program =
             words.first().map(String::as_str).or(executable.as_ref().and_then(|path| path.to_str()));
         let children = all.iter().filter(|child| depth > 0 && child.parent == Some(pid) && !child.ended);
@@ -101,6 +116,7 @@ impl Process {
             // A login shell's name starts with a dash.
             program: program.map_or("", file_name).trim_start_matches('-').into(),
             words,
+            variables,
             executable,
             streams: ["fd/0", "fd/1", "fd/2"].map(|name| process::link(pid, name).unwrap_or_default()),
             rank: None,
@@ -119,6 +135,11 @@ impl Process {
         self.words.iter().skip(1).find(|word| !word.starts_with('-')).map_or("", |word| file_name(word))
     }
 
+    /// The value of one of its variables, if that is a number.
+    pub(super) fn number(&self, variable: &str) -> Option<u32> {
+        self.variables.get(variable)?.parse().ok()
+    }
+
     /// Those of its output and error that are pipes.
     pub fn output_pipes(&self) -> impl Iterator<Item = &PathBuf> {
         self.streams[1..].iter().filter(|stream| stream.to_string_lossy().starts_with("pipe:"))
@@ -129,17 +150,14 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-/// A process's variables as they were when it started.
-pub(super) fn variables(process: Pid) -> Environment {
-    let split = |entry: String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
-    read_memory(process, "environ").into_iter().filter_map(split).collect()
-}
-
 /// A process's arguments and variables are in its own memory, so reading them waits while it is in a page fault.
-fn read_memory(process: Pid, file: &'static str) -> Vec<String> {
+fn read_memory(process: Pid) -> (Vec<String>, Environment) {
     let (sender, receiver) = mpsc::channel();
-    let read = move || drop(sender.send(process::read(process, file)));
+    let read = move || drop(sender.send(["cmdline", "environ"].map(|file| process::read(process, file))));
     // A pod that may have no more threads must still be stopped properly.
     threads::spawn("process-memory", read.clone()).unwrap_or_else(|_| read());
-    receiver.recv_timeout(PATIENCE).unwrap_or_default().split_terminator('\0').map(String::from).collect()
+    let [words, variables] = receiver.recv_timeout(PATIENCE).unwrap_or_default();
+    let variables = variables.split('\0').filter_map(|entry| entry.split_once('='));
+    let variables = variables.map(|(name, value)| (name.into(), value.into())).collect();
+    (words.split_terminator('\0').map(String::from).collect(), variables)
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group};
 
 use super::latecomers::Latecomers;
-use super::snapshot::{self, Process, Role};
+use super::snapshot::{Process, Role, Scope};
 use super::targets::Targets;
 use super::tracer::Hold;
 use super::{Children, ranks};
@@ -100,8 +100,8 @@ impl Stop {
         }
 
         let trees = match starter {
-            Starter::Wrapper(groups) => snapshot::of_groups(groups),
-            Starter::Agent | Starter::Driver => snapshot::of_children(&children.roles()),
+            Starter::Wrapper(groups) => Scope::Groups(groups.to_vec()).snapshot(),
+            Starter::Agent | Starter::Driver => children.scope().snapshot(),
         };
         self.late.observe(&trees);
         let (mut roots, spares_launchers) = match self.stage {
@@ -118,7 +118,7 @@ impl Stop {
         }
         if !roots.is_empty() || !self.awaited.is_empty() {
             Remains::Ranks
-        } else if own_children(children).is_empty() {
+        } else if !has_own_child(&children.scope()) {
             Remains::Nothing
         } else if spares_launchers {
             Remains::Launchers
@@ -136,7 +136,8 @@ impl Stop {
     ) -> (Vec<&'a Process>, bool) {
         let is_wrapped = matches!(starter, Starter::Wrapper(_));
         let has_daemon = trees.iter().any(|tree| tree.role == Role::Daemon);
-        let mpi_ranks = if is_wrapped || has_daemon { None } else { mpi_ranks(trees, starter) };
+        let has_driver = matches!(starter, Starter::Driver);
+        let mpi_ranks = if is_wrapped || has_daemon { None } else { ranks::below_mpi(trees, has_driver) };
         for rank in mpi_ranks.iter().flatten().filter(|rank| !self.late.contains(rank)) {
             // mpirun kills the other ranks when it learns that one has ended.
             children.tracer.borrow_mut().trace(rank.pid, Hold::AtExit);
@@ -256,24 +257,15 @@ fn await_delivery(children: &Children, ranks: &[&Process]) {
     }
 }
 
-/// The ranks alone, if an MPI is at work here and must outlast them.
-fn mpi_ranks<'a>(trees: &'a [Process], starter: Starter) -> Option<Vec<&'a Process>> {
-    let ranks: Vec<_> = trees.iter().flat_map(ranks::below_mpi).collect();
-    // A driver's ranks may all be in other replicas. Elsewhere, an MPI daemon with no ranks is a trainer's helper.
-    let has_launcher = || trees.iter().flat_map(Process::family).any(Process::is_mpi_launcher);
-    (!ranks.is_empty() || (matches!(starter, Starter::Driver) && has_launcher())).then_some(ranks)
-}
-
-fn own_children(children: &Children) -> Vec<Stat> {
-    let roles = children.roles();
-    process::descendants().into_iter().filter(|process| roles.of(process).is_some()).collect()
+fn has_own_child(scope: &Scope) -> bool {
+    process::children_of(getpid()).into_iter().filter_map(Stat::read).any(|it| scope.role_of(&it).is_some())
 }
 
 /// It takes no snapshot, which may have to wait for a process's memory.
 fn kill_all(children: &Children, rank_groups: &[Pid]) -> Remains {
     let own_group = Stat::read(getpid()).and_then(|stat| stat.group);
-    let (all, roles) = (process::all(), children.roles());
-    let mut doomed = Vec::from_iter(all.iter().filter(|child| roles.of(child).is_some()));
+    let (all, scope) = (process::all(), children.scope());
+    let mut doomed = Vec::from_iter(all.iter().filter(|child| scope.role_of(child).is_some()));
     // A launcher that a disk holds up is slow to die, and its ranks must not wait for that.
     for parent in 0..all.len() {
         let Some(parent) = doomed.get(parent).map(|parent| parent.pid) else { break };

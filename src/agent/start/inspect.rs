@@ -159,7 +159,7 @@ impl Start {
     }
 
     async fn snapshot(&self) -> Option<Vec<Process>> {
-        diagnosis::numbered_snapshot(self.context.children.roles(), self.facts.rank).await
+        diagnosis::numbered_snapshot(self.context.children.scope(), self.facts.rank).await
     }
 
     fn grouped(&self, found: &[Found]) -> Stacks {
