@@ -1,7 +1,7 @@
 //! Where each rank of a gang is.
 
-use std::fmt;
-
+use derive_more::Display;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -36,7 +36,8 @@ pub struct Stack {
     pub exit_code: Option<i32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Display, PartialEq, Serialize, Deserialize)]
+#[display("{function} ({file}:{line})")]
 #[serde(default)]
 pub struct Frame {
     pub function: String,
@@ -124,8 +125,7 @@ impl Group {
         if let Some(ranks) = self.ranks.iter().map(|rank| rank.rank).collect() {
             return noun("rank", ranks);
         }
-        let mut replicas = Vec::from_iter(self.ranks.iter().map(|rank| rank.replica));
-        replicas.dedup();
+        let replicas = self.ranks.iter().map(|rank| rank.replica).dedup().collect();
         match self.ranks.len() {
             1 => format!("a process of {}", noun("replica", replicas)),
             count => format!("{count} processes of {}", noun("replica", replicas)),
@@ -140,7 +140,7 @@ pub fn ranges(numbers: &[u32]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run.iter().map(u32::to_string).collect(),
     });
-    let shown = runs.by_ref().take(4).collect::<Vec<_>>().join(",");
+    let shown = runs.by_ref().take(4).join(",");
     if runs.next().is_some() { shown + ",..." } else { shown }
 }
 
@@ -160,8 +160,7 @@ impl Stack {
             .note
             .clone()
             .or((self.classify() == Doing::WaitingForPeers).then(|| "waiting for its peers".into()));
-        let parts = note.into_iter().chain(frame.map(|frame| format!("in {frame}")));
-        Vec::from_iter(parts).join(", ")
+        note.into_iter().chain(frame.map(|frame| format!("in {frame}"))).join(", ")
     }
 
     /// A frame to a line, without the libraries' frames that are far from the top.
@@ -169,9 +168,7 @@ impl Stack {
         let frames = self.frames.iter().enumerate();
         let frames = frames
             .map(|(depth, frame)| if depth < 3 || !frame.library { frame.to_string() } else { "...".into() });
-        let mut lines = Vec::from_iter(self.note.iter().cloned().chain(frames));
-        lines.dedup();
-        lines.join("\n")
+        self.note.iter().cloned().chain(frames).dedup().join("\n")
     }
 
     pub fn classify(&self) -> Doing {
@@ -208,11 +205,5 @@ impl Frame {
         // A user's file may have a library's name. But collectives count even if their framework runs from a checkout.
         let counts = self.library || matches!(landmark, Landmark::Collective | Landmark::NoPeer);
         counts && landmark.is_at(&self.file, &self.function)
-    }
-}
-
-impl fmt::Display for Frame {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} ({}:{})", self.function, self.file, self.line)
     }
 }

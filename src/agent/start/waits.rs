@@ -44,35 +44,32 @@ impl Start {
         if work.shares_devices || work.devices.is_empty() {
             return;
         }
-        let holder = || process::all().iter().find_map(|it| Some((it.pid, device(it.pid, &work.devices)?)));
-        let Some((pid, file)) = holder() else { return };
-        let what = format!("process {pid} to close {}", file.display());
-        let wait = RestartWait::of(self.facts.replica, Awaited::Device);
-        self.hold_restart(wait, &what, DEVICE_PATIENCE, || holder().is_some()).await;
+        let holder = || {
+            let (pid, file) =
+                process::all().iter().find_map(|it| Some((it.pid, device(it.pid, &work.devices)?)))?;
+            let wait = RestartWait::of(self.facts.replica, Awaited::Device);
+            Some((wait, format!("process {pid} to close {}", file.display())))
+        };
+        self.hold_restart(DEVICE_PATIENCE, holder).await;
     }
 
     pub(super) async fn await_sidecars(&self, ports: SidecarPorts) {
         let closed = || {
             let mut expected = ports.0.iter().filter_map(|(port, is_foreign)| is_foreign.then_some(*port));
-            expected.find(|port| !listening_ports(getpid()).values().any(|open| open == port))
+            let port = expected.find(|port| !listening_ports(getpid()).values().any(|open| open == port))?;
+            let wait = RestartWait { port, ..RestartWait::of(self.facts.replica, Awaited::Sidecar) };
+            Some((wait, format!("a sidecar to listen on port {port} again")))
         };
-        let Some(port) = closed() else { return };
-        let what = format!("a sidecar to listen on port {port} again");
-        let wait = RestartWait { port, ..RestartWait::of(self.facts.replica, Awaited::Sidecar) };
-        self.hold_restart(wait, &what, SIDECAR_PATIENCE, || closed().is_some()).await;
+        self.hold_restart(SIDECAR_PATIENCE, closed).await;
     }
 
-    async fn hold_restart(
-        &self,
-        wait: RestartWait,
-        what: &str,
-        patience: Duration,
-        lasts: impl Fn() -> bool,
-    ) {
+    /// Waits for as long as `obstacle` names something to wait for.
+    async fn hold_restart(&self, patience: Duration, obstacle: impl Fn() -> Option<(RestartWait, String)>) {
+        let Some((wait, what)) = obstacle() else { return };
         self.tell(ToLeader::Waiting(wait));
         self.context.log.say(format_args!("waiting up to {} s for {what}", patience.as_secs()));
         let deadline = Instant::now() + patience;
-        while Instant::now() < deadline && lasts() {
+        while Instant::now() < deadline && obstacle().is_some() {
             sleep(Duration::from_millis(100)).await;
         }
     }
