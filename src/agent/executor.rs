@@ -17,7 +17,7 @@ use super::clock::{now, until};
 use super::context::{Context, Inputs};
 use super::coordination::{Action, Input, Peer, Remains, ToLeader};
 use super::gang::Fence;
-use super::net::{self, Connection, LookUp, ShellRequest, Tls};
+use super::net::{Connection, ShellRequest, Tls};
 use super::output::{Archive, Log};
 use super::pod::{Settings, setup};
 use super::processes::Stop;
@@ -37,7 +37,6 @@ pub struct Requests {
     /// Whether the ranks have ever started.
     pub started: watch::Receiver<bool>,
     pub shells: mpsc::UnboundedSender<(ShellRequest, Connection)>,
-    pub look_ups: mpsc::UnboundedSender<LookUp>,
 }
 
 impl Handle {
@@ -66,7 +65,6 @@ pub fn start(
 ) -> io::Result<(Handle, Requests)> {
     let (actions, mut unperformed) = mpsc::unbounded_channel();
     let (shells, mut shell_requests) = mpsc::unbounded_channel();
-    let (look_ups, mut names) = mpsc::unbounded_channel();
     // A spare's startup probe asks only whether it is set up.
     let (has_started, started) = watch::channel(settings.spare.is_some());
     let mut exits = signal(SignalKind::child())?;
@@ -89,10 +87,6 @@ pub fn start(
                 Some((request, caller)) = shell_requests.recv() => {
                     spawn_local(driver::execute(executor.start.borrow().clone(), request, caller));
                 }
-                Some(name) = names.recv() => {
-                    let children = context.children.clone();
-                    spawn_local(async move { net::look_up(&children, name).await });
-                }
                 () = until(executor.stop.as_ref().map(|stopping| now() + stopping.stop.interval())) => {}
             }
             executor.advance_stop().await;
@@ -103,7 +97,7 @@ pub fn start(
         // The last output may still be on its way to the log.
         std::future::pending().await
     })?;
-    Ok((Handle(actions), Requests { started, shells, look_ups }))
+    Ok((Handle(actions), Requests { started, shells }))
 }
 
 /// Sets the pod up, and returns what its peers are to know of it.

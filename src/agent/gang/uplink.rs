@@ -63,8 +63,8 @@ impl Uplink {
         let only_leader = watch::Sender::default();
         let (new_sessions, sessions) = mpsc::unbounded_channel();
         if let (Some(tls), 1..) = (tls, settings.replica) {
-            let (only, look_ups) = (only_leader.subscribe(), requests.look_ups);
-            let dialer = Dialer { rendezvous, tls, leader_address, only, look_ups, log: log.clone() };
+            let only = only_leader.subscribe();
+            let dialer = Dialer { rendezvous, tls, leader_address, only, log: log.clone() };
             let dial = async move |join| dialer.join(join).await;
             spawn_local(follow(settings.clone(), inputs, dial, new_sessions));
         } else {

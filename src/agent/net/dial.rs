@@ -11,13 +11,13 @@ use futures::StreamExt;
 use futures::future::OptionFuture;
 use futures::stream::FuturesUnordered;
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Connection, Hello, Join, Socket, Tls, send};
 use crate::agent::output::Log;
-use crate::agent::processes::{Children, Role};
-use crate::protocol::Rendezvous;
+use crate::agent::threads;
+use crate::protocol::{ORDERS_VARIABLE, Rendezvous};
 
 /// The agent's own command for looking a name up.
 pub const LOOK_UP: &str = "look-up";
@@ -26,9 +26,6 @@ const HEAD_START: Duration = Duration::from_secs(2);
 /// When to mention that the leader has not been found.
 const LONG_WAIT: Duration = Duration::from_secs(15);
 
-/// A name, and where to send its addresses.
-pub type LookUp = (String, oneshot::Sender<Vec<IpAddr>>);
-
 pub struct Dialer {
     pub rendezvous: Rendezvous,
     pub tls: Tls,
@@ -36,8 +33,6 @@ pub struct Dialer {
     pub leader_address: watch::Receiver<Option<IpAddr>>,
     /// The present leader's address, for as long as the member must stay with that leader.
     pub only: watch::Receiver<Option<IpAddr>>,
-    /// To the thread that starts processes.
-    pub look_ups: mpsc::UnboundedSender<LookUp>,
     pub log: Log,
 }
 
@@ -93,7 +88,7 @@ impl Dialer {
         loop {
             let (addresses, mut pause) = match host.parse() {
                 Ok(address) => (vec![address], Duration::ZERO),
-                Err(_) => (self.look_up(host).await.unwrap_or_default(), Duration::from_secs(1)),
+                Err(_) => (look_up(host).await.unwrap_or_default(), Duration::from_secs(1)),
             };
             for address in addresses {
                 match call(&self.tls, address, &self.rendezvous, began.elapsed()).await {
@@ -109,23 +104,16 @@ impl Dialer {
             sleep(pause).await;
         }
     }
-
-    async fn look_up(&self, name: &str) -> Option<Vec<IpAddr>> {
-        let (answer, addresses) = oneshot::channel();
-        self.look_ups.send((name.into(), answer)).ok()?;
-        addresses.await.ok()
-    }
 }
 
 /// Asks in another process: the C library loads the image's name modules, which can crash a static program.
-pub async fn look_up(children: &Children, (name, answer): LookUp) -> Option<()> {
+async fn look_up(name: &str) -> Option<Vec<IpAddr>> {
     let mut command = Command::new(crate::process::path("self", "exe"));
-    command.arg0("muster-agent").args([LOOK_UP, &name]);
+    command.arg0("muster-agent").args([LOOK_UP, name]).env_remove(ORDERS_VARIABLE).process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let (child, exit) = children.spawn(&mut command, Role::Other).ok()?;
-    exit.await.ok()?;
-    let printed = io::read_to_string(child.stdout?).ok()?;
-    answer.send(printed.lines().filter_map(|line| line.parse().ok()).collect()).ok()
+    // Starting a process can block. The executor reaps it, as it does every child.
+    let printed = threads::run(LOOK_UP, move || io::read_to_string(command.spawn().ok()?.stdout?).ok());
+    Some(printed.await??.lines().filter_map(|line| line.parse().ok()).collect())
 }
 
 /// One try, on a fresh socket: the kernel would repeat a dropped packet late, and along the same dead path.

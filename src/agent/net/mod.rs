@@ -9,7 +9,7 @@ mod tls;
 
 use serde::{Deserialize, Serialize};
 
-pub use dial::{Dialer, LOOK_UP, LookUp, look_up, print_addresses};
+pub use dial::{Dialer, LOOK_UP, print_addresses};
 pub use frame::{Connection, Frames, Socket, encode, frames, receive, send};
 pub use listen::{bind, serve, serve_http};
 pub use session::Session;
