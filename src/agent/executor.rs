@@ -17,7 +17,7 @@ use super::clock::{now, until};
 use super::context::{Context, Inputs};
 use super::coordination::{Action, Input, Peer, Remains, ToLeader};
 use super::gang::Fence;
-use super::net::{Connection, ShellRequest, Tls};
+use super::net::{Connection, ShellRequest};
 use super::output::{Archive, Log};
 use super::pod::{Settings, setup};
 use super::processes::Stop;
@@ -30,22 +30,20 @@ use crate::protocol::{Failure, Stacks};
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The coordinating thread's hold on the executor.
-pub struct Handle(mpsc::UnboundedSender<Action>);
-
-/// What the agent's ports need of the executor.
-pub struct Requests {
-    /// Whether the ranks have ever started.
-    pub started: watch::Receiver<bool>,
+pub struct Handle {
+    actions: mpsc::UnboundedSender<Action>,
     pub shells: mpsc::UnboundedSender<(ShellRequest, Connection)>,
+    /// Whether the ranks have ever started. A spare's startup probe asks only whether it is set up.
+    pub has_started: watch::Sender<bool>,
 }
 
 impl Handle {
     pub fn perform(&self, action: Action) {
-        self.0.send(action).ok();
+        self.actions.send(action).ok();
     }
 
     pub async fn ended(&self) {
-        self.0.closed().await;
+        self.actions.closed().await;
     }
 
     /// Ends a `setup` that is still running.
@@ -62,11 +60,11 @@ pub fn start(
     archive: Option<Archive>,
     inputs: Inputs,
     fence: Arc<Fence>,
-) -> io::Result<(Handle, Requests)> {
+) -> io::Result<Handle> {
     let (actions, mut unperformed) = mpsc::unbounded_channel();
     let (shells, mut shell_requests) = mpsc::unbounded_channel();
-    // A spare's startup probe asks only whether it is set up.
-    let (has_started, started) = watch::channel(settings.spare.is_some());
+    let has_started = watch::Sender::new(settings.spare.is_some() && !settings.is_waiting_spare());
+    let handle = Handle { actions, shells, has_started: has_started.clone() };
     let mut exits = signal(SignalKind::child())?;
     threads::spawn_async("executor", async move || {
         let monitor = Monitor::open(settings.clone(), log.clone());
@@ -97,7 +95,7 @@ pub fn start(
         // The last output may still be on its way to the log.
         std::future::pending().await
     })?;
-    Ok((Handle(actions), Requests { started, shells }))
+    Ok(handle)
 }
 
 /// Sets the pod up, and returns what its peers are to know of it.
@@ -111,7 +109,7 @@ async fn get_ready(context: &Context, start: watch::Receiver<Option<Rc<Start>>>)
     }
     let describe = async {
         if settings.has_remote_shell() {
-            driver::serve(settings, Tls::new(&settings.keys()?, &settings.orders.gang_id())?, start)?;
+            driver::serve(settings, start)?;
         }
         let hostname = settings.has_remote_shell().then(system::hostname);
         Ok(Peer { address: settings.address.clone(), hostname, share: settings.share().await? })

@@ -49,7 +49,7 @@ pub fn main() -> ExitCode {
         [_, STACKS_COMMAND] => (block_on(diagnosis::print()), 1),
         [_, EXEC_COMMAND, rank, ref command @ ..] => (processes::exec(rank, command), 1),
         [_, "install", path] => (install(Path::new(path)), 1),
-        [_, net::LOOK_UP, name] => (net::print_addresses(name), 1),
+        [_, gang::LOOK_UP, name] => (gang::print_addresses(name), 1),
         [_, "--version"] => (Ok(print(concat!("muster-agent ", env!("CARGO_PKG_VERSION")))), 1),
         [_, "--help" | "-h"] => (Ok(print(USAGE)), 1),
         _ => (Err(anyhow::anyhow!(USAGE)), 2),

@@ -14,11 +14,9 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
-use futures::stream::{self, Stream, StreamExt};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
@@ -39,6 +37,10 @@ const SOCKET_FILE: &str = "agent.sock";
 /// so an MPI that copies the driver's over the remote ones leaves it alone.
 const REMOTE_ROOT_VARIABLE: &str = "MUSTER_REMOTE_ROOT";
 
+/// What the remote shell and the rank wrapper pass on to their command.
+const PASSED_ON: &[Signal] =
+    &[Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
+
 /// The first message on the Unix socket.
 #[derive(Serialize, Deserialize)]
 enum Call {
@@ -47,7 +49,8 @@ enum Call {
 }
 
 /// Gives the agent its other names, and answers their calls for the current start.
-pub fn serve(settings: &Settings, tls: Tls, current: watch::Receiver<Option<Rc<Start>>>) -> Result<()> {
+pub fn serve(settings: &Settings, current: watch::Receiver<Option<Rc<Start>>>) -> Result<()> {
+    let tls = settings.tls()?;
     let listener =
         install(settings).with_context(|| format!("cannot write to {}", settings.path(HOME).display()))?;
     spawn_local(async move {
@@ -92,14 +95,4 @@ async fn call(root: &Path, call: &Call) -> Result<UnixStream> {
         send(&mut stream, call).await.map(|()| stream)
     };
     connect.await.context("cannot reach this replica's agent")
-}
-
-/// The signals that the remote shell and the rank wrapper pass on to their command.
-fn catch_signals() -> io::Result<impl Stream<Item = Signal> + Unpin> {
-    let catch = |caught: Signal| {
-        let mut arrivals = signal(SignalKind::from_raw(caught.as_raw()))?;
-        Ok(stream::poll_fn(move |context| arrivals.poll_recv(context)).map(move |()| caught))
-    };
-    let signals = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
-    signals.into_iter().map(catch).collect::<io::Result<Vec<_>>>().map(stream::select_all)
 }

@@ -8,8 +8,9 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Mutex, Notify};
 
 use super::remote::{CHUNK, Piece};
-use super::{Call, call, catch_signals, own_root};
+use super::{Call, PASSED_ON, call, own_root};
 use crate::agent::net::{frames, receive, send};
+use crate::agent::system::catch_signals;
 
 /// The options of ssh that take a value.
 const WITH_VALUE: &str = "BbcDEeFIiJLlmOoPpQRSWw";
@@ -25,7 +26,7 @@ struct Invocation<'a> {
 pub async fn remote_shell(words: &[&str]) -> Result<u8> {
     let Invocation { host, line, reads_input } =
         parse(words).context("usage: ssh [OPTIONS] HOST COMMAND...")?;
-    let mut signals = catch_signals()?;
+    let mut signals = catch_signals(PASSED_ON)?;
     let agent = call(&own_root(), &Call::Shell { host: host.into(), line }).await?;
     let (reader, writer) = agent.into_split();
     let (mut reader, writer, taken) = (frames(reader), Mutex::new(writer), Notify::new());

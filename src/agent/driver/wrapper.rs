@@ -14,16 +14,17 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
 use super::ranks::{Instruction, RankEvent};
-use super::{Call, call, catch_signals, own_root};
+use super::{Call, PASSED_ON, call, own_root};
 use crate::agent::net::{frames, receive, send};
 use crate::agent::pod::environment;
 use crate::agent::start::{cannot_start, piped_command};
+use crate::agent::system::catch_signals;
 use crate::process::exit_code;
 use crate::protocol::Command;
 
 /// Runs this process's rank, and returns its exit code.
 pub async fn wrap_rank() -> Result<u8> {
-    let mut signals = catch_signals()?;
+    let mut signals = catch_signals(PASSED_ON)?;
     let mut root = own_root();
     let (mut agent, replica, Command { words, env }) = loop {
         let mut agent = call(&root, &Call::Rank { env: environment() }).await?;

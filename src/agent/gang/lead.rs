@@ -1,20 +1,18 @@
 //! Connects the [`Leader`] to its members.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::watch;
 use tokio::task::spawn_local;
 
+use super::Hub;
 use super::follow::connection_silence;
 use crate::agent::clock::{now, until};
 use crate::agent::coordination::{Event, Leader, ToLeader, ToMember, VERSION, failure};
 use crate::agent::diagnosis::Callers;
 use crate::agent::net::{Connection, Join, Session, Welcome, encode, send};
-use crate::agent::output::Log;
-use crate::agent::pod::Settings;
 use crate::agent::training::Board;
 use crate::protocol::{Cause, MemberId, Report, Sample, Symptom};
 
@@ -29,13 +27,8 @@ struct Served {
 }
 
 /// Leads until it has said `Bye` to every member.
-pub async fn lead(
-    settings: Arc<Settings>,
-    log: Log,
-    mut joins: UnboundedReceiver<(Join, Connection)>,
-    mut polls: watch::Receiver<()>,
-    sample: watch::Sender<Sample>,
-) {
+pub async fn lead(hub: Rc<Hub>, mut joins: UnboundedReceiver<(Join, Connection)>) {
+    let Hub { settings, log, reporter, polled, .. } = &*hub;
     let orders = &settings.orders;
     let own = Welcome {
         incarnation: orders.replacements.member(0).incarnation,
@@ -45,9 +38,9 @@ pub async fn lead(
     let mut leader = Leader::new(orders);
     let mut board = Board::default();
     // The sample from before a resize may not have reached the operator.
-    let earlier = sample.borrow().clone();
+    let earlier = reporter.sample.borrow().clone();
     let whole = |latest: Sample| if earlier.is_empty() { latest } else { latest.after(&earlier) };
-    let mut callers = Callers::listen(&settings);
+    let mut callers = Callers::listen(settings);
     let mut sessions = BTreeMap::<MemberId, Served>::new();
     let (events, mut inbox) = unbounded_channel();
     while !leader.is_done() {
@@ -78,14 +71,14 @@ pub async fn lead(
                 }
             }
             Some(event) = inbox.recv() => event,
-            Ok(()) = polls.changed() => Event::Polled,
+            () = polled.notified() => Event::Polled,
             true = callers.accept() => Event::Asked,
             () = until(leader.deadline()) => Event::Tick,
         };
         if let Event::Said(member, ToLeader::Trained(update)) = event {
             board.post(member.replica, *update);
             let latest = whole(board.sample());
-            sample.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);
+            reporter.sample.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);
             continue;
         }
         for (members, message) in leader.step(event, now(), settings.policy()) {

@@ -1,6 +1,5 @@
 //! Sockets, frames and sessions between the agents of a gang, and the greetings with which a connection begins.
 
-mod dial;
 pub mod frame;
 mod listen;
 pub mod local;
@@ -9,7 +8,6 @@ mod tls;
 
 use serde::{Deserialize, Serialize};
 
-pub use dial::{Dialer, LOOK_UP, print_addresses};
 pub use frame::{Connection, Frames, Socket, encode, frames, receive, send};
 pub use listen::{bind, serve, serve_http};
 pub use session::Session;

@@ -10,16 +10,16 @@ use anyhow::{Context, Result};
 
 use super::settings::{SAVED_ASSIGNMENT_FILE, SavedAssignment, Settings, create_parent};
 use crate::agent::coordination::Past;
-use crate::protocol::{Assignment, REPLICA_VARIABLE, Sample};
+use crate::protocol::{REPLICA_VARIABLE, Sample};
 
 /// Does not return if it works.
-pub fn take(settings: &Settings, assignment: Assignment, past: Past, sample: Sample) -> Result<u8> {
+pub fn take(settings: &Settings, past: Past, sample: Sample) -> Result<u8> {
+    // The ranks may have saved for so long that another resize has come. The pod skips the size between.
+    let assignment = settings.new_place.borrow().clone().context("the pod has no new place")?;
     let mut agent = Command::new(env::current_exe()?);
     agent.arg("run").envs(&assignment.env).env(REPLICA_VARIABLE, assignment.replica.to_string());
-    let (path, json) = (
-        settings.path(SAVED_ASSIGNMENT_FILE),
-        serde_json::to_vec(&SavedAssignment { assignment, past, sample })?,
-    );
+    let path = settings.path(SAVED_ASSIGNMENT_FILE);
+    let json = serde_json::to_vec(&SavedAssignment { assignment, past, sample })?;
     create_parent(&path)
         .and_then(|()| fs::write(&path, json))
         .with_context(|| format!("cannot write {}", path.display()))?;

@@ -10,7 +10,6 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::watch;
 
 use super::settings::Settings;
 use crate::agent::threads;
@@ -19,29 +18,19 @@ use crate::protocol::{ASSIGNMENT_FILE, Assignment, GIVEN, POLICY_FILE};
 /// How often the files are read anyway: inotify may be used up on the node, or miss changes in a sandboxed pod.
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
 
-pub struct Assignments(watch::Receiver<Option<Assignment>>);
-
-impl Assignments {
-    /// Waits until the pod has a later place than its present one.
-    pub async fn next(&mut self) -> Option<Assignment> {
-        self.0.wait_for(Option::is_some).await.ok()?.clone()
-    }
-}
-
 /// Keeps the settings' policy current, and looks out for a new place.
-pub fn follow(settings: Arc<Settings>) -> io::Result<Assignments> {
-    let (assignments, receiver) = watch::channel(None);
+pub fn follow(settings: Arc<Settings>) -> io::Result<()> {
     // Only an assignment is urgent, and a watch makes the agent's exit take some milliseconds longer.
     let urgent = settings.given_path(ASSIGNMENT_FILE).exists().then(|| settings.path(GIVEN));
     let read_files = move || {
         if let Some(edited) = read(&settings, POLICY_FILE) {
-            settings.set_policy(edited);
+            settings.policy.send_replace(edited);
         }
         let resize_count = settings.orders.replacements.resize_count;
         if let Some(given) = read::<Assignment>(&settings, ASSIGNMENT_FILE)
             && (settings.is_waiting_spare() || given.orders.replacements.resize_count > resize_count)
         {
-            assignments.send_replace(Some(given));
+            settings.new_place.send_replace(Some(given));
         }
     };
     // The first read may block this thread, which has no lease to keep yet.
@@ -56,8 +45,7 @@ pub fn follow(settings: Arc<Settings>) -> io::Result<Assignments> {
                 () = tokio::time::sleep(RECHECK_PERIOD) => {}
             }
         }
-    })?;
-    Ok(Assignments(receiver))
+    })
 }
 
 /// The kubelet changes all of a volume's files at once, by renaming a link in its folder.

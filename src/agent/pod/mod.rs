@@ -5,5 +5,4 @@ pub mod given;
 mod settings;
 pub mod setup;
 
-pub use given::Assignments;
 pub use settings::{Settings, create_parent, environment};

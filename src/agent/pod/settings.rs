@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use crate::agent::clock::now;
 use crate::agent::coordination::Past;
+use crate::agent::net::Tls;
 use crate::protocol::{
     ADDRESS_VARIABLE, Assignment, CERTIFICATE_FILE, Environment, GIVEN, KEY_FILE, Keys, Layout,
     ORDERS_VARIABLE, Orders, Policy, REPLICA_VARIABLE, ROOT_VARIABLE, SHARE_FILE, SPARE_VARIABLE, Sample,
@@ -41,7 +42,9 @@ pub struct Settings {
     pub root: String,
     /// The variables that every process inherits.
     pub environment: Environment,
-    policy: watch::Sender<Policy>,
+    pub(super) policy: watch::Sender<Policy>,
+    /// A later place than its present one, once it has been given one.
+    pub(super) new_place: watch::Sender<Option<Assignment>>,
 }
 
 impl Settings {
@@ -50,13 +53,13 @@ impl Settings {
         let root = env::var(ROOT_VARIABLE).unwrap_or_default();
         // With RUST_BACKTRACE set, making an error would read half a megabyte of unwinding tables into memory.
         let spare = env::var(SPARE_VARIABLE).ok().and_then(|number| number.parse().ok());
-        let saved = fs::read(format!("{root}{SAVED_ASSIGNMENT_FILE}"))
-            .ok()
-            .map(|json| serde_json::from_slice::<SavedAssignment>(&json));
-        let saved = saved.transpose().with_context(|| format!("{SAVED_ASSIGNMENT_FILE} is not valid"))?;
+        let saved = fs::read(format!("{root}{SAVED_ASSIGNMENT_FILE}")).ok();
+        let saved_assignment = saved.map(|json| serde_json::from_slice(&json)).transpose();
+        let saved_assignment =
+            saved_assignment.with_context(|| format!("{SAVED_ASSIGNMENT_FILE} is not valid"))?;
         let mut environment = environment();
         environment.remove(ORDERS_VARIABLE);
-        let (orders, replica) = if let Some(SavedAssignment { assignment, .. }) = &saved {
+        let (orders, replica) = if let Some(SavedAssignment { assignment, .. }) = &saved_assignment {
             environment.extend(assignment.env.clone());
             (assignment.orders.clone(), Some(assignment.replica))
         } else {
@@ -69,7 +72,8 @@ impl Settings {
             .filter(|replica| *replica < replicas)
             .with_context(|| format!("{REPLICA_VARIABLE} must be a number below {replicas}"))?;
         let (address, policy) = (variable(ADDRESS_VARIABLE)?, watch::Sender::new(orders.policy.clone()));
-        Ok(Self { environment, orders, replica, spare, saved_assignment: saved, address, root, policy })
+        let new_place = watch::Sender::default();
+        Ok(Self { environment, orders, replica, spare, saved_assignment, address, root, policy, new_place })
     }
 
     pub fn is_waiting_spare(&self) -> bool {
@@ -77,8 +81,8 @@ impl Settings {
     }
 
     /// The one address to listen on, where replicas share a machine.
-    pub fn own_address(&self) -> Option<String> {
-        (!self.in_pod()).then(|| self.address.clone())
+    pub fn own_address(&self) -> Option<&str> {
+        (!self.in_pod()).then_some(&self.address)
     }
 
     pub fn in_pod(&self) -> bool {
@@ -112,8 +116,9 @@ impl Settings {
         fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
     }
 
-    pub fn keys(&self) -> Result<Keys> {
-        Ok(Keys { certificate: self.given(CERTIFICATE_FILE)?, key: self.given(KEY_FILE)? })
+    pub fn tls(&self) -> Result<Tls> {
+        let keys = Keys { certificate: self.given(CERTIFICATE_FILE)?, key: self.given(KEY_FILE)? };
+        Tls::new(&keys, &self.orders.gang_id())
     }
 
     /// The policy as it is now.
@@ -121,8 +126,8 @@ impl Settings {
         self.policy.borrow().clone()
     }
 
-    pub fn set_policy(&self, edited: Policy) {
-        self.policy.send_replace(edited);
+    pub async fn await_new_place(&self) {
+        self.new_place.subscribe().wait_for(Option::is_some).await.ok();
     }
 
     /// Waits for what this replica is to tell its peers.

@@ -4,10 +4,12 @@ pub mod calls;
 pub mod memory;
 pub mod mounts;
 
-use std::fs;
 use std::net::IpAddr;
+use std::{fs, io};
 
-use rustix::process::{Resource, Rlimit, getrlimit, getuid, setrlimit};
+use futures::stream::{self, BoxStream, SelectAll, StreamExt};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, getuid, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::coordination::Peer;
 use super::pod::Settings;
@@ -48,6 +50,16 @@ fn interface(settings: &Settings) -> Option<String> {
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub type Signals = SelectAll<BoxStream<'static, Signal>>;
+
+pub fn catch_signals(signals: &[Signal]) -> io::Result<Signals> {
+    let catch = |caught: Signal| {
+        let mut arrivals = signal(SignalKind::from_raw(caught.as_raw()))?;
+        Ok(stream::poll_fn(move |context| arrivals.poll_recv(context)).map(move |()| caught).boxed())
+    };
+    signals.iter().copied().map(catch).collect()
 }
 
 /// Raises the limit on open files no further than needed, since the ranks inherit it.

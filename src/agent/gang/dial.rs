@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,11 +12,10 @@ use futures::StreamExt;
 use futures::future::OptionFuture;
 use futures::stream::FuturesUnordered;
 use tokio::net::TcpStream;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Connection, Hello, Join, Socket, Tls, send};
-use crate::agent::output::Log;
+use super::Hub;
+use crate::agent::net::{Connection, Hello, Join, Socket, Tls, send};
 use crate::agent::threads;
 use crate::protocol::{ORDERS_VARIABLE, Rendezvous};
 
@@ -27,24 +27,20 @@ const HEAD_START: Duration = Duration::from_secs(2);
 const LONG_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Dialer {
-    pub rendezvous: Rendezvous,
+    pub hub: Rc<Hub>,
     pub tls: Tls,
-    /// Replica 0's own address, once the operator has told it.
-    pub leader_address: watch::Receiver<Option<IpAddr>>,
-    /// The present leader's address, for as long as the member must stay with that leader.
-    pub only: watch::Receiver<Option<IpAddr>>,
-    pub log: Log,
 }
 
 impl Dialer {
     /// Tries every route until one leads to this gang's leader, and joins by it.
-    pub async fn join(&self, join: Join) -> Connection {
-        let mut only = self.only.clone();
+    /// While the ranks save, only the `present` leader is dialled, so that the member cannot join its replacement.
+    pub async fn join(&self, join: Join, present: Option<IpAddr>) -> Connection {
+        let mut is_saving = self.hub.is_saving.subscribe();
         loop {
-            let address = *only.borrow_and_update();
+            let only = if *is_saving.borrow_and_update() { present } else { None };
             let mut socket = tokio::select! {
-                socket = self.find(address) => socket,
-                Ok(()) = only.changed() => continue,
+                socket = self.find(only) => socket,
+                Ok(()) = is_saving.changed() => continue,
             };
             if send(&mut socket, &Hello::Join(join)).await.is_ok() {
                 return Connection::new(socket);
@@ -56,7 +52,7 @@ impl Dialer {
         if let Some(address) = only {
             return self.reach(&address.to_string(), false).await;
         }
-        let routes = self.rendezvous.leader.iter().enumerate().map(async |(index, host)| {
+        let routes = self.hub.rendezvous().leader.iter().enumerate().map(async |(index, host)| {
             if index > 0 {
                 sleep(HEAD_START).await;
             }
@@ -71,7 +67,7 @@ impl Dialer {
 
     /// Tries the address that the operator gave last. It may never give one.
     async fn reach_as_told(&self) -> Socket {
-        let mut told = self.leader_address.clone();
+        let mut told = self.hub.told_leader.subscribe();
         loop {
             let host = told.borrow_and_update().map(|address| address.to_string());
             let reached = OptionFuture::from(host.as_deref().map(|host| self.reach(host, false)));
@@ -84,17 +80,19 @@ impl Dialer {
 
     async fn reach(&self, host: &str, logs_long_wait: bool) -> Socket {
         let (began, mut mentioned) = (Instant::now(), !logs_long_wait);
-        let port = self.rendezvous.port;
+        let port = self.hub.rendezvous().port;
         loop {
             let (addresses, mut pause) = match host.parse() {
                 Ok(address) => (vec![address], Duration::ZERO),
                 Err(_) => (look_up(host).await.unwrap_or_default(), Duration::from_secs(1)),
             };
             for address in addresses {
-                match call(&self.tls, address, &self.rendezvous, began.elapsed()).await {
+                match call(&self.tls, address, self.hub.rendezvous(), began.elapsed()).await {
                     Ok(socket) => return socket,
                     Err(error) if !mentioned && began.elapsed() > LONG_WAIT => {
-                        self.log.say(format_args!("waiting for replica 0 at {host} port {port}: {error}"));
+                        self.hub
+                            .log
+                            .say(format_args!("waiting for replica 0 at {host} port {port}: {error}"));
                         mentioned = true;
                     }
                     Err(_) => {}
