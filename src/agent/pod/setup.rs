@@ -50,15 +50,6 @@ fn enter(settings: &Settings, code: &Code) -> Result<(), Failure> {
     })
 }
 
-/// Ends what `setup` leaves running. Otherwise a server would live until the first restart, and no longer.
-struct ProcessGroup(Pid);
-
-impl Drop for ProcessGroup {
-    fn drop(&mut self) {
-        kill_process_group(self.0, Signal::KILL).ok();
-    }
-}
-
 async fn run(context: &Context, setup: &Setup) -> Result<(), Failure> {
     let Context { settings, log, archive, children, .. } = context;
     let mut inherited = settings.environment.clone();
@@ -75,7 +66,8 @@ async fn run(context: &Context, setup: &Setup) -> Result<(), Failure> {
         command.env_remove(name);
     }
     let (child, exit) = children.spawn(command.stdin(Stdio::null()), Role::Other).map_err(cannot_start)?;
-    let group = ProcessGroup(Pid::from_child(&child));
+    // Ends what `setup` leaves running. Otherwise a server would live until the first restart, and no longer.
+    let group = scopeguard::guard(Pid::from_child(&child), |id| _ = kill_process_group(id, Signal::KILL));
     drop(command);
     let name =
         settings.spare.map_or(format!("replica-{}", settings.replica), |number| format!("spare-{number}"));
