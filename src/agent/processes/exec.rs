@@ -67,8 +67,12 @@ fn code_folder(settings: &Settings) -> Option<PathBuf> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::process::Stdio;
+
     use super::*;
     use crate::agent::processes::Role;
+    use crate::protocol::ADDRESS_VARIABLE;
 
     /// A process with the first of these variables, whose only child has the next, and so on.
     fn chain(generations: &[&str]) -> Option<Process> {
@@ -106,6 +110,26 @@ mod tests {
             ranks::number_children(&mut launcher, 2);
             let found = own_process(&launcher.family(), 3, 1).map(|process| &*process.program);
             assert_eq!(found, expected.map(|depth| generations[depth]), "{generations:?}");
+        }
+    }
+
+    #[test]
+    fn a_rank_with_no_launcher_above_it_keeps_its_number() {
+        for (variables, expected) in [
+            (&["HOROVOD_RANK"][..], Some(3)),
+            (&["PMI_RANK"], Some(3)),
+            (&["RANK", "LOCAL_RANK"], Some(3)),
+            (&["RANK"], None),
+        ] {
+            let address = format!("{:x}", fastrand::u64(..));
+            let mut shell = Command::new("sh");
+            shell.args(["-c", "echo; read line"]).envs(variables.iter().map(|name| (name, "3")));
+            shell.env(ADDRESS_VARIABLE, &address).stdin(Stdio::piped()).stdout(Stdio::piped());
+            let mut shell = shell.spawn().unwrap();
+            shell.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            let trees = ranks::numbered(&Scope::Address(address), 2);
+            shell.wait().unwrap();
+            assert_eq!(Vec::from_iter(trees.iter().map(|top| top.rank)), [expected], "{variables:?}");
         }
     }
 }

@@ -9,6 +9,7 @@ use rustix::process::Pid;
 
 use super::open_files::listeners;
 use super::snapshot::{Process, Role, Scope};
+use crate::protocol::Environment;
 
 /// The scripts and modules of torchrun and its like.
 const LAUNCHERS: [&str; 7] = [
@@ -43,6 +44,11 @@ impl Place {
             None => Self { rank: process.number("RANK"), local_rank: process.number("LOCAL_RANK") },
         }
     }
+}
+
+/// Whether these variables belong to a rank. `RANK` alone is no proof: a launcher has one too, which counts pods.
+pub(super) fn belong_to_rank(variables: &Environment) -> bool {
+    MPI_RANK_VARIABLES.into_iter().chain(["LOCAL_RANK"]).any(|name| variables.contains_key(name))
 }
 
 /// A snapshot in which each process has its rank, less the daemon's. `first_rank` is that of the replica's first slot.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
 
+use super::ranks;
 use crate::agent::threads;
 use crate::process::{self, Stat};
 use crate::protocol::{ADDRESS_VARIABLE, Environment, ORDERS_VARIABLE};
@@ -64,8 +65,7 @@ impl Scope {
             }
             Self::Address(address) => {
                 let (_, variables) = read_memory(process.pid);
-                // A launcher's `RANK` counts pods, and it has no `LOCAL_RANK`.
-                let role = if variables.contains_key("LOCAL_RANK") { Role::Other } else { Role::Launcher };
+                let role = if ranks::belong_to_rank(&variables) { Role::Other } else { Role::Launcher };
                 (variables.get(ADDRESS_VARIABLE) == Some(address) && !is_outsider(&variables)).then_some(role)
             }
         }
@@ -94,7 +94,7 @@ pub struct Process {
     pub executable: Option<PathBuf>,
     /// Its input, output and error. A pipe's name is the same at both ends.
     pub streams: [PathBuf; 3],
-    /// The rank that it is or works for, in a snapshot from [`ranks::numbered`](super::ranks::numbered).
+    /// The rank that it is or works for, in a snapshot from [`ranks::numbered`].
     pub rank: Option<u32>,
     /// Whether its parent gave it its rank, and did not only pass its own on.
     pub is_placed: bool,
