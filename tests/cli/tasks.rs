@@ -61,6 +61,7 @@ fn move_from_kubeflow() {
     reader.run("convert -f pytorchjob.yaml", &[]);
     let converted = spec(&reader.folder.read("job.yaml"));
     assert_eq!([&converted["replicas"], &converted["failurePolicy"]["maxRestarts"]], [3, 5]);
+    assert_eq!(converted["successPolicy"], "RankZero");
     reader.run("muster run", &["[rank 0] pod 0 of 3", "[rank 1] pod 1 of 3", "[rank 2] pod 2 of 3"]);
     reader.run("jobset.yaml", &["# lm: PerPod, 2 replicas, 2 processes", "[rank 1] python3 train.py"]);
 }
