@@ -9,8 +9,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::ranks;
 use super::snapshot::{Process, Scope};
+use super::{place, ranks};
 use crate::agent::pod::Settings;
 use crate::process;
 use crate::protocol::CODE;
@@ -55,7 +55,7 @@ pub fn exec(rank: &str, words: &[&str]) -> Result<u8> {
 /// The slot alone will do, since torchrun's own rendezvous may put the replicas in another order.
 fn own_process<'a>(processes: &[&'a Process], rank: u32, slot: u32) -> Option<&'a Process> {
     let has_number = |process: &Process| process.rank == Some(rank);
-    let has_slot = |process: &Process| process.number("LOCAL_RANK") == Some(slot);
+    let has_slot = |process: &Process| place::number(&process.variables, "LOCAL_RANK") == Some(slot);
     let candidates = processes.iter().copied().filter(|process| has_number(process) || has_slot(process));
     candidates.min_by_key(|process| (!has_number(process), !has_slot(process)))
 }

@@ -6,6 +6,7 @@
 mod exec;
 mod latecomers;
 pub mod open_files;
+mod place;
 mod programs;
 pub mod ranks;
 mod snapshot;

@@ -8,8 +8,8 @@ use std::collections::HashSet;
 use rustix::process::Pid;
 
 use super::open_files::listeners;
+use super::place::Place;
 use super::snapshot::{Process, Role, Scope};
-use crate::protocol::Environment;
 
 /// The scripts and modules of torchrun and its like.
 const LAUNCHERS: [&str; 7] = [
@@ -23,33 +23,10 @@ const LAUNCHERS: [&str; 7] = [
 ];
 /// Only torchrun sets this for its children. It reveals a program that has torchrun built in, such as `tune run`.
 const TORCHRUN_VARIABLE: &str = "TORCHELASTIC_MAX_RESTARTS";
-/// These launchers' ranks may inherit a `RANK` that is not their own.
-const MPI_RANK_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "HOROVOD_RANK"];
 /// The title of the process in which a Ray node starts a submitted job.
 const RAY_SUPERVISOR: &str = "ray::JobSupervisor";
 /// Recent Ray puts this script between the supervisor and the job. It catches SIGTERM, and does nothing.
 const RAY_WATCHDOG: &str = "job_process.py";
-
-/// A process's place in the gang, as its variables give it.
-struct Place {
-    rank: Option<u32>,
-    local_rank: Option<u32>,
-}
-
-impl Place {
-    /// The rank that an MPI has given counts instead of `RANK` and `LOCAL_RANK`.
-    fn of(process: &Process) -> Self {
-        match MPI_RANK_VARIABLES.into_iter().find_map(|name| process.number(name)) {
-            Some(rank) => Self { rank: Some(rank), local_rank: None },
-            None => Self { rank: process.number("RANK"), local_rank: process.number("LOCAL_RANK") },
-        }
-    }
-}
-
-/// Whether these variables belong to a rank. `RANK` alone is no proof: a launcher has one too, which counts pods.
-pub(super) fn belong_to_rank(variables: &Environment) -> bool {
-    MPI_RANK_VARIABLES.into_iter().chain(["LOCAL_RANK"]).any(|name| variables.contains_key(name))
-}
 
 /// A snapshot in which each process has its rank, less the daemon's. `first_rank` is that of the replica's first slot.
 pub fn numbered(scope: &Scope, first_rank: u32) -> Vec<Process> {
@@ -58,7 +35,7 @@ pub fn numbered(scope: &Scope, first_rank: u32) -> Vec<Process> {
     for top in &mut trees {
         top.rank = match top.role {
             Role::Rank(_) | Role::Launcher | Role::Daemon => top.role.rank(),
-            Role::Orphan | Role::Other => Place::of(top).rank,
+            Role::Orphan | Role::Other => Place::of(&top.variables).rank,
         };
         number_children(top, first_rank);
     }
@@ -66,11 +43,11 @@ pub fn numbered(scope: &Scope, first_rank: u32) -> Vec<Process> {
 }
 
 pub(super) fn number_children(parent: &mut Process, first_rank: u32) {
-    let (inherited, parents_rank) = (Place::of(parent), parent.rank);
-    let mut places = parent.children.iter().map(Place::of);
+    let (inherited, parents_rank) = (Place::of(&parent.variables), parent.rank);
+    let mut places = parent.children.iter().map(|child| Place::of(&child.variables));
     let gives_ranks = places.any(|place| place.rank.is_some() && place.rank != inherited.rank);
     for child in &mut parent.children {
-        let place = Place::of(child);
+        let place = Place::of(&child.variables);
         let given = match (place.rank, place.local_rank) {
             // A launcher's own `RANK` may happen to be that of its first child.
             (Some(rank), _) if place.rank != inherited.rank || (gives_ranks && rank == first_rank) => {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
 
-use super::ranks;
+use super::place;
 use crate::agent::threads;
 use crate::process::{self, Stat};
 use crate::protocol::{ADDRESS_VARIABLE, Environment, ORDERS_VARIABLE};
@@ -65,7 +65,7 @@ impl Scope {
             }
             Self::Address(address) => {
                 let (_, variables) = read_memory(process.pid);
-                let role = if ranks::belong_to_rank(&variables) { Role::Other } else { Role::Launcher };
+                let role = if place::belong_to_rank(&variables) { Role::Other } else { Role::Launcher };
                 (variables.get(ADDRESS_VARIABLE) == Some(address) && !is_outsider(&variables)).then_some(role)
             }
         }
@@ -94,7 +94,7 @@ pub struct Process {
     pub executable: Option<PathBuf>,
     /// Its input, output and error. A pipe's name is the same at both ends.
     pub streams: [PathBuf; 3],
-    /// The rank that it is or works for, in a snapshot from [`ranks::numbered`].
+    /// The rank that it is or works for, in a snapshot from `ranks::numbered`.
     pub rank: Option<u32>,
     /// Whether its parent gave it its rank, and did not only pass its own on.
     pub is_placed: bool,
@@ -133,11 +133,6 @@ impl Process {
     /// For an interpreter: the file name of the script that it runs, or the module's name.
     pub fn script(&self) -> &str {
         self.words.iter().skip(1).find(|word| !word.starts_with('-')).map_or("", |word| file_name(word))
-    }
-
-    /// The value of one of its variables, if that is a number.
-    pub(super) fn number(&self, variable: &str) -> Option<u32> {
-        self.variables.get(variable)?.parse().ok()
     }
 
     /// Those of its output and error that are pipes.
