@@ -528,6 +528,72 @@ spec:
                             - inplace
                             - recreate
                             type: string
+                          rules:
+                            description: >-
+                              What to do about a concern, or about a failure with some text, instead of the
+                              default. The first that fits wins.
+                            items:
+                              description: What to do about one kind of concern, or about failures with some text.
+                              properties:
+                                action:
+                                  description: Report, Restart, ReplaceNode, Suspend or Fail.
+                                  enum:
+                                  - Report
+                                  - Restart
+                                  - ReplaceNode
+                                  - Suspend
+                                  - Fail
+                                  - report
+                                  - restart
+                                  - replacenode
+                                  - suspend
+                                  - fail
+                                  type: string
+                                afterSeconds:
+                                  description: "How long the concern must have lasted. Default: the kind's own time."
+                                  maximum: 2000000000
+                                  minimum: 1
+                                  type: integer
+                                pattern:
+                                  description: "Instead of `when`: a regular expression to find in one of a failed rank's last lines."
+                                  maxLength: 512
+                                  minLength: 1
+                                  type: string
+                                when:
+                                  description: >-
+                                    NoProgress, Hung, Idle, Diverged, StartedOver, Disconnected, ProgramError,
+                                    HardwareError, DiskFull or ImageMissing.
+                                  enum:
+                                  - NoProgress
+                                  - Hung
+                                  - Idle
+                                  - Diverged
+                                  - StartedOver
+                                  - Disconnected
+                                  - ProgramError
+                                  - HardwareError
+                                  - DiskFull
+                                  - ImageMissing
+                                  - noprogress
+                                  - hung
+                                  - idle
+                                  - diverged
+                                  - startedover
+                                  - disconnected
+                                  - programerror
+                                  - hardwareerror
+                                  - diskfull
+                                  - imagemissing
+                                  type: string
+                              required:
+                              - action
+                              type: object
+                              x-kubernetes-validations:
+                              - fieldPath: .when
+                                message: a rule needs exactly one of when and pattern
+                                rule: has(self.when) != has(self.pattern)
+                            maxItems: 32
+                            type: array
                           spares:
                             description: "Extra pods that hold a node and its devices, ready to take a lost replica's place. Default: 0."
                             maximum: 1000

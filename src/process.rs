@@ -119,7 +119,11 @@ pub fn descendants() -> Vec<Stat> {
     if matches!(waitid(WaitId::All, look), Err(Errno::CHILD)) {
         return Vec::new();
     }
-    let (mut found, mut unread) = (Vec::new(), children_of(getpid()));
+    descendants_of(getpid())
+}
+
+pub fn descendants_of(ancestor: Pid) -> Vec<Stat> {
+    let (mut found, mut unread) = (Vec::new(), children_of(ancestor));
     let mut seen = HashSet::new();
     while let Some(pid) = unread.pop() {
         // An orphan can be listed under its parent, and then under the process that adopts it.

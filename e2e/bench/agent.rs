@@ -1,7 +1,8 @@
 //! Real agents on loopback.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::{ROOT, rendered, settle, training_job};
 use crate::keys::Keys;
-use crate::report::{figure, megabytes};
+use crate::report::{cpu_seconds, figure, megabytes};
 
 fn binary(name: &str) -> String {
     format!("{ROOT}/dist/bin/{name}")
@@ -104,6 +105,48 @@ pub fn alone(rounds: usize) {
             "MB/s",
         );
     }
+}
+
+/// What it costs to watch two pods of eight ranks that each print ten steps a second, and then the same with no steps.
+pub fn watching() {
+    const SECONDS: u32 = 30;
+    let program = |line| {
+        let steps = SECONDS * 10 + 50;
+        format!(
+            "python3 -uc 'import time\nprint(\"step 1 loss 1\")\nfor step in range(2, {steps}): {line}; time.sleep(0.1)'"
+        )
+    };
+    for (what, line) in
+        [("trains", "print(f\"step {step} loss {1 / step}\")"), ("has stopped making steps", "pass")]
+    {
+        let folder = tempfile::tempdir().unwrap();
+        let mut commands = agents(&program(line), 2, 8, folder.path());
+        // A stack would be read after 5 s, and not only after 2 minutes.
+        let rules = json!([{"when": "NoProgress", "afterSeconds": 5, "action": "Report"}]);
+        std::fs::write(folder.path().join("0/muster/given/policy"), json!({"rules": rules}).to_string())
+            .unwrap();
+        let mut gang = Vec::from_iter(commands.drain(..2).map(|mut agent| agent.spawn().unwrap()));
+        std::thread::sleep(Duration::from_secs(3));
+        let cpu = || Vec::from_iter(gang.iter().map(|agent| cpu_seconds(agent.id())));
+        let (before, began, mut readers) = (cpu(), Instant::now(), BTreeSet::new());
+        while began.elapsed().as_secs() < SECONDS.into() {
+            readers.extend(gang.iter().flat_map(|agent| threads_named("stacks", agent.id())));
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let percent = |(after, before): (f64, f64)| 100.0 * (after - before) / f64::from(SECONDS);
+        let shares = Vec::from_iter(cpu().into_iter().zip(before).map(percent));
+        figure(&format!("Each agent's share of a core while its job {what}"), &shares, "%");
+        figure("  threads that were seen reading a stack", &[readers.len() as f64], "");
+        gang.iter_mut().for_each(|agent| assert!(agent.wait().unwrap().success()));
+    }
+}
+
+fn threads_named(name: &str, pid: u32) -> Vec<PathBuf> {
+    let threads =
+        std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().map(|thread| thread.path());
+    threads
+        .filter(|thread| std::fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.trim() == name))
+        .collect()
 }
 
 /// Seconds from the first agent's launch until one rank is up, which shows that all agents have met; until every

@@ -33,6 +33,7 @@ async fn main() {
 
     if wanted("agent") {
         agent::alone(rounds);
+        agent::watching();
         agent::in_numbers(2 * rounds + 1);
     }
     if wanted("start") {

@@ -169,6 +169,13 @@ impl Executor {
                     Some(())
                 });
             }
+            Action::Probe(round) => {
+                spawn_local(async move {
+                    let probe = start?.probe(round).await?;
+                    context.input(Input::Local(ToLeader::Probed(round, probe)));
+                    Some(())
+                });
+            }
             Action::Terminate { watches_activity } => {
                 let watcher = match start {
                     Some(start) if watches_activity => start.watch_liveness().await,

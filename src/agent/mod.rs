@@ -3,10 +3,11 @@
 //!
 //! [`coordination`] decides, [`run`] feeds it, and the [`executor`] carries its decisions out. A [`start`] is one
 //! launch of the ranks, [`processes`] stops them, [`training`] reads their progress, [`diagnosis`] reads where they
-//! are, and [`net`] connects the agents. The main thread only coordinates: files and processes have [`threads`] of
+//! are, [`concerns`] finds what is wrong, and [`net`] connects the agents. The main thread only coordinates: files and processes have [`threads`] of
 //! their own, and the [`gang::Fence`] holds if any of them is stuck.
 
 mod clock;
+mod concerns;
 mod context;
 pub(crate) mod coordination;
 mod diagnosis;

@@ -12,6 +12,8 @@ macro_rules! choice {
 
         impl $name {
             const NAMES: &[&str] = &[$(stringify!($variant)),+];
+            /// Every variant.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
         }
 
         impl std::fmt::Display for $name {

@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod choice;
+mod concern;
 mod crd;
 mod elastic;
 mod hyperparameters;
@@ -16,6 +17,7 @@ mod sweep_status;
 mod training;
 
 pub use accelerator::{Accelerator, AcceleratorType, Vendor, Vipu};
+pub use concern::{Concern, ConcernType, FailureRule, RuleAction};
 pub use crd::{crd, sweep_crd};
 pub use elastic::{Elastic, LastResize, Spares};
 pub use hyperparameters::{DerivedHyperparameter, HyperparameterFormat, ListForm, Style};

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::FailureRule;
 use super::choice::choice;
 
 /// When to restart and when to give up.
@@ -47,6 +48,11 @@ pub struct FailurePolicy {
     /// Extra pods that hold a node and its devices, ready to take a lost replica's place. Default: 0.
     #[schemars(range(min = 0, max = 1000))]
     pub spares: Option<u32>,
+    /// What to do about a concern, or about a failure with some text, instead of the default. The first that
+    /// fits wins.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub rules: Vec<FailureRule>,
 }
 
 /// Gang scheduling.

@@ -64,7 +64,7 @@ pub(super) fn root_rules(spec_schema: &Value) -> Vec<Value> {
 }
 
 /// The rules of each object in a job's spec, by its dotted path from there.
-pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 6] {
+pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 7] {
     let variable = rule(
         ".name",
         &format!("!(self.name in {RESERVED_VARIABLES:?})"),
@@ -75,6 +75,8 @@ pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 6] {
         "!has(self.freeExitCodes) || !has(self.fatalExitCodes) || !sets.intersects(self.freeExitCodes, self.fatalExitCodes)",
         "one of these is also fatal: keep it in one list",
     );
+    let subject =
+        rule(".when", "has(self.when) != has(self.pattern)", "a rule needs exactly one of when and pattern");
     let queue = rule(
         ".queue",
         "!has(self.queue) || !has(self.gang) || self.gang in ['Volcano', 'volcano', 'KAI', 'kai']",
@@ -91,6 +93,7 @@ pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 6] {
         ("accelerator", accelerator()),
         ("launcher", launcher()),
         ("failurePolicy", vec![exit_codes]),
+        ("failurePolicy.rules.[]", vec![subject]),
         ("scheduling", vec![queue]),
     ]
 }

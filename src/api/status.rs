@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{LastResize, Spares, Training};
+use super::{Concern, LastResize, Spares, Training};
 
 /// The state of the job's current run.
 #[skip_serializing_none]
@@ -49,6 +49,9 @@ pub struct TrainingJobStatus {
     pub spec_hash: Option<String>,
     /// The step and the metrics of this run.
     pub training: Option<Training>,
+    /// What muster has noticed about the training, at most one of each type.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub concerns: Vec<Concern>,
     /// The last 10 earlier runs, oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<EarlierRun>,
@@ -56,11 +59,11 @@ pub struct TrainingJobStatus {
     /// down.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub failures: Vec<FailureRecord>,
-    /// The nodes that this run's later pods stay off if they can: the latest 16 that were lost or had two
-    /// failures.
+    /// The nodes that this run's later pods stay off if they can: the latest 16 with evidence against
+    /// them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub avoided_nodes: Vec<String>,
-    /// Suspended, Succeeded, Failed and Finished for `kubectl wait`; Reconciling, Ready and Stalled for
+    /// Suspended, Succeeded, Failed, Finished and Healthy for `kubectl wait`; Reconciling, Ready and Stalled for
     /// GitOps tools.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
@@ -87,7 +90,7 @@ pub enum Phase {
     Running,
     /// Between two gangs, or while a pod is being replaced or the size is changing.
     Restarting,
-    /// Stopped by `spec.suspend`.
+    /// Stopped by `spec.suspend`, or by a rule.
     Suspended,
     /// Every rank exited 0.
     Succeeded,
@@ -150,7 +153,7 @@ pub struct FailureRecord {
     /// The rank's last lines, or an explanation.
     #[serde(default)]
     pub message: String,
-    /// What was done about it: InPlace, ReplacePod, Spare, Shrink, NewPods or None.
+    /// What was done about it: InPlace, ReplacePod, Spare, Shrink, NewPods, Suspend or None.
     pub remedy: Option<String>,
     /// The time from the break until the ranks had started again.
     pub down_seconds: Option<u32>,
@@ -158,6 +161,16 @@ pub struct FailureRecord {
     pub suspect: Option<Suspect>,
     /// A sidecar of that pod that had just failed, and may be the cause.
     pub sidecar: Option<String>,
+    /// The type of the concern that it was or that it showed, such as Hung or ProgramError.
+    pub concern: Option<String>,
+    /// The line that names the error.
+    pub error: Option<String>,
+    /// The kind of that error, if muster knows its text, such as Startup or DeviceMemory.
+    pub signature: Option<String>,
+    /// The last step that the ranks had shown since they started.
+    pub step: Option<u64>,
+    /// Whether the evidence is against the node or clears it. Absent if it does neither.
+    pub node_at_fault: Option<bool>,
 }
 
 /// The odd rank out in a failure.
@@ -208,9 +221,9 @@ pub struct Progress {
     pub agent: bool,
     /// When its ranks last started.
     pub running_time: Option<Time>,
-    /// Whether the message says that the next step is long overdue.
+    /// Whether a rule has suspended the job, until the restart annotation changes.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub is_step_overdue: bool,
+    pub suspended_by_rule: bool,
     /// For how long the ranks ran in this run's earlier starts.
     pub ran_seconds: Option<u32>,
     /// When it was first seen broken, while the cause is awaited.

@@ -89,6 +89,8 @@ pub struct Logs {
 pub struct Training {
     /// The last step. A program that counts only epochs has those as its steps.
     pub step: Option<u64>,
+    /// The first step after 0 that the run showed.
+    pub first_step: Option<u64>,
     /// The steps of the whole run.
     pub total_steps: Option<u64>,
     /// The epoch, as the program numbers it.

@@ -14,7 +14,7 @@ use super::cluster;
 use super::output::{self, Format, span, table, with_strong_header};
 use super::parameters::differences;
 use super::plot::short;
-use crate::api::{Goal, Phase, SWEEP_LABEL, Training};
+use crate::api::{Concern, Goal, Phase, SWEEP_LABEL, Training};
 use crate::client::{Hyperparameters, Job, JobView, Pods, Seconds, SweepView, phase_name, seconds};
 use crate::protocol::number;
 use crate::stored::{StoredJob, StoredSweep};
@@ -53,6 +53,8 @@ struct Row {
     creation_time: Option<Time>,
     phase: Option<Phase>,
     message: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    concerns: Vec<Concern>,
     duration_seconds: Option<Seconds>,
     training: Training,
     hyperparameters: Hyperparameters,
@@ -96,6 +98,7 @@ fn job_row(stored: StoredJob, now: Seconds) -> Option<Row> {
         kind: "TrainingJob",
         phase: view.status.phase,
         message: view.status.message.clone(),
+        concerns: view.status.concerns.clone(),
         duration_seconds: view.duration(now),
         training: Training { curve: Vec::new(), ..view.status.training.clone().unwrap_or_default() },
         namespace: view.namespace,
@@ -131,6 +134,7 @@ fn sweep_row(stored: StoredSweep, now: Seconds) -> Option<Row> {
         creation_time: stored.metadata.creation_timestamp,
         phase: status.phase,
         message: status.message,
+        concerns: Vec::new(),
         duration_seconds: seconds(&status.start_time).map(|start| (end - start).max(0)),
         training,
         hyperparameters: status.best.into_iter().flat_map(|best| best.parameters).collect(),
@@ -155,6 +159,12 @@ fn sort_by_metric(rows: &mut [Row], metric: &str, reverse: bool) -> Result<()> {
     Ok(())
 }
 
+/// Such as `Running (Diverged)`.
+fn phase_and_concerns(row: &Row) -> String {
+    let kinds = Vec::from_iter(row.concerns.iter().map(|concern| &*concern.kind));
+    phase_name(row.phase) + &if kinds.is_empty() { String::new() } else { format!(" ({})", kinds.join(", ")) }
+}
+
 fn draw(rows: &[Row], options: &Options, now: Seconds) -> String {
     // Only jobs are compared with each other. A sweep shows all of its best trial's values.
     let none = Hyperparameters::new();
@@ -177,7 +187,7 @@ fn draw(rows: &[Row], options: &Options, now: Seconds) -> String {
         let cells = [
             Some(row.namespace.clone()),
             Some(if row.kind == SWEEP { format!("tsw/{}", row.name) } else { row.name.clone() }),
-            Some(phase_name(row.phase)),
+            Some(phase_and_concerns(row)),
             seconds(&row.creation_time).map(|created| span(now - created)),
             row.duration_seconds.map(span),
             row.training.progress.clone(),

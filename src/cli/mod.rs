@@ -1,6 +1,7 @@
 //! The `muster` command: a file per subcommand.
 
 mod cluster;
+mod concerns;
 mod convert;
 mod exec;
 mod job;

@@ -3,14 +3,19 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::output;
 use super::target::Target;
+use super::{output, restart};
 
 pub async fn run(target: &Target, suspend: bool) -> Result<()> {
+    let mut patch = json!({"spec": {"suspend": suspend}});
     let (name, is_suspended, is_finished) = match target {
         Target::Job(job) => {
             let view = job.get().await?;
-            (&job.name, Some(view.suspend), view.is_finished())
+            let lifts_rule = view.suspended_by_rule && !suspend;
+            if lifts_rule {
+                patch["metadata"] = restart::request();
+            }
+            (&job.name, Some(view.suspend || lifts_rule), view.is_finished())
         }
         Target::Sweep(sweep) => {
             let view = sweep.get().await?;
@@ -23,7 +28,6 @@ pub async fn run(target: &Target, suspend: bool) -> Result<()> {
         (true, Some(true)) => "is suspended already",
         (false, Some(false)) => "is not suspended",
         _ => {
-            let patch = json!({"spec": {"suspend": suspend}});
             match target {
                 Target::Job(job) => job.patch(patch).await?,
                 Target::Sweep(sweep) => sweep.patch(patch).await?,

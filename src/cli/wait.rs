@@ -8,10 +8,11 @@ use k8s_openapi::jiff::SignedDuration;
 use kube::ResourceExt;
 
 use super::cluster::{self, Connection};
+use super::concerns::Warner;
 use super::output::{self, BAD, printable};
 use super::target::{Reference, Target, reference};
 use super::{job, sweep};
-use crate::api::{Phase, SWEEP_LABEL};
+use crate::api::{Concern, Phase, SWEEP_LABEL};
 use crate::stored::{StoredJob, StoredSweep};
 
 /// As `timeout` exits.
@@ -91,6 +92,7 @@ struct State<'a> {
     message: &'a str,
     /// Such as `3/4 ready`.
     detail: String,
+    concerns: &'a [Concern],
     exit_code: Option<u8>,
 }
 
@@ -116,6 +118,7 @@ impl<'a> Watch<'a> {
                 phase: watch.view.phase,
                 message: &watch.view.message,
                 detail: format!("{} ready", watch.view.status.ready.as_deref().unwrap_or("0")),
+                concerns: &watch.view.status.concerns,
                 exit_code: watch.view.exit_code,
             },
             Self::Sweep(watch) => State {
@@ -123,6 +126,7 @@ impl<'a> Watch<'a> {
                 phase: watch.view.status.phase,
                 message: &watch.view.status.message,
                 detail: format!("{} running", watch.view.status.running),
+                concerns: &[],
                 exit_code: watch.view.is_finished().then(|| watch.view.exit_code()),
             },
         }
@@ -138,14 +142,15 @@ struct Clock {
 /// A job that is waited for alone also gets a line that counts the seconds.
 async fn wait(target: &Target, Clock { began, limit }: Clock, is_alone: bool) -> Result<u8> {
     let mut watch = Watch::start(target).await?;
-    let mut last_shown = String::new();
+    let (mut last_shown, mut warner) = (String::new(), Warner::default());
     loop {
-        let State { name, phase, message, detail, exit_code } = watch.state();
+        let State { name, phase, message, detail, concerns, exit_code } = watch.state();
         let line = format!("{name}: {}: {}\n", output::phase(phase), printable(message));
         if line != last_shown {
             output::print_stderr(&line);
             last_shown = line;
         }
+        warner.warn(name, concerns);
         if let Some(code) = exit_code {
             return Ok(code);
         }

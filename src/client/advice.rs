@@ -1,9 +1,10 @@
 //! The next thing to try.
 
 use super::pod::{Obstacle, PodView};
-use crate::api::{Phase, TrainingJobStatus};
+use crate::api::{ConcernType, Phase, TrainingJobStatus};
 use crate::lifecycle::{self, Reason};
 
+const CHECK_IMAGE: &str = "Check the image's name, and spec.podTemplate.spec.imagePullSecrets.";
 const COMPARE_WITH_NODES: &str =
     "Compare spec.accelerator, spec.resources and any selector with `kubectl describe nodes`.";
 
@@ -13,7 +14,6 @@ pub struct Situation<'a> {
     pub namespace: &'a str,
     pub phase: Option<Phase>,
     pub status: &'a TrainingJobStatus,
-    pub is_step_overdue: bool,
     pub replicas: &'a [PodView],
 }
 
@@ -41,7 +41,12 @@ impl Situation<'_> {
             Some(_) if replicas.iter().any(|pod| pod.failing_sidecar.is_some()) => {
                 format!("`muster logs --failed {job}` shows the sidecar's output.")
             }
-            Some(Phase::Running) if self.is_step_overdue => {
+            Some(Phase::Running)
+                if status
+                    .concerns
+                    .iter()
+                    .any(|it| it.is(ConcernType::NoProgress) || it.is(ConcernType::Hung)) =>
+            {
                 format!("`muster stacks {job}` shows where each rank is.")
             }
             Some(Phase::Running) => format!("`muster logs -f {job}` follows its output."),
@@ -63,7 +68,7 @@ fn for_waiting_pod(pod: &PodView, namespace: &str) -> Option<String> {
             format!("Compare the claims in spec.volumes with `kubectl get pvc -n {namespace}`.")
         }
         Obstacle::NoNode => COMPARE_WITH_NODES.into(),
-        Obstacle::Image => "Check the image's name, and spec.podTemplate.spec.imagePullSecrets.".into(),
+        Obstacle::Image => CHECK_IMAGE.into(),
         Obstacle::Other => format!("`kubectl describe pod {} -n {namespace}` shows what it lacks.", pod.name),
     })
 }
@@ -86,6 +91,12 @@ fn after_failure(reason: Reason, job: &str) -> String {
         Reason::StartTimeout => {
             "Mend what held the pods up, or raise startTimeoutSeconds if the image is slow to pull.".into()
         }
+        Reason::NoProgress | Reason::Idle | Reason::Diverged | Reason::StartedOver | Reason::Disconnected => {
+            format!(
+                "A rule in spec.failurePolicy stopped it. `muster logs --tail 20 {job}` shows what it did last."
+            )
+        }
+        Reason::ImageMissing => CHECK_IMAGE.into(),
         Reason::Unschedulable => COMPARE_WITH_NODES.into(),
         Reason::WrongArchitecture => {
             "Ask the cluster's admin to install muster from an image that has this node's architecture."

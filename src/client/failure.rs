@@ -23,7 +23,7 @@ impl FailureView {
         Self {
             record: record.clone(),
             headline: headline(record),
-            telling_line: telling_line(&record.message).map(str::to_owned),
+            telling_line: record.error.as_deref().or(telling_line(&record.message)).map(str::to_owned),
             suspicion: record.suspect.as_ref().map(suspicion),
         }
     }

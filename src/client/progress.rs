@@ -52,8 +52,8 @@ pub fn size(job: &Job) -> Option<u32> {
     job.size()
 }
 
-pub fn is_step_overdue(job: &Job) -> bool {
-    job.status.progress.is_step_overdue
+pub fn is_suspended_by_rule(job: &Job) -> bool {
+    job.status.progress.suspended_by_rule && !has_unseen_restart(job)
 }
 
 /// The charged restarts that `resetAfterSeconds` has given back.

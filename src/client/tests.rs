@@ -54,7 +54,8 @@ fn the_last_attempts_pods_are_the_replicas_until_the_next_attempt_has_one() {
 #[test]
 fn the_advice_for_an_overdue_step_does_not_depend_on_the_message() {
     let next = |message: &str, is_overdue: bool| {
-        let mut status = status("Running", 1, json!({"stage": "Created", "isStepOverdue": is_overdue}));
+        let mut status = status("Running", 1, json!({"stage": "Created"}));
+        status["concerns"] = if is_overdue { json!([{"type": "NoProgress"}]) } else { json!([]) };
         status["message"] = json!(message);
         view(TWO, status, []).next
     };

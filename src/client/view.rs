@@ -31,6 +31,8 @@ pub struct JobView {
 
     /// Whether `spec.suspend` is set.
     pub suspend: bool,
+    /// Whether a rule has suspended it, until a restart is asked for.
+    pub suspended_by_rule: bool,
     pub hyperparameters: Hyperparameters,
     /// Which way the tracked metric is better, if the spec says.
     pub goal: Option<Goal>,
@@ -98,14 +100,8 @@ impl JobView {
         let replicas = Vec::from_iter(places.replicas.iter().map(pod_view));
         let gang = Vec::from_iter(places.replicas.iter().map(|(_, pod)| *pod));
 
-        let situation = Situation {
-            name: &name,
-            namespace: &namespace,
-            phase,
-            status: &status,
-            is_step_overdue: progress::is_step_overdue(summary),
-            replicas: &replicas,
-        };
+        let situation =
+            Situation { name: &name, namespace: &namespace, phase, status: &status, replicas: &replicas };
         let next = situation.next();
         let given_back = progress::restarts_given_back(summary);
         Self {
@@ -114,6 +110,7 @@ impl JobView {
             labels: metadata.labels.unwrap_or_default(),
             creation_time: metadata.creation_timestamp,
             suspend: summary.controls.suspend,
+            suspended_by_rule: progress::is_suspended_by_rule(summary),
             hyperparameters: job.hyperparameters.clone(),
             goal: job.goal,
             command: job.command.clone(),

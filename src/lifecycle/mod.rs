@@ -26,11 +26,12 @@ use k8s_openapi::jiff::Timestamp;
 
 pub use self::actions::Action;
 use self::actions::actions;
-pub use self::describe::conditions::conditions_for;
+pub use self::describe::concerns;
+pub use self::describe::conditions::{HEALTHY, conditions_for};
 use self::describe::describe;
 pub use self::describe::events::{Event, events, new_failures, new_remedies};
-pub use self::describe::training::to_status as training_status;
-pub use self::describe::wording::{headline, sidecar_exited, succeeded, suspicion};
+pub use self::describe::training::{from_status as training_sample, to_status as training_status};
+pub use self::describe::wording::{STUCK_AT_EXIT, headline, sidecar_exited, succeeded, suspicion};
 pub use self::input::job::{Job, Restore};
 use self::input::pod::CONFIRMATION_SECONDS;
 pub use self::input::pod::{Exit, Note, Pod, SidecarExit, Trainer};
@@ -45,11 +46,10 @@ use self::observe::{AllowedSizes, Observation, Wait, observe, wanted_objects};
 use self::state::EarlierTrainers;
 pub use self::state::Run;
 use self::state::gang::{Gang, Leaving, Loss, Place};
-pub use self::state::ledger::Spent;
 use self::state::ledger::{Cost, Start};
+pub use self::state::ledger::{MAX_FAILURES, Spent};
 use self::state::nodes::Nodes;
-use self::state::reason::Remedy;
-pub use self::state::reason::{Reason, failure};
+pub use self::state::reason::{Reason, Remedy, failure};
 use self::state::transition::{
     Attempt, Change, EndReason, Finish, IN_FLIGHT_SECONDS, Mismatch, Verdict, transition,
 };

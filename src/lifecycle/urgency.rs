@@ -23,7 +23,6 @@ pub fn urgency(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Urgen
     if rest == *old {
         return None;
     }
-    rest.progress.is_step_overdue = old.progress.is_step_overdue;
     let rest = TrainingJobStatus {
         ready: old.ready.clone(),
         spares: old.spares.clone(),

@@ -4,8 +4,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
-use super::{Findings, agent, launcher};
-use crate::api::{FailurePolicy, RestartStrategy, TrainingJobSpec};
+use super::{Findings, agent, launcher, watching};
+use crate::api::{ConcernType, FailurePolicy, FailureRule, RestartStrategy, TrainingJobSpec};
 use crate::protocol::Policy;
 
 pub const START_TIMEOUT_SECONDS: u32 = 1800;
@@ -54,6 +54,7 @@ fn budget(given: &FailurePolicy) -> Policy {
         fatal_exit_codes: given.fatal_exit_codes.clone(),
         free_exit_codes: given.free_exit_codes.clone(),
         reset_after_seconds: given.reset_after_seconds,
+        rules: given.rules.clone(),
         ..Policy::default()
     }
 }
@@ -65,9 +66,13 @@ pub fn plan(spec: &TrainingJobSpec, grace_seconds: u32, findings: &mut Findings)
         ("hangTimeoutSeconds", given.hang_timeout_seconds.is_some()),
         ("stepTimeoutSeconds", given.step_timeout_seconds.is_some()),
         ("lostTimeoutSeconds", given.lost_timeout_seconds.is_some()),
+        ("rules", given.rules.iter().any(|rule| rule.when != Some(ConcernType::ImageMissing))),
     ];
     for (field, _) in needs_agent.iter().filter(|(_, set)| *set) {
         agent::require(&format!("spec.failurePolicy.{field}"), spec, findings);
+    }
+    for (index, rule) in given.rules.iter().enumerate() {
+        check_rule(rule, &format!("spec.failurePolicy.rules[{index}]"), findings);
     }
     if let Some(code) = given.free_exit_codes.iter().find(|code| given.fatal_exit_codes.contains(code)) {
         findings
@@ -93,6 +98,19 @@ pub fn plan(spec: &TrainingJobSpec, grace_seconds: u32, findings: &mut Findings)
         lost_timeout_seconds: given.lost_timeout_seconds,
         grace_seconds,
         ..budget(&given)
+    }
+}
+
+fn check_rule(rule: &FailureRule, path: &str, findings: &mut Findings) {
+    if rule.when.is_some() == rule.pattern.is_some() {
+        findings.refuse(format!("{path}.when"), "a rule needs exactly one of when and pattern");
+    }
+    if let Some(Err(problem)) = rule.pattern.as_deref().map(watching::groups) {
+        findings.refuse(format!("{path}.pattern"), problem);
+    }
+    if rule.after_seconds.is_some() && rule.when.is_none_or(ConcernType::is_of_failure) {
+        findings
+            .refuse(format!("{path}.afterSeconds"), "a rank that has failed cannot be waited for: remove it");
     }
 }
 

@@ -4,7 +4,7 @@ use super::environment::Variables;
 use super::pod::EffectivePod;
 use super::{Findings, Identity, agent};
 use crate::api::{Goal, MetricPattern, TrainingJobSpec};
-use crate::protocol::{File, Logs, METRICS_FILE, Metrics, Pattern, Text, Track, is_name};
+use crate::protocol::{File, Logs, METRICS_FILE, Metrics, Pattern, Text, Track, compile_pattern, is_name};
 
 const TOKEN_FILE: &str = "/muster/progress-token";
 const NAME_RULE: &str = "a metric's name has at most 64 letters, digits and `_-./@`: write `_` for a space";
@@ -40,20 +40,25 @@ fn pattern(index: usize, MetricPattern { name, pattern }: MetricPattern, finding
     if !is_name(&pattern.name) {
         findings.refuse(format!("{path}.name"), NAME_RULE);
     }
-    let problem = match pattern.compile().map(|compiled| compiled.captures_len() - 1) {
+    let problem = match groups(&pattern.pattern) {
         Ok(1) => return pattern,
         Ok(0) => r"has no group: put the value in brackets, as in `loss ([\d.]+)`".into(),
         Ok(groups) => format!("has {groups} groups: keep the value's, and write the others as `(?:...)`"),
-        Err(regex::Error::CompiledTooBig(_)) => {
-            "is too large once compiled: use smaller repeat counts".into()
-        }
-        Err(error) => {
-            let error = error.to_string();
-            format!("is not a regular expression: {}", error.rsplit("error: ").next().unwrap_or_default())
-        }
+        Err(problem) => problem,
     };
     findings.refuse(format!("{path}.pattern"), problem);
     pattern
+}
+
+/// How many groups a regular expression has, or what is wrong with it.
+pub fn groups(pattern: &str) -> Result<usize, String> {
+    compile_pattern(pattern).map(|compiled| compiled.captures_len() - 1).map_err(|error| match error {
+        regex::Error::CompiledTooBig(_) => "is too large once compiled: use smaller repeat counts".into(),
+        error => {
+            let error = error.to_string();
+            format!("is not a regular expression: {}", error.rsplit("error: ").next().unwrap_or_default())
+        }
+    })
 }
 
 pub fn logs(

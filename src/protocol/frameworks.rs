@@ -11,6 +11,8 @@ pub enum Landmark {
     Collective,
     /// Within such code, it needs no peer after all.
     NoPeer,
+    /// Within such code, it may also be computing.
+    Computes,
     /// If it is the outermost frame, the program has not begun to exit.
     EntryPoint,
     WaitsForChild,
@@ -26,6 +28,17 @@ pub enum Landmark {
     Request,
     /// It redraws a progress bar ten times a second, whether or not the training moves.
     Animation,
+    /// In the main thread: it waits for a server, or for a lock that another job may hold.
+    WaitsForOutside,
+    /// It waits for a pool of threads or processes.
+    WaitsForPool,
+    /// The program is over, and Python waits for its threads or children.
+    WaitsAtExit,
+    /// It leaves its process group.
+    Teardown,
+    /// A launcher's own ranks have all exited 0, and it waits for the other launchers.
+    ExitBarrier,
+    Debugger,
 }
 
 /// Each with the start of a file's path, or after `*` its end, and the end of a function's name.
@@ -41,11 +54,32 @@ const LANDMARKS: &[(Landmark, &str, &str)] = &[
     (Helper, "multiprocessing/resource_tracker.py", ""),
     (ChildStart, "multiprocessing/process.py", "_bootstrap"),
     (Request, "http/client.py", ""),
+    (Request, "httpcore/", ""),
+    (WaitsForPool, "multiprocessing/", ""),
+    (WaitsForPool, "concurrent/futures/", ""),
+    (WaitsAtExit, "threading.py", "_shutdown"),
+    (WaitsAtExit, "multiprocessing/util.py", "_exit_function"),
+    (WaitsForOutside, "socket.py", ""),
+    (WaitsForOutside, "ssl.py", ""),
+    (WaitsForOutside, "filelock/", ""),
+    (WaitsForOutside, "fsspec/", ""),
+    (WaitsForOutside, "grpc/", ""),
+    (WaitsForOutside, "huggingface_hub/", ""),
+    (WaitsForOutside, "ray/", ""),
+    (Debugger, "bdb.py", ""),
+    (Debugger, "pdb.py", ""),
+    (Debugger, "code.py", "interact"),
+    (Debugger, "IPython/", ""),
+    (Debugger, "debugpy/", ""),
+    (Debugger, "pudb/", ""),
+    (Debugger, "pydevd", ""),
     // PyTorch. DDP's gradients are summed within `backward`, and a checkpoint waits for storage.
     (Collective, "torch/distributed/", ""),
     (Collective, "torch/nn/parallel/", ""),
     (Collective, "torch/autograd/", ""),
     (Collective, "torch/cuda/", ""),
+    (Computes, "torch/autograd/", ""),
+    (Computes, "torch/nn/parallel/", ""),
     (NoPeer, "torch/distributed/checkpoint/", ""),
     (NoPeer, "torch/cuda/", "_lazy_init"),
     (NoPeer, "", "set_device"),
@@ -53,6 +87,8 @@ const LANDMARKS: &[(Landmark, &str, &str)] = &[
     (NoPeer, "", "device_count"),
     (WaitsForChild, "torch/multiprocessing/spawn.py", "join"),
     (WaitsForChild, "torch/distributed/elastic/agent/server/api.py", ""),
+    (ExitBarrier, "torch/distributed/elastic/agent/server/api.py", "_exit_barrier"),
+    (Teardown, "torch/distributed/", "destroy_process_group"),
     (WaitsForLoader, "torch/utils/data/dataloader.py", "_try_get_data"),
     (LoadsBatch, "torch/utils/data/_utils/fetch.py", ""),
     (Helper, "torch/utils/data/_utils/worker.py", ""),

@@ -38,12 +38,9 @@ pub struct Track {
     pub steps: Vec<u64>,
 }
 
-impl Pattern {
+/// Compiles a user's regular expression.
+pub fn compile_pattern(pattern: &str) -> Result<Regex, regex::Error> {
     /// The most memory that a compiled pattern may take. The time to match a line grows with it.
     const MAX_COMPILED: usize = 256 << 10;
-
-    pub fn compile(&self) -> Result<Regex, regex::Error> {
-        let mut builder = RegexBuilder::new(&self.pattern);
-        builder.size_limit(Self::MAX_COMPILED).dfa_size_limit(Self::MAX_COMPILED).build()
-    }
+    RegexBuilder::new(pattern).size_limit(MAX_COMPILED).dfa_size_limit(MAX_COMPILED).build()
 }

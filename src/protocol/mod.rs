@@ -2,6 +2,8 @@
 //!
 //! A running pod outlives the operator that made it, so a report may only ever gain fields.
 
+mod concern;
+mod evidence;
 mod expand;
 mod frameworks;
 mod keys;
@@ -17,11 +19,13 @@ mod stacks;
 mod suspect;
 mod training;
 
+pub use concern::{ConcernType, FailureRule, Finding, RuleAction};
+pub use evidence::{Evidence, Signature, is_same_error, names_exception, without_rank};
 pub use expand::{escape, references};
 pub use frameworks::{Landmark, TIMEOUT_NOTICES};
 pub use keys::Keys;
 pub use layout::Layout;
-pub use metrics::{Metrics, Pattern, Track};
+pub use metrics::{Metrics, Pattern, Track, compile_pattern};
 pub use orders::{
     Assignment, Code, Environment, File, Launch, Logs, Orders, Ranks, Rendezvous, Setup, Share, StartMode,
     Text, Variable, Work,
@@ -34,8 +38,8 @@ pub use restart_wait::{Awaited, RestartWait};
 pub use stacks::{Doing, Frame, Group, ProcessState, RankState, Stack, Stacks, ranges};
 pub use suspect::{Suspect, Symptom};
 pub use training::{
-    Point, Sample, Series, Source, Update, has_diverged, is_loss, is_name, loss, loss_rank, normal_name,
-    number, shortened,
+    Point, Reach, Sample, Series, Source, Update, has_diverged, is_loss, is_name, loss, loss_rank,
+    normal_name, number, shortened,
 };
 
 /// The variable that holds the [`Orders`], as JSON. They are the same in all pods that were made together.

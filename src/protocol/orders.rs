@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Counters, Metrics, Policy, Replacements, is_default};
+use super::{Counters, Metrics, Policy, Reach, Replacements, is_default};
 
 pub type Environment = BTreeMap<String, String>;
 
@@ -28,6 +28,9 @@ pub struct Orders {
     pub metrics: Metrics,
     #[serde(default, skip_serializing_if = "is_default")]
     pub logs: Logs,
+    /// The steps that the run had covered when the pod got its place.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reach: Option<Reach>,
 }
 
 impl Orders {

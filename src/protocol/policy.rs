@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::is_default;
+use crate::api::{FailureRule, RuleAction};
 
 /// The failure policy with its defaults filled in.
 #[skip_serializing_none]
@@ -27,6 +28,8 @@ pub struct Policy {
     pub former_lost_timeout_seconds: Option<u32>,
     /// The pod's grace period: how long ranks have after the gang is told to stop.
     pub grace_seconds: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<FailureRule>,
 }
 
 /// A run's totals, over all its attempts.
@@ -58,8 +61,10 @@ pub enum Cause {
     Signal,
     /// The kernel killed a process for want of memory.
     OutOfMemory,
-    /// No rank wrote anything for the hang timeout, or there was no new step for the step timeout.
+    /// The ranks were in a deadlock, or one of the two timeouts has passed.
     Hang,
+    /// A rule has stopped the ranks for a concern.
+    Concern,
     /// The replica's agent died, or was silent for the lost timeout.
     Lost,
     /// The replica was told to stop.
@@ -90,6 +95,18 @@ pub enum Charge {
     Fatal,
 }
 
+impl Charge {
+    /// The cost once a rule or a concern has given the failure an action.
+    pub fn after(self, action: Option<RuleAction>) -> Self {
+        match action {
+            Some(RuleAction::Fail) => Self::Fatal,
+            Some(RuleAction::ReplaceNode) => Self::Excused,
+            Some(RuleAction::Suspend) => Self::Free,
+            Some(RuleAction::Report | RuleAction::Restart) | None => self,
+        }
+    }
+}
+
 impl Policy {
     /// For how long a replica may be silent before its gang gives it up.
     pub fn lost_seconds(&self) -> u32 {
@@ -110,7 +127,7 @@ impl Policy {
         match (cause, exit_code) {
             (Cause::Unrunnable, _) => Charge::Fatal,
             (Cause::Stopped | Cause::Reassigned, _) => Charge::Excused,
-            (Cause::Hang | Cause::Lost | Cause::Setup, _) => Charge::Charged,
+            (Cause::Hang | Cause::Concern | Cause::Lost | Cause::Setup, _) => Charge::Charged,
             (_, Some(code)) if self.fatal_exit_codes.contains(&code) => Charge::Fatal,
             // A user who lists 137 as free means a kill from outside, and not one for memory.
             (Cause::OutOfMemory, _) => Charge::Charged,

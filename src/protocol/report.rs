@@ -4,9 +4,12 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use serde_with::skip_serializing_none;
+use serde_with::{As, DefaultOnError, skip_serializing_none};
 
-use super::{Cause, Counters, MemberId, RestartWait, Sample, Suspect, is_default};
+use super::{
+    Cause, ConcernType, Counters, Evidence, MemberId, RestartWait, RuleAction, Sample, Signature, Suspect,
+    is_default,
+};
 
 /// What has happened in an attempt so far. The operator decides what its `ending` costs.
 #[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
@@ -24,6 +27,8 @@ pub struct Report {
     pub ending: Option<Failure>,
     /// Whether only this pod exits on the `ending`, while the others wait for its replacement.
     pub alone: bool,
+    /// Whether it has succeeded though some ranks could not exit.
+    pub stuck_at_exit: bool,
     /// How many resizes came before the agent's present place. `started_at` and all that names a pod are of that size.
     #[serde(rename = "seating")]
     pub resize_count: u32,
@@ -91,6 +96,13 @@ pub struct Failure {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub message: String,
     pub suspect: Option<Box<Suspect>>,
+    /// A later agent may know other kinds and actions.
+    #[serde(deserialize_with = "As::<DefaultOnError>::deserialize")]
+    pub concern: Option<ConcernType>,
+    /// What a rule, or the concern's default, says to do.
+    #[serde(deserialize_with = "As::<DefaultOnError>::deserialize")]
+    pub action: Option<RuleAction>,
+    pub evidence: Option<Box<Evidence>>,
 }
 
 impl Failure {
@@ -102,6 +114,10 @@ impl Failure {
     pub const KILLED: i32 = 128 + 9;
     /// The `exit_code` after SIGTERM.
     pub const TERMINATED: i32 = 128 + 15;
+
+    pub fn signature(&self) -> Option<Signature> {
+        self.evidence.as_ref()?.signature
+    }
 
     /// The pod in which it showed.
     pub fn member(&self) -> Option<MemberId> {
@@ -129,6 +145,8 @@ impl Report {
     const MAX_ENCODED: usize = 4096;
     /// Starts the line of the ending's suspect, to tell it from a recovered failure's.
     const SUSPECT_MARK: &str = "suspect ";
+    /// The same for its evidence.
+    const EVIDENCE_MARK: &str = "evidence ";
 
     /// The report once this failure has ended the attempt.
     pub fn failed(self, ending: Failure) -> Self {
@@ -142,8 +160,8 @@ impl Report {
     }
 
     /// Lines of JSON, the most needed first, since the kubelet may cut all but the first 512 bytes:
-    /// the report without its text, the ending's message or else the last lines, the ending's suspect, the
-    /// sample, then the recovered failures, newest first.
+    /// the report without its text, the ending's message or else the last lines, the ending's evidence and
+    /// suspect, the sample, then the recovered failures, newest first.
     pub fn encode(&self, sample: &Sample) -> String {
         // Only running agents, and the operator's polls of them, have a use for these.
         let mut head =
@@ -152,6 +170,7 @@ impl Report {
         let recovered = std::mem::take(&mut head.recovered);
         let message = head.ending.as_mut().map(|ending| std::mem::take(&mut ending.message));
         let suspect = head.ending.as_mut().and_then(|ending| ending.suspect.take());
+        let evidence = head.ending.as_mut().and_then(|ending| ending.evidence.take());
         let room = Cell::new(Self::MAX_ENCODED);
         let fit = |line: String| {
             room.set(room.get().checked_sub(line.len())?);
@@ -159,13 +178,16 @@ impl Report {
         };
         let front = [line(&head), line(message.as_ref().unwrap_or(&self.last_lines))];
         let front = String::from_iter(front.into_iter().map_while(fit));
+        let evidence = evidence.and_then(|evidence| fit(Self::EVIDENCE_MARK.to_owned() + &line(&evidence)));
         let suspect = suspect.and_then(|suspect| fit(Self::SUSPECT_MARK.to_owned() + &line(&suspect)));
         // An empty sample shows that none has been cut off, so that the values of earlier attempts are the final ones.
-        let has_sample =
-            !sample.is_empty() || (self.outcome == Outcome::Succeeded && self.counters.starts > 1);
+        let has_sample = !sample.is_empty()
+            || !sample.concerns.is_empty()
+            || (self.outcome == Outcome::Succeeded && self.counters.starts > 1);
         let sample = has_sample.then(|| sample.encode(room.get())).and_then(fit);
-        let recovered = recovered.iter().rev().map(line).map_while(fit);
-        [front].into_iter().chain(suspect).chain(sample).chain(recovered).collect()
+        let in_brief = |failure: &Failure| line(&Failure { message: String::new(), ..failure.clone() });
+        let recovered = recovered.iter().rev().map_while(|it| fit(line(it)).or_else(|| fit(in_brief(it))));
+        [front].into_iter().chain(evidence).chain(suspect).chain(sample).chain(recovered).collect()
     }
 
     /// Reads what is left of an encoded report. The user's process can write that file too, so trust nothing.
@@ -177,8 +199,10 @@ impl Report {
         match &mut report.ending {
             Some(ending) => {
                 ending.message = text;
-                let suspect = lines.clone().find_map(|line| line.strip_prefix(Self::SUSPECT_MARK));
-                ending.suspect = suspect.and_then(|suspect| serde_json::from_str(suspect).ok());
+                let marked =
+                    |mark| lines.clone().find_map(|line| line.strip_prefix(mark)).unwrap_or_default();
+                ending.suspect = serde_json::from_str(marked(Self::SUSPECT_MARK)).ok();
+                ending.evidence = serde_json::from_str(marked(Self::EVIDENCE_MARK)).ok();
             }
             None => report.last_lines = text,
         }
@@ -194,7 +218,8 @@ impl Report {
         let cut = |failure: &Failure| {
             let message = failure.message[..failure.message.floor_char_boundary(Failure::MAX_MESSAGE)].into();
             let suspect = failure.suspect.clone().map(|suspect| suspect.bounded().into());
-            Failure { message, suspect, ..*failure }
+            let evidence = failure.evidence.clone().map(|evidence| evidence.bounded().into());
+            Failure { message, suspect, evidence, ..*failure }
         };
         Self {
             ending: self.ending.as_ref().map(cut),
@@ -212,6 +237,7 @@ impl Report {
         let failures = self.ending.iter_mut().chain(&mut self.pause).chain(&mut self.recovered);
         for failure in failures {
             failure.message.clear();
+            failure.evidence.iter_mut().for_each(|evidence| evidence.error = None);
             if let Some(suspect) = &mut failure.suspect {
                 suspect.location.clear();
                 suspect.stack.clear();
@@ -245,7 +271,10 @@ mod tests {
             charged: false,
             down_seconds: Some(most),
             message: message.into(),
+            concern: Some(ConcernType::HardwareError),
+            action: Some(RuleAction::ReplaceNode),
             suspect: None,
+            evidence: None,
         };
         Report {
             counters: Counters {

@@ -203,7 +203,8 @@ impl Stack {
 impl Frame {
     pub fn is(&self, landmark: Landmark) -> bool {
         // A user's file may have a library's name. But collectives count even if their framework runs from a checkout.
-        let counts = self.library || matches!(landmark, Landmark::Collective | Landmark::NoPeer);
+        let counts =
+            self.library || matches!(landmark, Landmark::Collective | Landmark::NoPeer | Landmark::Computes);
         counts && landmark.is_at(&self.file, &self.function)
     }
 }

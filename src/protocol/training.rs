@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_with::skip_serializing_none;
+use serde_with::{As, DefaultOnError, skip_serializing_none};
 
-use super::is_default;
+use super::{ConcernType, Finding, is_default};
 
 /// The names of the training loss, the likeliest first.
 const LOSSES: [&str; 12] = [
@@ -37,9 +37,11 @@ pub struct Sample {
     /// The last value of each, as the program wrote it, or [`Self::WITHDRAWN`].
     pub metrics: BTreeMap<String, String>,
     pub series: Option<Series>,
-    /// Whether the next step is taking far longer than any before it.
-    #[serde(skip_serializing_if = "is_default")]
-    pub is_overdue: bool,
+    /// The first step after 0.
+    pub first_step: Option<u64>,
+    /// The leader's, at most one of each kind. A later agent may know other kinds.
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "As::<DefaultOnError>::deserialize")]
+    pub concerns: Vec<Finding>,
     /// Whether the counter that was read as the step has proved wrong, so that earlier values are void.
     #[serde(skip_serializing_if = "is_default")]
     pub is_step_withdrawn: bool,
@@ -51,6 +53,18 @@ pub struct Sample {
     /// Whether it was read from a termination message, and not from a running agent.
     #[serde(skip)]
     pub is_saved: bool,
+}
+
+/// The steps that a start or a run has covered.
+#[skip_serializing_none]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reach {
+    pub first: u64,
+    /// The step of the tracked metric's first value.
+    pub first_value: Option<u64>,
+    pub last: u64,
+    pub total: Option<u64>,
 }
 
 /// The history of the tracked metric.
@@ -115,6 +129,11 @@ impl Sample {
         self.step.is_none() && self.epoch.is_none() && self.metrics.is_empty()
     }
 
+    pub fn reach(&self) -> Option<Reach> {
+        let first_value = self.series.as_ref().and_then(|series| series.curve.first()).map(|point| point.0);
+        Some(Reach { first: self.first_step?, first_value, last: self.step?, total: self.total_steps })
+    }
+
     /// The name and value of the training loss.
     pub fn loss(&self) -> Option<(&String, &String)> {
         loss(&self.metrics)
@@ -130,6 +149,7 @@ impl Sample {
             self.step = earlier.step;
             self.total_steps = self.total_steps.or(earlier.total_steps);
         }
+        self.first_step = earlier.first_step.or(self.first_step);
         self.epoch = self.epoch.or(earlier.epoch);
         self.time = self.time.max(earlier.time);
         self.series = match (self.series, &earlier.series) {
@@ -163,13 +183,19 @@ impl Sample {
 
     /// What is fit for a status. A sample comes from a pod, where anything may have written it.
     pub fn bounded(mut self) -> Self {
-        for count in [&mut self.step, &mut self.total_steps, &mut self.remaining_seconds] {
+        for count in
+            [&mut self.step, &mut self.first_step, &mut self.total_steps, &mut self.remaining_seconds]
+        {
             count.take_if(|count| *count > Self::MAX_STEP);
         }
         self.metrics
             .retain(|name, value| is_name(name) && (number(value).is_some() || value == Self::WITHDRAWN));
         self.series = self.series.filter(|series| is_name(&series.name)).map(Series::bounded);
         self.keep_metrics(Self::MAX_METRICS);
+        self.concerns.truncate(ConcernType::ALL.len());
+        for Finding { message, .. } in &mut self.concerns {
+            message.truncate(message.floor_char_boundary(Finding::MAX_MESSAGE));
+        }
         self
     }
 
@@ -200,6 +226,8 @@ impl Sample {
     fn essentials(&self) -> Self {
         let mut sample = self.clone();
         sample.keep_metrics(1);
+        sample.concerns.clear();
+        sample.first_step = None;
         if let Some(series) = &mut sample.series {
             series.curve.clear();
             series.at_steps.clear();

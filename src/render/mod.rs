@@ -21,7 +21,7 @@ pub use self::support::{
 use crate::api::ASSIGNMENT_ANNOTATION;
 use crate::plan::Plan;
 use crate::protocol::{
-    Assignment, COORDINATION_PORT, Counters, Facts, Orders, Rendezvous, Replacements, ResolveError,
+    Assignment, COORDINATION_PORT, Counters, Facts, Orders, Reach, Rendezvous, Replacements, ResolveError,
     STATUS_PORT,
 };
 
@@ -48,6 +48,7 @@ pub struct Attempt {
     pub replacements: Replacements,
     /// The replicas whose earlier pods are on a lost node.
     pub lost_replicas: BTreeSet<u32>,
+    pub reach: Option<Reach>,
 }
 
 impl Attempt {
@@ -84,6 +85,7 @@ pub fn orders(plan: &Plan, attempt: &Attempt) -> Orders {
         replacements: attempt.replacements.clone(),
         metrics: plan.metrics.clone(),
         logs: plan.logs.clone(),
+        reach: attempt.reach,
     }
 }
 

@@ -147,7 +147,8 @@ impl TrialJob {
             best: training.best.map(|best| best.value),
             curve,
             complaint,
-            has_diverged: training.loss.as_deref().is_some_and(has_diverged),
+            has_diverged: training.loss.as_deref().is_some_and(has_diverged)
+                || status.concerns.iter().any(|concern| concern.is(crate::api::ConcernType::Diverged)),
         }
     }
 

@@ -496,6 +496,72 @@ spec:
                     - inplace
                     - recreate
                     type: string
+                  rules:
+                    description: >-
+                      What to do about a concern, or about a failure with some text, instead of the
+                      default. The first that fits wins.
+                    items:
+                      description: What to do about one kind of concern, or about failures with some text.
+                      properties:
+                        action:
+                          description: Report, Restart, ReplaceNode, Suspend or Fail.
+                          enum:
+                          - Report
+                          - Restart
+                          - ReplaceNode
+                          - Suspend
+                          - Fail
+                          - report
+                          - restart
+                          - replacenode
+                          - suspend
+                          - fail
+                          type: string
+                        afterSeconds:
+                          description: "How long the concern must have lasted. Default: the kind's own time."
+                          maximum: 2000000000
+                          minimum: 1
+                          type: integer
+                        pattern:
+                          description: "Instead of `when`: a regular expression to find in one of a failed rank's last lines."
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                        when:
+                          description: >-
+                            NoProgress, Hung, Idle, Diverged, StartedOver, Disconnected, ProgramError,
+                            HardwareError, DiskFull or ImageMissing.
+                          enum:
+                          - NoProgress
+                          - Hung
+                          - Idle
+                          - Diverged
+                          - StartedOver
+                          - Disconnected
+                          - ProgramError
+                          - HardwareError
+                          - DiskFull
+                          - ImageMissing
+                          - noprogress
+                          - hung
+                          - idle
+                          - diverged
+                          - startedover
+                          - disconnected
+                          - programerror
+                          - hardwareerror
+                          - diskfull
+                          - imagemissing
+                          type: string
+                      required:
+                      - action
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .when
+                        message: a rule needs exactly one of when and pattern
+                        rule: has(self.when) != has(self.pattern)
+                    maxItems: 32
+                    type: array
                   spares:
                     description: "Extra pods that hold a node and its devices, ready to take a lost replica's place. Default: 0."
                     maximum: 1000
@@ -1012,7 +1078,7 @@ spec:
                 minimum: 0
                 type: integer
               avoidedNodes:
-                description: "The nodes that this run's later pods stay off if they can: the latest 16 that were lost or had two failures."
+                description: "The nodes that this run's later pods stay off if they can: the latest 16 with evidence against them."
                 items:
                   type: string
                 type: array
@@ -1020,10 +1086,34 @@ spec:
                 description: When this run succeeded or failed.
                 format: date-time
                 type: string
+              concerns:
+                description: What muster has noticed about the training, at most one of each type.
+                items:
+                  description: Something that muster has noticed about the training.
+                  properties:
+                    message:
+                      description: What was seen, and what to do next.
+                      type: string
+                    node:
+                      description: The node that it is about, if that is known.
+                      type: string
+                    rank:
+                      description: The rank that it is about, if that is known.
+                      minimum: 0
+                      type: integer
+                    since:
+                      description: When it began.
+                      format: date-time
+                      type: string
+                    type:
+                      description: Its kind, as `when` in `failurePolicy.rules` names it.
+                      type: string
+                  type: object
+                type: array
               conditions:
                 description: >-
-                  Suspended, Succeeded, Failed and Finished for `kubectl wait`; Reconciling,
-                  Ready and Stalled for GitOps tools.
+                  Suspended, Succeeded, Failed, Finished and Healthy for `kubectl wait`;
+                  Reconciling, Ready and Stalled for GitOps tools.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1084,10 +1174,18 @@ spec:
                     charged:
                       description: Whether it counted against the job.
                       type: boolean
+                    concern:
+                      description: >-
+                        The type of the concern that it was or that it showed, such as Hung or
+                        ProgramError.
+                      type: string
                     downSeconds:
                       description: The time from the break until the ranks had started again.
                       minimum: 0
                       type: integer
+                    error:
+                      description: The line that names the error.
+                      type: string
                     exitCode:
                       description: The exit code; after a signal, 128 plus its number.
                       format: int32
@@ -1098,6 +1196,11 @@ spec:
                     node:
                       description: That pod's node.
                       type: string
+                    nodeAtFault:
+                      description: >-
+                        Whether the evidence is against the node or clears it. Absent if it does
+                        neither.
+                      type: boolean
                     pod:
                       description: That replica's pod.
                       type: string
@@ -1109,7 +1212,7 @@ spec:
                       description: The kind of failure, such as Error, OutOfMemory, Preempted or NodeLost.
                       type: string
                     remedy:
-                      description: "What was done about it: InPlace, ReplacePod, Spare, Shrink, NewPods or None."
+                      description: "What was done about it: InPlace, ReplacePod, Spare, Shrink, NewPods, Suspend or None."
                       type: string
                     replica:
                       description: The replica, if one is to blame.
@@ -1118,6 +1221,15 @@ spec:
                     sidecar:
                       description: A sidecar of that pod that had just failed, and may be the cause.
                       type: string
+                    signature:
+                      description: >-
+                        The kind of that error, if muster knows its text, such as Startup or
+                        DeviceMemory.
+                      type: string
+                    step:
+                      description: The last step that the ranks had shown since they started.
+                      minimum: 0
+                      type: integer
                     suspect:
                       description: A rank that was somewhere else than its peers.
                       properties:
@@ -1291,9 +1403,6 @@ spec:
                       - name
                       type: object
                     type: array
-                  isStepOverdue:
-                    description: Whether the message says that the next step is long overdue.
-                    type: boolean
                   jobName:
                     description: >-
                       The job's name when the run finished. A copy of the job under another name has
@@ -1500,6 +1609,9 @@ spec:
                     items:
                       type: string
                     type: array
+                  suspendedByRule:
+                    description: Whether a rule has suspended the job, until the restart annotation changes.
+                    type: boolean
                 type: object
               ready:
                 description: Replicas whose ranks are running, such as `3/4`.
@@ -1586,6 +1698,10 @@ spec:
                   eta:
                     description: The ETA column.
                     type: string
+                  firstStep:
+                    description: The first step after 0 that the run showed.
+                    minimum: 0
+                    type: integer
                   loss:
                     description: "The LOSS column: the training loss, to four digits."
                     type: string

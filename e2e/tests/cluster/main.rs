@@ -10,6 +10,7 @@ mod agreement;
 mod backups;
 mod chart;
 mod commands;
+mod concerns;
 mod diagnosis;
 mod elastic;
 mod ending;

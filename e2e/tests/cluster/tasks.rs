@@ -232,7 +232,7 @@ fn debug_a_crash_and_a_hang() {
     wait_until("the last step", || job.printed("step 2").len() == 3);
     reader.run("muster stacks", &["rank 2\n  read_batch (train.py:13)\n", "ranks 0-1\n  all_reduce"]);
     reader.run("muster exec", &["rank 2 in /muster/code"]);
-    reader.run("hangTimeoutSeconds", &[]);
+    reader.run("afterSeconds", &[]);
     job.reaches("Failed");
     reader.run("muster status", &["the suspect is rank 2 on ", "in read_batch (train.py:13)"]);
 }

@@ -5,8 +5,10 @@
 #[path = "../../support/mod.rs"]
 mod support;
 
+mod disconnected;
 mod driver;
 mod elastic;
+mod hangs;
 mod jax_tensorflow;
 mod mpi;
 mod poprun;

@@ -10,6 +10,7 @@
 //! | `Heartbeat`, every 1 to 3 s; then `Grant` | `Alive` |
 //! | `Prepare` | `Waiting` if something holds it up, then `Prepared` |
 //! | `Start` | `Failed` for each process that fails, then `Finished` |
+//! | `Probe`, while the gang makes no progress | `Probed` |
 //! | `Inspect`, for a user or before a failure's stop | `Inspected` |
 //! | `Halt`, to restart in place | `Halted` |
 //! | `Pause`, to replace a pod, which gets `Dismiss`; `Halt` once all have saved | `Saved`, then `Halted` |
@@ -24,11 +25,13 @@ mod lease;
 mod member;
 mod members;
 mod restart;
+mod signs;
 #[cfg(test)]
 mod simulation;
 mod takeover;
 #[cfg(test)]
 mod tests;
+mod witnesses;
 
 use std::time::Duration;
 
@@ -37,6 +40,7 @@ use serde::{Deserialize, Serialize};
 pub use leader::{Event, Leader};
 pub use lease::heartbeat_period;
 pub use member::{Action, Input, Member, Remains};
+pub use signs::{Contact, Loss, Posture, Probe, Pulse};
 
 use crate::protocol::{Cause, Failure, MemberId, Report, RestartWait, Sample, Stacks, Update};
 
@@ -75,6 +79,9 @@ pub enum ToLeader {
     Stepping(bool),
     /// The state machines only carry this, and [`ToMember::Sample`].
     Trained(Box<Update>),
+    Pulse(Pulse),
+    /// The answer to the `Probe` of this round.
+    Probed(u64, Probe),
     /// A rank has written that a collective timed out.
     TimedOut,
     /// The answer to the `Inspect` of this round.
@@ -116,6 +123,8 @@ pub enum ToMember {
     Tally,
     /// Say where the ranks are, in this round.
     Inspect(u64),
+    /// Say what they have done since the round before this one.
+    Probe(u64),
     Halt,
     /// Stop the ranks together with the others', and wait for the gang to be whole again.
     Pause(Failure),

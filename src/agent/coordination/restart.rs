@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Time, failure_of, unix_seconds};
-use crate::protocol::{Cause, Charge, Counters, Failure, MemberId, Policy, Report};
+use crate::protocol::{Cause, Charge, Counters, Failure, MemberId, Policy, Report, RuleAction, Signature};
 
 /// A restart in place. It is paid for only when the ranks start again: a pod may yet be lost, or the attempt end.
 #[derive(Clone)]
@@ -52,6 +52,15 @@ fn own_share(totals: Counters, report: &Report) -> Counters {
     Counters { restarts: totals.restarts.saturating_sub(report.paid), ..totals }
 }
 
+/// Whether a failure looks like the one before it so much that another start in place would be wasted.
+pub fn is_repeat(failure: &Failure, report: &Report, policy: &Policy) -> bool {
+    let Some(before) = report.recovered.last() else { return false };
+    let evidence = failure.evidence.as_deref().zip(before.evidence.as_deref());
+    let action = policy.action_after_program_error(failure.action);
+    evidence.is_some_and(|(now, earlier)| now.repeats(earlier, failure.replica != before.replica))
+        && !matches!(action, Some(RuleAction::Report | RuleAction::Restart))
+}
+
 /// A driver that succeeds without having run every rank has trained something else.
 pub fn missing_ranks(finished: u32, planned: u32, driver: MemberId, now: Time) -> Option<Failure> {
     let message = format!(
@@ -66,26 +75,36 @@ pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy
     // A rank that aborts through its driver has no code but the driver's.
     let exit_code = blamed.exit_code.or(later.exit_code);
     let is_driver = has_driver && blamed.rank.is_none();
-    if guilt(&later) > guilt(blamed) && (is_driver || !is_victim(&later, blamed, policy)) {
+    if guilt(&later, has_driver) > guilt(blamed, has_driver)
+        && (is_driver || !is_victim(&later, blamed, policy))
+    {
         *blamed = later;
     }
     blamed.exit_code = blamed.exit_code.or(exit_code);
 }
 
 /// How likely a process is to be the culprit rather than a victim.
-fn guilt(failure: &Failure) -> (u8, bool) {
-    match failure.cause {
+fn guilt(failure: &Failure, has_driver: bool) -> (u8, bool) {
+    let is_explained = failure.action.is_some() || failure.signature().is_some();
+    match (failure.cause, failure.signature()) {
+        // The rule was applied while all ranks still ran.
+        (Cause::Concern, _) => (6, true),
+        (_, Some(Signature::BrokenDevice)) => (5, true),
         // The kernel counts its kills by pod, so the killed process's neighbours share the cause.
-        Cause::OutOfMemory => (2, failure.exit_code == Some(Failure::KILLED)),
-        Cause::Signal => (1, true),
+        (Cause::OutOfMemory, _) => (4, failure.exit_code == Some(Failure::KILLED)),
+        (Cause::Signal, _) => (3, true),
         // A driver's exit code only repeats a rank's.
-        _ => (0, failure.rank.is_some()),
+        _ if failure.rank.is_none() && has_driver => (0, false),
+        (_, Some(Signature::PeerGone)) if failure.action.is_none() => (0, failure.rank.is_some()),
+        _ if is_explained => (2, failure.rank.is_some()),
+        _ => (1, failure.rank.is_some()),
     }
 }
 
 /// Whether a death by signal is better explained by the exit that came before it.
 fn is_victim(later: &Failure, first: &Failure, policy: &Policy) -> bool {
     match (later.cause, later.exit_code) {
+        _ if later.signature() == Some(Signature::BrokenDevice) => false,
         // Collective libraries abort when a peer goes away.
         (Cause::Signal, Some(Failure::ABORTED)) => true,
         // SIGKILL comes from outside, never from a broken collective.

@@ -288,7 +288,7 @@ impl World {
             Action::Inspect(round) => {
                 pod.local.push_back(Input::Local(ToLeader::Inspected(round, Default::default())))
             }
-            Action::Tell(_) | Action::Tally | Action::Move(_) => {}
+            Action::Tell(_) | Action::Tally | Action::Move(_) | Action::Probe(_) => {}
             Action::Meet(peers) => assert_eq!(peers.len(), self.pods.len()),
             Action::Prepare { restarts } => {
                 let may_skip = !self.orders.replacements.incarnations.is_empty();

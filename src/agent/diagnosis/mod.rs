@@ -1,5 +1,6 @@
 //! What the ranks are doing: [`find`] reads their stacks, [`liveness`] says whether they can still act, and
-//! [`suspect`] picks the one that holds the others up. Both ask [`Stack::classify`] what a stack means.
+//! [`suspect`] picks the one that holds the others up. A [`reading`] adds what they wait for, and two of
+//! those give each rank's [`posture`]. All ask [`Stack::classify`] what a stack means.
 //!
 //! Only an ancestor may read a process, so the agent does it itself, in threads that it can give up on.
 //!
@@ -8,7 +9,9 @@
 mod caller;
 mod find;
 mod liveness;
+mod posture;
 mod python;
+mod reading;
 mod suspect;
 #[cfg(test)]
 mod tests;
@@ -25,6 +28,9 @@ use tokio::time::{Instant, timeout_at};
 pub use caller::{Callers, print};
 pub use find::{Found, read_ranks};
 pub use liveness::liveness;
+pub use posture::Reading;
+pub use reading::Subject;
+pub use traffic::Surroundings;
 pub use usage::Usage;
 
 use super::processes::{Process, Scope, ranks};
@@ -55,6 +61,14 @@ async fn isolated<T: Send + 'static>(
 
 pub async fn numbered_snapshot(scope: Scope, first_rank: u32) -> Option<Vec<Process>> {
     isolated(Instant::now() + PATIENCE / 3, move || ranks::numbered(&scope, first_rank)).await
+}
+
+pub async fn take_reading(
+    subjects: Vec<Subject>,
+    devices: Vec<String>,
+    surroundings: Surroundings,
+) -> Option<Reading> {
+    isolated(Instant::now() + PATIENCE, move || reading::read(subjects, &devices, &surroundings)).await?
 }
 
 pub fn tells_of_timeout(output: &[u8]) -> bool {

@@ -19,7 +19,7 @@ use crate::agent::coordination::failure;
 use crate::agent::net::{Frames, receive, send};
 use crate::agent::start::Start;
 use crate::process::exit_code;
-use crate::protocol::{Cause, Command, Environment, Failure};
+use crate::protocol::{Cause, Command, Environment, Failure, Signature};
 
 /// The agent's answer to a wrapper.
 #[derive(Serialize, Deserialize)]
@@ -68,6 +68,7 @@ pub async fn supervise(
     };
     let Some(group) = group else { return Ok(()) };
     let _running = start.wrapped.add(group);
+    let mut may_fail_everywhere = false;
     match output.until(receive(&mut wrapper)).await {
         _ if start.is_stopping() => {}
         Ok(RankEvent::Ended(0)) => {
@@ -77,7 +78,10 @@ pub async fn supervise(
         Ok(RankEvent::Ended(status)) => {
             let status = ExitStatus::from_raw(status);
             start.note_exit(rank, exit_code(status));
-            start.fail(start.explain(status, Some(rank), &output));
+            let failure = start.explain(status, Some(rank), &output);
+            // The driver would kill the other ranks before they could give the same error.
+            may_fail_everywhere = failure.signature() == Some(Signature::Startup);
+            start.fail(failure);
         }
         // The driver signalled the rank or killed its wrapper. Either way it wants the rank gone.
         _ => {
@@ -87,7 +91,7 @@ pub async fn supervise(
     }
     start.wrapped.forget_ended();
     tokio::task::spawn_local(output.finish());
-    if start.is_stopping() { hold(wrapper.get_mut()).await } else { Ok(()) }
+    if start.is_stopping() || may_fail_everywhere { hold(wrapper.get_mut()).await } else { Ok(()) }
 }
 
 fn blame_if_aborted(start: &Start, rank: u32, last_lines: String) {

@@ -6,15 +6,16 @@ use std::rc::Rc;
 use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::spawn_local;
+use tokio::time::{MissedTickBehavior, interval};
 
 use super::Hub;
 use super::follow::connection_silence;
 use crate::agent::clock::{now, until};
+use crate::agent::concerns::Watcher;
 use crate::agent::coordination::{Event, Leader, ToLeader, ToMember, VERSION, failure};
 use crate::agent::diagnosis::Callers;
 use crate::agent::net::{Connection, Join, Session, Welcome, encode, send};
-use crate::agent::training::Board;
-use crate::protocol::{Cause, MemberId, Report, Sample, Symptom};
+use crate::protocol::{Cause, MemberId, Report, Symptom};
 
 /// How many groups of equal stacks the log gets after a hang.
 const LOGGED_GROUPS: usize = 8;
@@ -36,10 +37,9 @@ pub async fn lead(hub: Rc<Hub>, mut joins: UnboundedReceiver<(Join, Connection)>
         received: 0,
     };
     let mut leader = Leader::new(orders);
-    let mut board = Board::default();
-    // The sample from before a resize may not have reached the operator.
-    let earlier = reporter.sample.borrow().clone();
-    let whole = |latest: Sample| if earlier.is_empty() { latest } else { latest.after(&earlier) };
+    let mut watcher = Watcher::new(orders, reporter.sample.borrow().clone());
+    let mut looks = interval(Watcher::PERIOD);
+    looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut callers = Callers::listen(settings);
     let mut sessions = BTreeMap::<MemberId, Served>::new();
     let (events, mut inbox) = unbounded_channel();
@@ -74,18 +74,30 @@ pub async fn lead(hub: Rc<Hub>, mut joins: UnboundedReceiver<(Join, Connection)>
             () = polled.notified() => Event::Polled,
             true = callers.accept() => Event::Asked,
             () = until(leader.deadline()) => Event::Tick,
+            _ = looks.tick() => Event::Tick,
         };
-        if let Event::Said(member, ToLeader::Trained(update)) = event {
-            board.post(member.replica, *update);
-            let latest = whole(board.sample());
+        let policy = settings.policy();
+        let changes_sample = matches!(
+            event,
+            Event::Tick
+                | Event::Said(
+                    _,
+                    ToLeader::Trained(_) | ToLeader::Finished { .. } | ToLeader::RankZeroSucceeded
+                )
+        );
+        let events = watcher.hear(event, now(), &policy);
+        let messages =
+            Vec::from_iter(events.into_iter().flat_map(|event| leader.step(event, now(), policy.clone())));
+        watcher.follow(leader.running_start());
+        if changes_sample {
+            let latest = watcher.sample();
             reporter.sample.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);
-            continue;
         }
-        for (members, message) in leader.step(event, now(), settings.policy()) {
+        for (members, message) in messages {
             let mut frames = vec![encode(&message)];
             // Any one pod's exit can be the verdict, so each must have the final values.
             if matches!(message, ToMember::End(_)) {
-                frames.insert(0, encode(&ToMember::Sample(whole(board.sample()).into())));
+                frames.insert(0, encode(&ToMember::Sample(watcher.sample().into())));
             }
             // Replica 0 comes last, so that its own work does not hold the others' messages back.
             for member in members.iter().rev() {

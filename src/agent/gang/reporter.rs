@@ -140,7 +140,7 @@ fn describe(failure: &Failure) -> String {
         Cause::Exit => format!("{who} exited with code {code}"),
         Cause::Signal => format!("{who} died of signal {}", code - 128),
         Cause::OutOfMemory => format!("{who} ran out of memory"),
-        Cause::Hang => failure.message.lines().last().unwrap_or_default().into(),
+        Cause::Hang | Cause::Concern => failure.message.lines().last().unwrap_or_default().into(),
         Cause::Lost => format!("{who} was lost"),
         Cause::Reassigned => "its pods are taking new places".into(),
         Cause::Stopped => format!("{who} was told to stop"),

@@ -16,7 +16,7 @@ const BACKLOG: usize = 4;
 /// How long the log's reader may keep the agent from exiting.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 /// How many bytes of output to keep for the sake of its last lines.
-const TAIL: usize = 4 << 10;
+const TAIL: usize = 16 << 10;
 
 #[derive(Clone, Copy, Default)]
 pub enum Stream {

@@ -7,5 +7,5 @@ mod redraw;
 
 pub use archive::Archive;
 pub use log::{Author, Log};
-pub use pipes::{Output, Sink, Unfinished, last_lines};
+pub use pipes::{Output, Sink, Unfinished, last_lines, plain_text};
 pub use redraw::Drawn;

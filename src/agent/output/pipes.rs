@@ -117,6 +117,10 @@ impl Output {
         last_lines(&self.tail)
     }
 
+    pub fn tail(&self) -> &[u8] {
+        &self.tail
+    }
+
     async fn carry(&mut self) {
         let [out, err] = &self.pipes;
         let (index, readable) = tokio::select! {
@@ -211,18 +215,24 @@ fn last_state(bar: &[u8]) -> Vec<u8> {
 
 /// The end of some output as plain text that fits a failure's message.
 pub fn last_lines(output: &[u8]) -> String {
-    let output = String::from_utf8_lossy(output);
-    let lines: Vec<_> = output.lines().map(as_shown).filter(|line| !line.is_empty()).collect();
-    let text = lines.join("\n");
+    let text = plain_text(output);
     let excess = text.len().saturating_sub(Failure::MAX_MESSAGE);
     let mut starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1));
     match starts.find(|start| *start >= excess) {
         Some(start) => text[start..].to_owned(),
         // Of one long line, the start says the most.
-        None => {
-            lines.last().map_or("", |line| &line[..line.floor_char_boundary(Failure::MAX_MESSAGE)]).into()
-        }
+        None => text
+            .lines()
+            .last()
+            .map_or("", |line| &line[..line.floor_char_boundary(Failure::MAX_MESSAGE)])
+            .into(),
     }
+}
+
+/// Output as a terminal leaves it, less the empty lines.
+pub fn plain_text(output: &[u8]) -> String {
+    Vec::from_iter(String::from_utf8_lossy(output).lines().map(as_shown).filter(|line| !line.is_empty()))
+        .join("\n")
 }
 
 /// A line as a terminal leaves it: a progress bar's last state, without colours or other controls.

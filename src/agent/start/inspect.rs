@@ -158,11 +158,11 @@ impl Start {
         threads::run("usage", move || Usage::read(&devices, logged)).await?
     }
 
-    async fn snapshot(&self) -> Option<Vec<Process>> {
+    pub(super) async fn snapshot(&self) -> Option<Vec<Process>> {
         diagnosis::numbered_snapshot(self.context.children.scope(), self.facts.rank).await
     }
 
-    fn grouped(&self, found: &[Found]) -> Stacks {
+    pub(super) fn grouped(&self, found: &[Found]) -> Stacks {
         let exit_codes = self.inspection.exit_codes.borrow();
         let is_alive = |it: &&Found| it.process.rank.is_none_or(|rank| !exit_codes.contains_key(&rank));
         let alive = found

@@ -2,13 +2,12 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 use std::rc::Rc;
 
 use tokio::task::spawn_local;
 
-use super::{Start, cannot_start, files, piped_command};
+use super::{Start, cannot_start, piped_command};
 use crate::agent::clock::now;
 use crate::agent::context::Context;
 use crate::agent::coordination::failure;
@@ -123,6 +122,7 @@ impl Start {
             if drawn.is_news(bytes) {
                 start.last_output.send_replace(now());
                 start.note_output(rank, bytes);
+                start.note_traceback(bytes);
             }
             watch(stream, bytes);
         };
@@ -134,22 +134,5 @@ impl Start {
         };
         let sink = Sink { log: log.clone(), author, file, unfinished };
         Output::new(pipes, sink, Box::new(observe))
-    }
-
-    /// Says why a process failed.
-    pub fn explain(&self, status: ExitStatus, rank: Option<u32>, output: &Output) -> Failure {
-        let settings = &self.context.settings;
-        let code = exit_code(status);
-        // A kill for memory may have hit a child, so in a pod it can explain any code that the user has not
-        // listed. Outside a pod it may have hit an unrelated process.
-        let may_be_oom =
-            code == Failure::KILLED || (settings.in_pod() && !settings.policy().has_rule_for_exit_code(code));
-        let cause = match status.signal() {
-            _ if may_be_oom && self.oom_kills.borrow_mut().any_recent() => Cause::OutOfMemory,
-            Some(_) => Cause::Signal,
-            None => Cause::Exit,
-        };
-        let message = files::read_failure_file(settings, &self.facts).unwrap_or_else(|| output.last_lines());
-        Failure { rank, exit_code: Some(code), ..failure(cause, settings.replica, message) }
     }
 }

@@ -1,10 +1,12 @@
 //! One start of this replica's processes, from its preparation to its stop.
 
 mod command;
+mod explain;
 mod files;
 mod inspect;
 mod launch;
 mod locks;
+mod pulse;
 mod waits;
 mod watch;
 mod wrapped;
@@ -21,6 +23,7 @@ pub use command::{cannot_start, piped_command};
 use inspect::Inspection;
 pub use launch::TOOLS;
 use locks::Locks;
+use pulse::Health;
 use waits::SidecarPorts;
 use wrapped::WrappedRanks;
 
@@ -29,6 +32,7 @@ use super::coordination::{Input, Peer, Remains, Time, ToLeader};
 use super::processes::{Starter, Stop};
 use super::system;
 use super::system::memory::OomKills;
+use super::system::volumes::Volumes;
 use super::training::Progress;
 use crate::protocol::{Environment, Facts, Failure};
 
@@ -46,6 +50,8 @@ pub struct Start {
     pub driver_env: OnceCell<Environment>,
     sidecar_ports: RefCell<SidecarPorts>,
     inspection: Inspection,
+    health: Health,
+    volumes: Volumes,
     progress: Rc<Progress>,
     oom_kills: RefCell<OomKills>,
     locks: RefCell<Locks>,
@@ -59,6 +65,8 @@ pub struct Start {
     unread: Sender<()>,
     /// While the last values are being read, silence is no hang.
     awaits_result: Cell<bool>,
+    /// Whether a traceback has just been written, and its rank is yet to be looked at.
+    awaits_unwinding: Cell<bool>,
     stopping: Cell<bool>,
 }
 
@@ -68,6 +76,7 @@ impl Start {
         facts.progress_url = context.monitor.url.clone();
         Rc::new(Self {
             progress: context.monitor.begin(restarts),
+            volumes: Volumes::from_now(),
             context,
             peers,
             facts,
@@ -75,6 +84,7 @@ impl Start {
             driver_env: OnceCell::new(),
             sidecar_ports: RefCell::default(),
             inspection: Inspection::default(),
+            health: Health::default(),
             oom_kills: OomKills::from_now().into(),
             locks: Locks::from_now().into(),
             running: Cell::new(0),
@@ -82,6 +92,7 @@ impl Start {
             output_bytes: Cell::new(0),
             unread: Sender::default(),
             awaits_result: Cell::new(false),
+            awaits_unwinding: Cell::new(false),
             stopping: Cell::new(false),
         })
     }
@@ -123,6 +134,7 @@ impl Start {
         self.progress.catch_up(true).await;
         self.awaits_result.set(false);
         self.report_progress();
+        self.send_pulse();
         self.tell(news);
     }
 

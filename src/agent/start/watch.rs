@@ -54,10 +54,10 @@ impl Start {
             if self.is_stopping() {
                 return;
             }
-            if now() >= update_time
-                && let Some(update) = progress.news()
-            {
-                self.tell(ToLeader::Trained(update.into()));
+            self.look_for_contact().await;
+            if now() >= update_time {
+                self.report_progress();
+                self.send_pulse();
                 update_time = now() + UPDATE_PERIOD_PER_REPLICA * others;
             }
             let is_stepping = progress.stillness().is_some_and(|stillness| {

@@ -3,6 +3,7 @@
 pub mod calls;
 pub mod memory;
 pub mod mounts;
+pub mod volumes;
 
 use std::net::IpAddr;
 use std::{fs, io};

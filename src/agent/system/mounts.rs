@@ -19,7 +19,7 @@ impl Mounts {
         Self::parse(&process::read("self", "mountinfo"))
     }
 
-    fn parse(mountinfo: &str) -> Self {
+    pub(super) fn parse(mountinfo: &str) -> Self {
         let mount = |line: &str| {
             let MountInfo { root, mount_point, fs_type, .. } = MountInfo::from_line(line).ok()?;
             let point = mount_point.to_string_lossy().replace("\\040", " ");
@@ -29,6 +29,10 @@ impl Mounts {
             Some((point.into(), is_own))
         };
         Self(mountinfo.lines().filter_map(mount).collect())
+    }
+
+    pub(super) fn points(&self) -> impl Iterator<Item = &PathBuf> {
+        self.0.iter().map(|(point, _)| point)
     }
 
     /// The same, with only the container's own files counting as its own.

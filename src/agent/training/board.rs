@@ -19,10 +19,14 @@ pub struct Board {
 }
 
 impl Board {
-    pub fn post(&mut self, replica: u32, mut update: Update) {
-        if update.start > self.start {
-            *self = Self { earlier: self.sample(), start: update.start, ..Self::default() };
+    pub fn begin(&mut self, start: u32) {
+        if start > self.start {
+            *self = Self { earlier: self.sample(), start, ..Self::default() };
         }
+    }
+
+    pub fn post(&mut self, replica: u32, mut update: Update) {
+        self.begin(update.start);
         if update.start == self.start {
             self.exited_rank = self.exited_rank.or(update.sample.exited_rank);
             update.sample = update.sample.bounded();
@@ -34,8 +38,12 @@ impl Board {
         }
     }
 
-    /// The step of the replica that knows it best, and the metrics of all. Megatron prints from its last rank.
     pub fn sample(&self) -> Sample {
+        self.of_start().after(&self.earlier)
+    }
+
+    /// The step of the replica that knows it best, and the metrics of all. Megatron prints from its last rank.
+    pub fn of_start(&self) -> Sample {
         let mut samples = self.replicas.iter().map(|(_, update)| &update.sample);
         let mut sample = samples.next().cloned().unwrap_or_default();
         for other in samples {
@@ -43,7 +51,7 @@ impl Board {
             sample.time = sample.time.max(other.time);
             sample.add_metrics(&other.metrics);
         }
-        Sample { exited_rank: self.exited_rank, ..sample.after(&self.earlier) }
+        Sample { exited_rank: self.exited_rank, ..sample }
     }
 }
 

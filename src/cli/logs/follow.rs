@@ -15,6 +15,7 @@ use kube::api::LogParams;
 use super::reader::{self, Reader};
 use super::{Filter, Printer};
 use crate::cli::cluster::is_refusal;
+use crate::cli::concerns::Warner;
 use crate::cli::job::{Handle, STATUS_LAG};
 use crate::cli::output;
 use crate::client::{JobView, PodView, phase_name};
@@ -58,7 +59,7 @@ pub async fn run(filter: &Filter, job: &Handle) -> Result<u8> {
     let replicas = Replicas::default();
     let mut reads = FuturesUnordered::new();
     let (mut last_shown, mut run, mut finished) = (String::new(), watch.view.status.run, false);
-    let mut finish_time = None;
+    let (mut finish_time, mut warner) = (None, Warner::default());
     loop {
         if watch.view.is_finished() && !finished {
             watch.catch_up_on_pods().await;
@@ -78,6 +79,9 @@ pub async fn run(filter: &Filter, job: &Handle) -> Result<u8> {
         if news != last_shown && (over || !finished) {
             output::note(&news);
             last_shown = news;
+        }
+        if over || !finished {
+            warner.warn("warning", &view.status.concerns);
         }
         if over && let Some(code) = view.exit_code {
             return Ok(code);

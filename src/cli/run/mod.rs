@@ -24,8 +24,8 @@ use super::manifest::{self, Planned, Reading};
 use super::output::{self, Format};
 use super::render;
 use super::setting::Settings;
-use crate::api::TrainingJobSpec;
-use crate::lifecycle::{self, Replica, Restart, Spent, headline};
+use crate::api::{FailurePolicy, FailureRecord, RuleAction, TrainingJobSpec};
+use crate::lifecycle::{self, Blame, Remedy, Replica, Restart, Spent, headline};
 use crate::plan::{Plan, Site};
 use crate::render::Attempt;
 
@@ -84,8 +84,11 @@ async fn run_job(plan: &Plan, spec: &TrainingJobSpec, options: &Options) -> Resu
     let machine = Machine::prepare(plan, options.output == Format::Json || options.as_trial)?;
     let (mut progress, start_time) =
         (Progress::new(&machine, options.as_trial), Timestamp::now().as_second());
-    let (ending, attempt) = run_attempts(plan, &machine, &mut progress, &mut stops).await?;
-    let outcome = Outcome { ending, attempt, start_time, end_time: Timestamp::now().as_second() };
+    let (given, mut failures) = (spec.failure_policy.clone().unwrap_or_default(), Vec::new());
+    let (ending, attempt) =
+        run_attempts(plan, &given, &machine, &mut progress, &mut stops, &mut failures).await?;
+    let (end_time, concerns) = (Timestamp::now().as_second(), progress.lasting_concerns());
+    let outcome = Outcome { ending, attempt, start_time, end_time, concerns, failures };
     outcome.report(plan, progress.summary());
     let status = json!(outcome.status(plan, progress.training()));
     if options.as_trial {
@@ -97,11 +100,14 @@ async fn run_job(plan: &Plan, spec: &TrainingJobSpec, options: &Options) -> Resu
 }
 
 /// Starts gang after gang, as the operator would. Gives the last, with its counters as they ended.
+/// The `failures` get those that were restarted.
 async fn run_attempts(
     plan: &Plan,
+    given: &FailurePolicy,
     machine: &Machine,
     progress: &mut Progress,
     stops: &mut Stops,
+    failures: &mut Vec<FailureRecord>,
 ) -> Result<(Ending, Attempt)> {
     let (mut attempt, mut consecutive_failures) = (Attempt::first(), 0);
     loop {
@@ -115,23 +121,39 @@ async fn run_attempts(
             lifecycle::freshest_report(pods.iter()),
         );
         let counters = report.map_or(attempt.counters, |report| report.counters);
+        failures.extend(report.iter().flat_map(|report| &report.recovered).map(|failure| {
+            let record =
+                Blame::reported(failure, &plan.policy).record_at(failure.time, Remedy::InPlace, None, &[]);
+            FailureRecord { charged: failure.charged, down_seconds: failure.down_seconds, ..record }
+        }));
         if lifecycle::has_succeeded(&gang, plan.replicas, true) {
-            return Ok((Ending::Succeeded, Attempt { counters, ..attempt }));
+            let is_stuck_at_exit = report.is_some_and(|report| report.stuck_at_exit);
+            return Ok((Ending::Succeeded { is_stuck_at_exit }, Attempt { counters, ..attempt }));
         }
-        let blame = lifecycle::blame(&gang, None, &plan.policy);
+        let blame = lifecycle::blame(&gang, None, &plan.policy).after(failures.last(), None, given);
+        if blame.action == Some(RuleAction::Suspend) {
+            return Ok((Ending::Suspended(Box::new(blame)), Attempt { counters, ..attempt }));
+        }
         let uptime = report.and_then(|report| Some(Timestamp::now().as_second() - report.started_at?));
         let remedy =
             lifecycle::remedy(&blame, Spent { counters, consecutive_failures }, uptime, false, &plan.policy);
         let Some(Restart { spent, delay, .. }) = remedy else {
             return Ok((Ending::Failed(Box::new(blame)), Attempt { counters, ..attempt }));
         };
-        output::note(format_args!("restarting: {}", headline(&blame.record(&[]))));
+        let record = blame.record_at(Timestamp::now().as_second(), Remedy::NewPods, None, &[]);
+        output::note(format_args!("restarting: {}", headline(&record)));
+        failures.push(FailureRecord { charged: counters.is_charged(blame.charge), ..record });
         // Someone is watching, so the pause is a tenth of a cluster's back-off.
         let pause = Duration::from_millis(100 * delay.max(1).unsigned_abs());
         if let Ok(stop) = tokio::time::timeout(pause, stops.next()).await {
             return Ok((Ending::Stopped(stop), Attempt { counters, ..attempt }));
         }
-        attempt = Attempt { number: attempt.number + 1, counters: spent.counters, ..attempt };
+        attempt = Attempt {
+            number: attempt.number + 1,
+            counters: spent.counters,
+            reach: progress.reach(),
+            ..attempt
+        };
         consecutive_failures = spent.consecutive_failures;
     }
 }

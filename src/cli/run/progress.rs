@@ -2,18 +2,22 @@
 
 use std::fs;
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use serde_json::json;
 
 use super::machine::Machine;
-use crate::api::Training;
+use crate::api::{Concern, Training};
+use crate::cli::concerns::Warner;
 use crate::cli::output;
 use crate::cli::status::training::position;
-use crate::lifecycle::training_status;
-use crate::protocol::{REPORT_FILE, Sample};
+use crate::lifecycle::{concerns, training_status};
+use crate::protocol::{REPORT_FILE, Reach, Sample};
 
-const PERIOD: Duration = Duration::from_secs(15);
+const PERIOD: Duration = Duration::from_secs(1);
+/// How often the step is worth a line.
+const SUMMARY_PERIOD: Duration = Duration::from_secs(15);
 /// A poor trial runs on until its sweep has heard of it.
 const TRIAL_PERIOD: Duration = Duration::from_millis(100);
 
@@ -21,21 +25,31 @@ pub struct Progress {
     path: String,
     sample: Sample,
     is_trial: bool,
+    concerns: Vec<Concern>,
+    warner: Warner,
 }
 
 impl Progress {
     pub fn new(machine: &Machine, is_trial: bool) -> Self {
-        Self { path: machine.root(0) + REPORT_FILE, sample: Sample::default(), is_trial }
+        Self {
+            path: machine.root(0) + REPORT_FILE,
+            sample: Sample::default(),
+            is_trial,
+            concerns: Vec::new(),
+            warner: Warner::default(),
+        }
     }
 
     /// Says now and then how far the training is, until the attempt has ended.
     pub async fn follow<T>(&mut self, attempt: impl Future<Output = T>) -> T {
         let mut attempt = pin!(attempt);
+        let (mut said, mut said_at) = (self.summary(), Instant::now());
         loop {
             let ended =
                 tokio::time::timeout(if self.is_trial { TRIAL_PERIOD } else { PERIOD }, &mut attempt).await;
-            let (said, told) = (self.summary(), self.for_sweep());
+            let told = self.for_sweep();
             if let Some(sample) = Sample::decode(&fs::read_to_string(&self.path).unwrap_or_default()) {
+                self.note_concerns(&sample, ended.is_err());
                 self.sample = sample.after(&self.sample);
             }
             if let Ok(ended) = ended {
@@ -46,14 +60,36 @@ impl Progress {
                 // If the sweep has gone, the ranks' next output ends this run.
                 let _ =
                     output::print(format!("{}\n", json!({"phase": "Running", "training": self.training()})));
-            } else if let Some(summary) =
-                self.summary().filter(|summary| !self.is_trial && Some(summary) != said.as_ref())
+            } else if let Some(summary) = self.summary().filter(|summary| Some(summary) != said.as_ref())
+                && !self.is_trial
+                && said_at.elapsed() >= SUMMARY_PERIOD
             {
                 // A rank's bar may be on the line, and will be drawn again.
                 output::print_transient("");
-                output::note(summary);
+                output::note(&summary);
+                (said, said_at) = (Some(summary), Instant::now());
             }
         }
+    }
+
+    fn note_concerns(&mut self, sample: &Sample, is_running: bool) {
+        let findings = sample.concerns.iter().filter(|finding| is_running || finding.kind.is_lasting());
+        let kept =
+            self.concerns.drain(..).filter(|old| concerns::outlives_its_start(old, !sample.is_empty()));
+        self.concerns =
+            findings.map(concerns::of_finding).chain(kept).unique_by(|it| it.kind.clone()).collect();
+        if is_running && !self.is_trial {
+            self.warner.warn("warning", &self.concerns);
+        }
+    }
+
+    /// Those that stay once the run has ended.
+    pub fn lasting_concerns(&self) -> Vec<Concern> {
+        self.concerns.iter().filter(|concern| concerns::outlives_its_start(concern, false)).cloned().collect()
+    }
+
+    pub fn reach(&self) -> Option<Reach> {
+        self.sample.reach()
     }
 
     /// What a sweep must hear of at once: each rung that is reached, and until the metric comes, each step.

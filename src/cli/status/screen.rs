@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{failures, training};
-use crate::cli::output::{self, STRONG, count, paint, printable, span, table};
+use crate::cli::output::{self, STRONG, WARNING, count, paint, printable, span, table};
 use crate::client::{JobView, PodView, Restarts, Seconds, seconds};
 use crate::protocol::ranges;
 
@@ -20,6 +20,14 @@ pub fn draw(view: &JobView, now: Seconds) -> String {
     if let Some((header, rows)) = replicas(&view.replicas).split_first() {
         lines.extend([String::new(), paint(STRONG, header)]);
         lines.extend_from_slice(rows);
+    }
+    if !view.status.concerns.is_empty() {
+        lines.extend([String::new(), paint(STRONG, "Concerns")]);
+        lines.extend(view.status.concerns.iter().map(|concern| {
+            let since = seconds(&concern.since).map(|since| format!(" (since {} ago)", span(now - since)));
+            let kind = paint(WARNING, printable(&concern.kind));
+            format!("  {kind}: {}{}", printable(&concern.message), since.unwrap_or_default())
+        }));
     }
     if !view.failures.is_empty() {
         lines.extend([String::new(), paint(STRONG, "Failures")]);
@@ -113,7 +121,7 @@ mod tests {
 
     /// The screen without muster's own styles. Any other escape sequence stays.
     fn plain(view: &JobView, now: Seconds) -> String {
-        let styles = [BAD, crate::cli::output::WARNING, STRONG, FAINT].map(|style| style.to_string());
+        let styles = [BAD, WARNING, STRONG, FAINT].map(|style| style.to_string());
         styles.iter().fold(draw(view, now), |text, style| text.replace(style, "")).replace("\x1b[0m", "")
     }
 

@@ -47,6 +47,13 @@ pub fn events(old: &TrainingJobStatus, new: &TrainingJobStatus, warnings: &[Prob
         warnings.iter().take(5).for_each(|warning| add(true, "SuspectSpec", &warning.to_string()));
     }
     new_failures(old, new).for_each(|failure| add(true, &failure.reason, &wording::in_full(failure)));
+    for concern in &new.concerns {
+        let is_known = old.run == new.run && old.concerns.iter().any(|known| known.kind == concern.kind);
+        let has_event = new_failures(old, new).any(|failure| failure.reason == concern.kind);
+        if old.phase.is_some() && !is_known && !has_event {
+            add(true, &concern.kind, &concern.message);
+        }
+    }
     for failure in new_remedies(old, new) {
         if failure.remedy == Remedy::ReplacePod.name() {
             add(false, "ReplacingPod", &wording::restarting(failure, new));

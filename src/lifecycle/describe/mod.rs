@@ -1,9 +1,10 @@
 //! The last step of a decision: the status. Nothing else writes the phase or the message.
 
-mod concerns;
+pub mod concerns;
 pub mod conditions;
 pub mod events;
 mod phase;
+mod running;
 pub mod training;
 pub mod wording;
 
@@ -21,7 +22,6 @@ pub fn describe(view: &View, changes: &[Change], wait: &Wait) -> TrainingJobStat
     status.phase = Some(phase);
     if let Some(message) = message {
         status.message = line(&message);
-        status.progress.is_step_overdue = matches!(wait, Wait::Ranks) && concerns::is_step_overdue(view);
     }
     let verdict = changes
         .iter()
@@ -35,6 +35,11 @@ pub fn describe(view: &View, changes: &[Change], wait: &Wait) -> TrainingJobStat
     status.training = training::with_samples(view, &status);
     status.progress.ran_seconds = time_run(&job.status, &status, now).or(status.progress.ran_seconds);
     count_active_time(&mut status.progress, phase, now);
+    status.concerns = concerns::concerns(view, &status);
+    // An upgrade does not write every stored status just to add this condition.
+    if status != job.status {
+        conditions::update_health(&mut status, job.generation, now);
+    }
     summarise(view, &mut status);
     status
 }

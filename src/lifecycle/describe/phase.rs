@@ -2,11 +2,11 @@
 //!
 //! A message of `None` leaves the last one. That may name a failure, or quote a refusal that is likely to come again.
 
-use super::{concerns, wording};
+use super::{running, wording};
 use crate::api::{Phase, TrainingJobStatus};
 use crate::lifecycle::{
     Attempt, Change, Cost, DefaultQueue, EndReason, Holdup, Refusal, Remedy, Verdict, View, Wait,
-    not_admitted,
+    freshest_report, not_admitted,
 };
 use crate::scheduling::kueue::Admission;
 
@@ -58,9 +58,14 @@ fn is_starting(phase: Option<Phase>) -> bool {
 fn finished(view: &View, status: &TrainingJobStatus, verdict: &Verdict) -> String {
     let controls = &view.job.controls;
     match verdict {
+        Verdict::Succeeded
+            if freshest_report(view.attempt_pods()).is_some_and(|report| report.stuck_at_exit) =>
+        {
+            wording::STUCK_AT_EXIT.into()
+        }
         Verdict::Succeeded => wording::succeeded(view.plan.ok()).into(),
         Verdict::NoRestart(_, charge) => {
-            let failed = |failure| wording::failed(failure, *charge, controls.budget().max_restarts);
+            let failed = |failure| wording::failed(failure, *charge, &controls.budget());
             status.failures.last().map(failed).unwrap_or_default()
         }
         Verdict::InvalidSpec(why) => why.clone(),
@@ -96,6 +101,12 @@ fn while_waiting(
                 Some("Stopped early by its sweep: set spec.suspend to false to train on".into()),
             );
         }
+        Wait::Resumption
+            if let (true, Some(failure)) = (view.run.is_suspended_by_rule, status.failures.last()) =>
+        {
+            let why = wording::summary(failure);
+            return (Phase::Suspended, Some(format!("Suspended by a rule, until `muster resume`: {why}")));
+        }
         Wait::Resumption => {
             return (Phase::Suspended, Some("Suspended: set spec.suspend to false to resume".into()));
         }
@@ -113,7 +124,7 @@ fn while_waiting(
             (starting, wording::orphans(&view.orphans()).or((!is_starting(before)).then(|| why.into())))
         }
         Wait::Start(holdup) => (starting, awaiting_start(view, status, starting, holdup.as_ref())),
-        Wait::Ranks => (Phase::Running, Some(concerns::running(view, status))),
+        Wait::Ranks => (Phase::Running, Some(running::running(view, status))),
     };
     // A gang that has its pods carries on. New pods need the Workload, which says whether and where they may run.
     match (&view.observed.admission, message) {

@@ -41,7 +41,7 @@ fn final_values(view: &View, mut known: Sample) -> Sample {
     last.after(&known)
 }
 
-fn latest_sample<'a>(view: &View<'a>) -> Option<&'a Sample> {
+pub fn latest_sample<'a>(view: &View<'a>) -> Option<&'a Sample> {
     let pods = view.non_spares().filter(|pod| pod.run == view.run.number);
     let samples = pods.filter_map(|pod| Some((pod, pod.sample.as_deref()?)));
     // A member has only the leader's last sample, which an ended pod has and a running one may not have been asked for.
@@ -71,7 +71,7 @@ pub fn history_with(status: &TrainingJobStatus) -> Vec<EarlierRun> {
 
 pub fn to_status(sample: Sample) -> Training {
     let loss = sample.loss().and_then(|(_, value)| number(value)).map(shortened);
-    let Sample { step, total_steps, epoch, remaining_seconds, mut metrics, series, .. } = sample;
+    let Sample { step, first_step, total_steps, epoch, remaining_seconds, mut metrics, series, .. } = sample;
     metrics.retain(|_, value| value != Sample::WITHDRAWN);
     let progress = step.map(|step| match total_steps.and_then(|total| (step * 100).checked_div(total)) {
         Some(percent) => format!("{percent}%"),
@@ -82,6 +82,7 @@ pub fn to_status(sample: Sample) -> Training {
     let step_value = |Point(step, value)| StepValue { step, value };
     Training {
         step,
+        first_step,
         total_steps,
         epoch,
         remaining_seconds,
@@ -97,7 +98,7 @@ pub fn to_status(sample: Sample) -> Training {
     }
 }
 
-fn from_status(training: &Training) -> Sample {
+pub fn from_status(training: &Training) -> Sample {
     let point = |point: &StepValue| Point(point.step, point.value.clone());
     let series = training.tracked.clone().map(|name| Series {
         name,
@@ -109,6 +110,7 @@ fn from_status(training: &Training) -> Sample {
     let sample = Sample {
         time: seconds(&training.update_time).unwrap_or(0),
         step: training.step,
+        first_step: training.first_step,
         total_steps: training.total_steps,
         epoch: training.epoch,
         remaining_seconds: training.remaining_seconds,

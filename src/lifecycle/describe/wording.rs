@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use crate::api::{FailureRecord, Suspect, TrainingJobStatus};
+use crate::api::{ConcernType, FailureRecord, Suspect, TrainingJobStatus};
 use crate::lifecycle::{
     Holdup, MAX_NOTE, Mismatch, Pod, Reason, Remedy, Replica, SidecarExit, tail, telling_line, with_reason,
 };
 use crate::plan::Plan;
-use crate::protocol::{Awaited, Charge, RestartWait};
+use crate::protocol::{Awaited, Charge, Policy, RestartWait};
 
 pub const STARTING: &str = "Waiting for the pods to start";
+pub const STUCK_AT_EXIT: &str =
+    "Rank 0 exited 0, and muster ended the other ranks, which had finished but could not exit";
 pub const EARLIER_PODS: &str = "Waiting for earlier pods of this name to stop";
 
 pub fn mismatch(why: Mismatch) -> String {
@@ -100,17 +102,26 @@ pub fn avoided_nodes(status: &TrainingJobStatus) -> String {
     }
 }
 
-pub fn failed(failure: &FailureRecord, charge: Charge, max_restarts: u32) -> String {
+pub fn failed(failure: &FailureRecord, charge: Charge, policy: &Policy) -> String {
+    let max_restarts = policy.max_restarts;
     match charge {
-        Charge::Fatal if failure.reason.parse() == Ok(Reason::Unrunnable) => summary(failure),
-        Charge::Fatal => format!("Fatal exit code: {}", summary(failure)),
+        Charge::Fatal if matches!(failure.reason.parse(), Ok(Reason::Unrunnable | Reason::ImageMissing)) => {
+            summary(failure)
+        }
+        Charge::Fatal if failure.exit_code.is_some_and(|code| policy.fatal_exit_codes.contains(&code)) => {
+            format!("Fatal exit code: {}", summary(failure))
+        }
+        Charge::Fatal if failure.concern == Some(ConcernType::ProgramError.to_string()) => {
+            format!("A restart would only repeat the error: {}", summary(failure))
+        }
+        Charge::Fatal => format!("Failed by a rule: {}", summary(failure)),
         _ => format!("No restart left (maxRestarts is {max_restarts}): {}", summary(failure)),
     }
 }
 
 /// Who broke and how, then the line most likely to say why.
-fn summary(failure: &FailureRecord) -> String {
-    match stuck_rank(failure).as_deref().or(telling_line(&failure.message)) {
+pub fn summary(failure: &FailureRecord) -> String {
+    match stuck_rank(failure).as_deref().or(failure.error.as_deref()).or(telling_line(&failure.message)) {
         Some(why) => format!("{}: {why}", headline(failure)),
         None => headline(failure),
     }
@@ -152,6 +163,10 @@ pub fn headline(failure: &FailureRecord) -> String {
         Reason::Signal => &format!("was killed by signal {}", code.saturating_sub(128)),
         Reason::OutOfMemory => "ran out of memory",
         Reason::Hang => "hung",
+        Reason::NoProgress | Reason::Idle | Reason::Diverged | Reason::StartedOver | Reason::Disconnected => {
+            "was stopped"
+        }
+        Reason::ImageMissing => "has no image",
         Reason::ReplicaLost => "was lost",
         Reason::Stopped => "was told to stop",
         Reason::Setup if failure.exit_code.is_some() => &format!("failed its setup with code {code}"),

@@ -1,7 +1,7 @@
 //! Text from pods, plans and queues ends up in a status and in terminals, so it is cleaned and bounded here.
 
 use crate::plan::Problem;
-use crate::protocol::Failure;
+use crate::protocol::{Failure, names_exception};
 use crate::scheduling::kueue::Admission;
 
 /// An Event's note may have 1 kB.
@@ -29,17 +29,11 @@ pub fn with_reason(what: String, output: &str) -> String {
 
 /// The last line that names an exception, or else the last with a word. Warnings at exit often follow a traceback.
 pub fn telling_line(output: &str) -> Option<&str> {
-    let names_exception = |line: &&str| {
-        // PyTorch puts `[rank1]: ` before each line of a traceback.
-        let line = line
-            .strip_prefix("[rank")
-            .and_then(|rest| rest.split_once("]: "))
-            .map_or(*line, |(_, rest)| rest);
-        let name = line.split(':').next().unwrap_or_default();
-        !name.contains(' ') && (name.ends_with("Error") || name.ends_with("Exception"))
-    };
     let mut lines = output.lines().map(str::trim);
-    lines.clone().rfind(names_exception).or_else(|| lines.rfind(|line| line.contains(char::is_alphanumeric)))
+    lines
+        .clone()
+        .rfind(|line| names_exception(line))
+        .or_else(|| lines.rfind(|line| line.contains(char::is_alphanumeric)))
 }
 
 /// One printable line.

@@ -2,10 +2,10 @@
 
 use super::holdup::Holdup;
 use super::image_platform::{self, Image};
-use crate::api::{self, FailureRecord};
+use crate::api::{self, ConcernType, FailurePolicy, FailureRecord, RuleAction};
 use crate::lifecycle::input::text;
 use crate::lifecycle::{MAX_COUNT, Note, Pod, Reason, Remedy, Replica, Seconds, Trainer, time};
-use crate::protocol::{Cause, Charge, Failure, MemberId, Policy, Suspect};
+use crate::protocol::{Cause, Charge, Evidence, Failure, MemberId, Policy, Sample, Suspect};
 
 /// How long to wait for a disruption to show. A disrupted pod's peers can fail before its own status says why.
 const SETTLE_SECONDS: Seconds = 3;
@@ -25,6 +25,10 @@ pub struct Blame {
     pub exit_code: Option<i32>,
     pub message: String,
     pub suspect: Option<Box<Suspect>>,
+    pub concern: Option<ConcernType>,
+    /// What a rule or the concern says to do. It is in the `charge` already.
+    pub action: Option<RuleAction>,
+    pub evidence: Evidence,
     /// For how long after the break better evidence may still come.
     pub patience: Seconds,
 }
@@ -52,6 +56,36 @@ impl Blame {
         self.suspect.as_ref().filter(|suspect| suspect.blamed).map(|suspect| suspect.replica).or(self.replica)
     }
 
+    pub fn node_at_fault(&self) -> Option<bool> {
+        match self.evidence.node_at_fault {
+            _ if self.concern == Some(ConcernType::ProgramError) => Some(false),
+            // The evidence is then of a rank that only waited for the suspect.
+            _ if self.culprit() != self.replica && self.action.is_none() => None,
+            None if self.action == Some(RuleAction::ReplaceNode) => Some(true),
+            known => known,
+        }
+    }
+
+    /// The same as a `ProgramError`, if it only repeats the failure `before` it. `node` is where it happened.
+    pub fn after(self, before: Option<&FailureRecord>, node: Option<&str>, given: &FailurePolicy) -> Self {
+        // A user who has chosen a number of restarts wants them.
+        let Some(before) = before.filter(|_| given.max_restarts.is_none()) else { return self };
+        let signature = before.signature.as_deref().and_then(|name| name.parse().ok());
+        let earlier = Evidence { signature, step: before.step, ..Evidence::default() };
+        let is_on_other_node = node.zip(before.node.as_deref()).is_some_and(|(now, then)| now != then);
+        if !self.evidence.repeats(&earlier, is_on_other_node) {
+            return self;
+        }
+        let policy = Policy { rules: given.rules.clone(), ..Policy::default() };
+        let action = policy.action_after_program_error(self.action);
+        Self {
+            concern: Some(ConcernType::ProgramError),
+            action,
+            charge: Charge::Charged.after(action),
+            ..self
+        }
+    }
+
     /// Its entry in the status, less the time, the pod, and whether it was charged. The suspect is among `pods`.
     pub fn record(&self, pods: &[Replica]) -> FailureRecord {
         let suspect = self.suspect.clone().map(|suspect| {
@@ -67,7 +101,13 @@ impl Blame {
                 stack: text::last_lines(&stack),
             }
         });
+        let evidence = self.evidence.clone().bounded();
         FailureRecord {
+            concern: self.concern.map(|concern| concern.to_string()),
+            error: evidence.error.as_deref().map(text::line),
+            signature: evidence.signature.map(|signature| signature.to_string()),
+            step: evidence.step.filter(|step| *step <= Sample::MAX_STEP),
+            node_at_fault: self.node_at_fault(),
             suspect,
             reason: self.reason.to_string(),
             rank: self.rank.map(|rank| rank.min(MAX_COUNT)),
@@ -107,20 +147,43 @@ impl Blame {
 
     /// A failure as an agent reported it.
     pub fn reported(failure: &Failure, policy: &Policy) -> Self {
-        let Failure { cause, replica, rank, exit_code, .. } = *failure;
-        let blame = Self::of_gang(cause.into(), policy.charge(cause, exit_code), failure.message.clone());
-        Self { replica, rank, exit_code, suspect: failure.suspect.clone(), patience: SETTLE_SECONDS, ..blame }
+        let Failure { cause, replica, rank, exit_code, concern, action, message, suspect, evidence, .. } =
+            failure.clone();
+        let reason = match concern {
+            Some(concern) if cause == Cause::Concern => concern.to_string().parse().unwrap_or_default(),
+            _ => cause.into(),
+        };
+        let (charge, evidence) =
+            (policy.charge(cause, exit_code).after(action), *evidence.unwrap_or_default());
+        Self {
+            reason,
+            charge,
+            replica,
+            rank,
+            exit_code,
+            message,
+            suspect,
+            concern,
+            action,
+            evidence,
+            patience: SETTLE_SECONDS,
+        }
     }
 }
 
-/// The cause, by the best evidence at hand: the cluster's doing, then a limit, then the first exit.
+/// The cause, by the best evidence at hand: a verdict on the training, the cluster's doing, then a limit, then the first exit.
 pub fn blame(gang: &[Replica], missing: Option<u32>, policy: &Policy) -> Blame {
     let deleted = gang.iter().find(|pod| pod.is_deleted()).map(|pod| pod.replica).or(missing);
     let deleted = deleted.map(|replica| Blame {
         replica: Some(replica),
         ..Blame::of_gang(Reason::Deleted, Charge::Free, String::new())
     });
-    (gang.iter().find_map(|pod| disruption(pod)))
+    // No eviction takes back that the loss has diverged, or that the program cannot start.
+    let ends_run = |it: &Blame| {
+        it.concern.is_some() && matches!(it.action, Some(RuleAction::Fail | RuleAction::Suspend))
+    };
+    (reported(gang, policy).filter(ends_run))
+        .or_else(|| gang.iter().find_map(|pod| disruption(pod)))
         .or(deleted)
         .or_else(|| gang.iter().filter(|pod| pod.has_ended()).find_map(|pod| wrong_architecture(pod)))
         .or_else(|| gang.iter().find_map(|pod| over_limit(pod, policy)))

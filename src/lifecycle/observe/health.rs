@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::blame::{self, Blame};
 use super::holdup::{Holdup, holdup};
+use super::missing_image;
 use super::silence::silent_replicas;
 use crate::api::Stage;
 use crate::lifecycle::{Mismatch, Query, Replica, Seconds, SecretState, View};
@@ -18,7 +19,7 @@ pub enum Health {
     Mismatched(Mismatch),
     Running,
     /// With the replicas whose pods cannot go on.
-    Broken(Blame, BTreeSet<u32>),
+    Broken(Box<Blame>, BTreeSet<u32>),
     Succeeded,
 }
 
@@ -41,7 +42,7 @@ pub fn assess(view: &View) -> Result<Health, Query> {
         } else if gang.iter().any(|pod| has_missed_resize(view, pod)) {
             Health::Mismatched(Mismatch::AgentsMissedResize)
         } else if let Some((blame, lost)) = breakage(view, &vanished) {
-            Health::Broken(blame, lost)
+            Health::Broken(blame.into(), lost)
         } else if attempt.running_since().is_some() {
             Health::Running
         } else if view.outcomes.secret == Some(SecretState::Replaced) && !gang.is_empty() {
@@ -123,10 +124,14 @@ fn starting(view: &View) -> Health {
     let timeout = view.job.controls.start_timeout_seconds();
     // No replacement can start while the ranks still save.
     let saved = regrouping_since.map_or(0, |loss| loss + view.grace_seconds().map_or(0, Seconds::from));
-    if since.is_some_and(|since| view.has_come(since.max(saved) + Seconds::from(timeout))) {
+    let has_timed_out = since.is_some_and(|since| view.has_come(since.max(saved) + Seconds::from(timeout)));
+    if let Some(blame) = missing_image::blame(view, has_timed_out) {
+        return Health::Broken(blame.into(), BTreeSet::new());
+    }
+    if has_timed_out {
         let is_scheduled = view.unmade().is_empty() && all_have_nodes;
         return Health::Broken(
-            blame::start_timeout(gang, holdup(view, true), is_scheduled, timeout),
+            blame::start_timeout(gang, holdup(view, true), is_scheduled, timeout).into(),
             BTreeSet::new(),
         );
     }

@@ -24,9 +24,13 @@ pub fn mismatch(pod: &Pod) -> Option<(Image, &str)> {
             line.to_lowercase().contains("exec format error").then_some((image, line))
         }
         Trainer::Waiting(Some(why)) if NO_VARIANT.iter().any(|words| why.contains(words)) => {
-            let is_agent = pod.agent_image.as_ref().is_some_and(|image| why.contains(&format!("{image}\"")));
-            Some((if is_agent { Image::Muster } else { Image::Job }, why))
+            Some((if names_agent_image(pod, why) { Image::Muster } else { Image::Job }, why))
         }
         _ => None,
     }
+}
+
+/// Whether the kubelet's words about an image are about the agent's.
+pub fn names_agent_image(pod: &Pod, why: &str) -> bool {
+    pod.agent_image.as_ref().is_some_and(|image| why.contains(&format!("{image}\"")))
 }

@@ -6,6 +6,7 @@ pub mod health;
 pub mod holdup;
 mod image_platform;
 mod launch;
+pub mod missing_image;
 mod records;
 mod recovery;
 pub mod remedy;
@@ -75,7 +76,8 @@ fn without_gang(view: &View) -> Result<Observation, Query> {
     if let Some(changes) = interruption(view)? {
         return Ok(Observation::Changes(changes));
     }
-    if view.job.controls.suspend { Ok(Observation::Waiting(Wait::Resumption)) } else { launch::launch(view) }
+    let is_suspended = view.job.controls.suspend || view.run.is_suspended_by_rule;
+    if is_suspended { Ok(Observation::Waiting(Wait::Resumption)) } else { launch::launch(view) }
 }
 
 fn with_gang(view: &View) -> Result<Observation, Query> {
@@ -86,7 +88,7 @@ fn with_gang(view: &View) -> Result<Observation, Query> {
         _ if let Some(changes) = interruption(view)? => changes,
         _ if let Some(why) = lost_quota(view) => {
             let blame = Blame::of_gang(Reason::QueueEvicted, Charge::Free, why);
-            recovery::recover(view, &blame, &BTreeSet::new(), view.now)
+            recovery::recover(view, blame, &BTreeSet::new(), view.now)
         }
         Health::Mismatched(why) => stopping::end(view, EndReason::Mismatch(why)),
         Health::Broken(blame, lost) => match broken_since {
@@ -95,7 +97,7 @@ fn with_gang(view: &View) -> Result<Observation, Query> {
                 if blame.reason == Reason::NodeLost {
                     view.confirm()?;
                 }
-                recovery::recover(view, &blame, &lost, broken_since.unwrap_or(view.now))
+                recovery::recover(view, *blame, &lost, broken_since.unwrap_or(view.now))
             }
             None => vec![Change::Break],
             Some(_) => return Ok(Observation::Waiting(Wait::Evidence)),

@@ -9,7 +9,7 @@ use super::blame::Blame;
 use super::remedy::{Restart, remedy};
 use super::silence::is_leader_cut_off;
 use super::{spares, start, stopping};
-use crate::api::{FailureRecord, Stage};
+use crate::api::{FailureRecord, RuleAction, Stage};
 use crate::lifecycle::{
     Change, Cost, EndReason, Loss, Mismatch, Nodes, Pod, Reason, Remedy, Seconds, Verdict, View, seconds,
 };
@@ -19,13 +19,28 @@ use crate::protocol::Charge;
 const MAX_REPLACED: usize = 48;
 
 /// `lost` has the replicas whose pods cannot go on.
-pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: Seconds) -> Vec<Change> {
+pub fn recover(view: &View, blame: Blame, lost: &BTreeSet<u32>, broken_since: Seconds) -> Vec<Change> {
+    let pod = blame.replica.and_then(|replica| view.replica(replica));
+    let node = pod.and_then(|pod| pod.pod.node.as_deref());
+    let blame = &blame.after(view.run.ledger.failures.last(), node, &view.job.controls.failure_policy);
     let (spent, budget) = (view.run.ledger.spent, view.job.controls.budget());
     let charged = spent.after(view.uptime(), &budget).counters.is_charged(blame.charge);
     let is_pinned = is_pinned_to_bad_node(view, blame, charged);
     let mut changes = Vec::new();
     if blame.reason == Reason::NodeLost {
         changes.push(Change::Nodes(without_silent_nodes(view, lost, is_pinned)));
+    }
+
+    let record =
+        |remedy| Some(FailureRecord { charged, ..blame.record_at(view.now, remedy, pod, &view.replicas) });
+    if blame.action == Some(RuleAction::Suspend) {
+        let cost = Cost {
+            spent: spent.after(view.uptime(), &budget),
+            failure: record(Remedy::Suspend),
+            down_since: None,
+        };
+        return [stopping::end(view, EndReason::Suspended), vec![Change::Pay(cost), Change::SuspendByRule]]
+            .concat();
     }
 
     // A drain takes a node's pods one after another, which is one disruption.
@@ -40,9 +55,6 @@ pub fn recover(view: &View, blame: &Blame, lost: &BTreeSet<u32>, broken_since: S
         return changes;
     }
 
-    let pod = blame.replica.and_then(|replica| view.replica(replica));
-    let record =
-        |remedy| Some(FailureRecord { charged, ..blame.record_at(view.now, remedy, pod, &view.replicas) });
     let can_replace = can_replace(view, lost) && (!is_pinned || spares::can_stand_in(view, lost));
     let Some(Restart { remedy, spent, delay }) = remedy(blame, spent, view.uptime(), can_replace, &budget)
     else {
@@ -134,8 +146,14 @@ fn is_pinned_to_bad_node(view: &View, blame: &Blame, is_charged: bool) -> bool {
         Some(pod) if blame.reason == Reason::NodeLost => {
             nodes.avoids_node_of(&pod) || is_leader_cut_off(view)
         }
-        Some(pod) => {
-            pod.node.as_deref().is_some_and(|node| nodes.has_failed_again(node, blame.reason, is_charged))
+        Some(_) => {
+            let record = blame.record_at(
+                view.now,
+                Remedy::None,
+                blame.replica.and_then(|it| view.replica(it)),
+                &view.replicas,
+            );
+            nodes.would_avoid(&FailureRecord { charged: is_charged, ..record }, &view.run.ledger.failures)
         }
         // The pods could not reach each other.
         None => {

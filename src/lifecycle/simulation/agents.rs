@@ -11,7 +11,7 @@ use crate::agent::coordination::{
     Action, Event, Input, Leader, Member, Past, Peer, Remains, ToLeader, ToMember, failure,
 };
 use crate::lifecycle::{Exit, Seconds};
-use crate::protocol::{Cause, Failure, MemberId, Orders, Policy, Report};
+use crate::protocol::{Cause, ConcernType, Failure, MemberId, Orders, Policy, Report};
 
 /// After this much silence a connection is given up, and the member dials again.
 const REDIAL_SECONDS: Seconds = 4;
@@ -29,6 +29,8 @@ pub struct Agent {
     local: VecDeque<Input>,
     restarts: u32,
     pub was_polled: bool,
+    /// What its leader has yet to hear from the watcher.
+    pub concern: Option<Failure>,
 }
 
 /// A member's session with the leader on this node, and the messages that are on their way.
@@ -52,6 +54,7 @@ impl Agent {
             local: VecDeque::from([Input::Described(Ok(Peer::default()))]),
             restarts: 0,
             was_polled: false,
+            concern: None,
         }
     }
 
@@ -81,6 +84,21 @@ impl Agent {
 
     pub fn keep_waiting(&mut self) {
         self.local.push_back(Input::Wait);
+    }
+
+    /// Comes just before the rank's end.
+    pub fn device_broke(&mut self, policy: &Policy) {
+        let concern = Some(ConcernType::HardwareError);
+        let (action, broken) = (
+            policy.action_after_failure(concern, |_| false),
+            failure(Cause::Exit, self.place.member.replica, "ECC"),
+        );
+        self.local.push_back(Input::Local(ToLeader::Failed(Failure {
+            concern,
+            action,
+            exit_code: Some(1),
+            ..broken
+        })));
     }
 
     pub fn rank_ended(&mut self, code: i32) {
@@ -209,6 +227,7 @@ impl Network<'_> {
         events.extend(
             std::mem::take(&mut self.nodes[at].agent.as_mut().unwrap().was_polled).then_some(Event::Polled),
         );
+        events.extend(self.nodes[at].agent.as_mut().unwrap().concern.take().map(Event::Concern));
         let is_busy = !events.is_empty();
         events.into_iter().for_each(|event| self.lead(at, event));
         is_busy
@@ -260,7 +279,11 @@ impl Network<'_> {
                 Action::Inspect(round) => {
                     agent.local.push_back(Input::Local(ToLeader::Inspected(round, Default::default())))
                 }
-                Action::Meet(_) | Action::Move(_) | Action::Tally | Action::StopLaunchers => {}
+                Action::Meet(_)
+                | Action::Move(_)
+                | Action::Probe(_)
+                | Action::Tally
+                | Action::StopLaunchers => {}
                 Action::Prepare { restarts } => {
                     agent.restarts = restarts;
                     agent.local.push_back(Input::Local(ToLeader::Prepared));

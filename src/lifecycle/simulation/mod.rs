@@ -50,6 +50,7 @@ enum Sabotage {
     ObeysOnlyTheLabelsQueue,
     ForgetsItsLeaseInAResize,
     TakesAnySize,
+    IgnoresRules,
 }
 
 fn simulate(cluster: &Shared<Cluster>) -> Verdict {
@@ -124,6 +125,7 @@ fn explore(is_elastic: bool) -> BTreeSet<String> {
         reached.extend(status.phase.map(|phase| format!("{phase:?}")));
         reached.extend(status.failures.iter().map(|failure| failure.reason.clone()));
         reached.extend(status.failures.iter().filter_map(|failure| failure.remedy.clone()));
+        reached.extend(status.failures.iter().filter_map(|failure| failure.concern.clone()));
         reached.extend(cluster.reached.iter().map(|state| state.to_string()));
     }
     reached
@@ -144,6 +146,7 @@ fn every_promise_holds_under_any_faults() {
     // A model that never reached these would prove nothing about them.
     let phases = ["Succeeded", "Failed", "Suspended", "Starting"];
     let reasons = ["Error", "OutOfMemory", "Deleted", "Preempted", "Refused", "NodeLost", "QueueEvicted"];
+    let concerns = ["Hung", "Diverged", "Idle", "HardwareError", "Suspend"];
     let states = [
         promises::VICTIM,
         promises::OUTLIVED_POD,
@@ -154,7 +157,7 @@ fn every_promise_holds_under_any_faults() {
         promises::FENCED,
         promises::REFUSED,
     ];
-    for wanted in [&phases[..], &reasons, &states].concat() {
+    for wanted in [&phases[..], &reasons, &concerns, &states].concat() {
         assert!(reached.contains(wanted), "no seed reached: {wanted}");
     }
 }
@@ -178,6 +181,7 @@ fn it_catches_each_rule_that_is_broken() {
         (Sabotage::ObeysOnlyTheLabelsQueue, "eviction was ignored"),
         (Sabotage::ForgetsItsLeaseInAResize, "two halves"),
         (Sabotage::TakesAnySize, "has no plan"),
+        (Sabotage::IgnoresRules, "ran on after its verdict"),
     ] {
         let is_elastic = matches!(sabotage, Sabotage::ForgetsItsLeaseInAResize | Sabotage::TakesAnySize);
         let breaks = |seed| {

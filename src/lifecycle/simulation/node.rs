@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -10,7 +11,7 @@ use super::agents::{self, Agent};
 use crate::agent::coordination::Past;
 use crate::lifecycle::{Exit, NEVER, Note, Pod, Seconds, Trainer};
 use crate::plan::Plan;
-use crate::protocol::{MemberId, Orders, Policy};
+use crate::protocol::{Cause, ConcernType, Failure, MemberId, Orders, Policy, RuleAction};
 
 /// The longest that a kubelet takes to act or to report.
 const KUBELET_LAG: Seconds = 3;
@@ -33,8 +34,12 @@ pub struct Gang {
     pub succeeded: bool,
     /// The starts that failed by the job's own doing.
     pub crashes: Vec<u32>,
+    /// The starts in which the ranks hung. Another failure may stop them first.
+    pub hangs: Vec<u32>,
     /// Whether a rank has failed only because a peer was cut off.
     pub has_victim: bool,
+    /// Whether a device has broken in it, or its leader has had a concern.
+    pub had_concern: bool,
 }
 
 /// A pod, alone on its node.
@@ -116,7 +121,9 @@ impl Gang {
             nodes,
             succeeded,
             crashes,
+            hangs: Vec::new(),
             has_victim,
+            had_concern: false,
         }
     }
 
@@ -176,8 +183,35 @@ impl Gang {
                 self.crashes.push(start);
                 self.nodes[one].exit(Exit { code: 137, out_of_memory: true, time: now, ..Exit::default() });
             }
+            8..13 if !self.policy.rules.is_empty() => self.have_concern(one, &working, start, now, rng),
             _ => {}
         }
+    }
+
+    /// A device breaks on the node `one`, or the leader's watcher finds something.
+    fn have_concern(&mut self, one: usize, working: &[usize], start: u32, now: Seconds, rng: &mut Rng) {
+        use ConcernType::*;
+        self.had_concern = true;
+        let kind = [HardwareError, HardwareError, Hung, Diverged, Idle][rng.usize(..5)];
+        if kind == HardwareError {
+            self.nodes[one].agent.as_mut().unwrap().device_broke(&self.policy);
+            return self.nodes[one].end_rank(1, now);
+        }
+        if kind == Hung {
+            self.hangs.push(start);
+        }
+        let cause = if kind == Hung { Cause::Hang } else { Cause::Concern };
+        let action = self.policy.action(kind, Duration::MAX);
+        let leader = *working.iter().find(|at| self.nodes[**at].place().member.replica == 0).unwrap();
+        self.nodes[leader].agent.as_mut().unwrap().concern =
+            Some(Failure { cause, concern: Some(kind), action, message: "odd".into(), ..Failure::default() });
+    }
+
+    /// Whether its agents have ended it on a concern with this action.
+    pub fn has_verdict(&self, action: RuleAction) -> bool {
+        let mut reports = self.nodes.iter().filter_map(|node| Some(node.agent.as_ref()?.report()));
+        reports
+            .any(|report| !report.alone && report.ending.is_some_and(|ending| ending.action == Some(action)))
     }
 }
 

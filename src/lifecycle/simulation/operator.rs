@@ -18,7 +18,7 @@ use crate::lifecycle::{
     Action, DefaultQueue, Job, Observed, Outcomes, Pod, Query, Refusal, Run, Seconds, SpareRefusal, Urgency,
 };
 use crate::plan::Plan;
-use crate::protocol::MemberId;
+use crate::protocol::{MemberId, RuleAction};
 use crate::render::{Attempt, orders};
 use crate::scheduling::kueue::{self, Admission, Quota, WorkloadState};
 
@@ -320,6 +320,10 @@ fn distort(sabotage: Sabotage, job: &mut Job, observed: &mut Observed) {
             lost.for_each(|pod| pod.finished |= pod.deletion_time.is_some());
         }
         (Sabotage::IgnoresReports, _) => pods.for_each(|pod| pod.report = None),
+        (Sabotage::IgnoresRules, _) => {
+            let endings = pods.filter_map(|pod| pod.report.as_mut()?.ending.as_mut());
+            endings.for_each(|ending| ending.action = ending.action.and(Some(RuleAction::ReplaceNode)));
+        }
         (Sabotage::TrustsItsCache, _) => observed.live = true,
         (Sabotage::TrustsAnyExitZero, _) => progress.agent = true,
         (Sabotage::TakesAnyNewHashForAnEdit, _) => {

@@ -3,7 +3,7 @@
 use super::Verdict;
 use super::cluster::Cluster;
 use super::node::{Container, Gang, Node, Rank};
-use crate::api::{FailureRecord, Phase, Stage, TrainingJobStatus};
+use crate::api::{FailureRecord, Phase, RuleAction, Stage, TrainingJobStatus};
 use crate::lifecycle::{Reason, Run, failure, new_failures};
 use crate::scheduling::kueue::Admission;
 
@@ -104,6 +104,12 @@ pub fn each_second(cluster: &mut Cluster) -> Verdict {
             !(showed_success && was_heard) || cluster.may_train_again,
             "a gang that had succeeded trained again",
         )?;
+        // A fault may end an attempt before any operator has heard its verdict.
+        let was_ruled_out = || {
+            earlier.has_verdict(RuleAction::Fail)
+                || (earlier.has_verdict(RuleAction::Suspend) && cluster.job.restart_request.is_none())
+        };
+        ensure(cluster.hostile || cluster.resizes > 0 || !was_ruled_out(), "a job ran on after its verdict")?;
         // A start that only a lost pod knew of cannot be counted, unless it was its attempt's first.
         let earlier = starts(earlier).into_iter();
         let known = if cluster.hostile { earlier.min() } else { earlier.max() };
@@ -187,9 +193,15 @@ pub fn before_saving(cluster: &mut Cluster, new: &TrainingJobStatus) -> Verdict 
     let any_gang = |attempt: u32, test: fn(&Gang) -> bool| {
         gangs_of_run(cluster, new.run).any(|gang| gang.id.2 == attempt && test(gang))
     };
+    let is_unfounded = |action, is_given: bool| {
+        is_given && !gangs_of_run(cluster, new.run).any(|gang| gang.has_verdict(action))
+    };
+    ensure(!is_unfounded(RuleAction::Fail, failure(new) == Some(Reason::Diverged)), "failed by no rule")?;
+    ensure(!is_unfounded(RuleAction::Suspend, new.progress.suspended_by_rule), "suspended by no rule")?;
     let is_success = new.phase == Some(Phase::Succeeded);
     ensure(!is_success || any_gang(new.attempt, |gang| gang.succeeded), "Succeeded without the verdict")?;
-    let has_cause = cluster.hostile || any_gang(old.attempt, |gang| !gang.crashes.is_empty());
+    let has_cause =
+        cluster.hostile || any_gang(old.attempt, |gang| !gang.crashes.is_empty() || gang.had_concern);
     let goes_on = new.attempt == old.attempt && after.replacement_count() <= before.replacement_count();
     ensure(
         goes_on || has_cause || is_remade || (is_success && cluster.resizes > 0),
@@ -205,17 +217,19 @@ pub fn budget(cluster: &Cluster) -> Verdict {
         let was_seen = |node: &Node| !node.is_sound() && node.cut.end <= cluster.now;
         gang.nodes.iter().any(was_seen)
     };
-    let crashes = gangs_of_run(cluster, status.run)
+    let crashes: u32 = gangs_of_run(cluster, status.run)
         .map(|gang| gang.crashes.len() as u32 + u32::from(healed(gang) && !gang.has_victim))
         .sum();
+    let hangs: u32 = gangs_of_run(cluster, status.run).map(|gang| gang.hangs.len() as u32).sum();
     let (max, failed) = (
         cluster.job.controls.budget().max_restarts,
-        failure(status).is_some_and(|reason| reason != Reason::InvalidSpec),
+        failure(status).is_some_and(|reason| !matches!(reason, Reason::InvalidSpec | Reason::Diverged)),
     );
     let charged = status.restarts + u32::from(failed);
     // A crash is free if a resize or a spare stops the ranks before the agents have restarted them.
     let exact = cluster.hostile || !cluster.job.is_over() || charged + cluster.resizes >= crashes;
-    let holds = charged <= crashes && status.restarts <= max && exact && (!failed || status.restarts == max);
+    let holds =
+        charged <= crashes + hangs && status.restarts <= max && exact && (!failed || status.restarts == max);
     ensure(
         holds,
         &format!(
@@ -249,7 +263,9 @@ pub fn at_rest(cluster: &Cluster) -> Verdict {
         status.progress.held.is_empty() && cluster.workload == Admission::Absent && !has_live_ranks(cluster);
     let explained = match status.phase {
         Some(Phase::Succeeded | Phase::Failed) => is_idle,
-        Some(Phase::Suspended) => is_idle && cluster.job.controls.suspend,
+        Some(Phase::Suspended) => {
+            is_idle && (cluster.job.controls.suspend || status.progress.suspended_by_rule)
+        }
         _ => {
             cluster.quota == 0 && status.progress.stage == Stage::Creating && status.message.contains("quota")
         }

@@ -25,6 +25,8 @@ pub struct Spec {
     gang: (u32, bool, &'static str),
     policy: (u32, u32, u32),
     pub is_queued: bool,
+    /// Whether it has rules, and concerns and broken devices to use them on.
+    pub has_rules: bool,
     /// `minReplicas` and `maxReplicas`.
     pub elastic: Option<(u32, u32)>,
     pub spares: u32,
@@ -37,11 +39,12 @@ pub struct Spec {
 impl Spec {
     /// A job with the agent. The policy is the restarts, the grace period and the lost timeout.
     pub fn new(replicas: u32, strategy: &'static str, policy: (u32, u32, u32)) -> Self {
-        let (is_queued, elastic, spares, invalid_size, is_refused) = Default::default();
+        let (is_queued, has_rules, elastic, spares, invalid_size, is_refused) = Default::default();
         Self {
             gang: (replicas, true, strategy),
             policy,
             is_queued,
+            has_rules,
             elastic,
             spares,
             invalid_size,
@@ -52,7 +55,7 @@ impl Spec {
     pub fn fixed(rng: &mut Rng) -> Self {
         let index = rng.usize(..FIXED.len() * POLICIES.len());
         let (gang, policy) = (FIXED[index / POLICIES.len()], POLICIES[index % POLICIES.len()]);
-        Self { gang, ..Self::new(gang.0, gang.2, policy) }
+        Self { gang, has_rules: gang.1 && rng.bool(), ..Self::new(gang.0, gang.2, policy) }
     }
 
     /// Gives a third of the elastic jobs a size at which they do not plan.
@@ -76,6 +79,11 @@ impl Spec {
     fn text(self) -> String {
         let ((replicas, agent, strategy), (restarts, grace, lost)) = (self.gang, self.policy);
         let lost = if agent { format!("lostTimeoutSeconds: {lost}") } else { String::new() };
+        let rules = if self.has_rules {
+            "[{when: Diverged, action: Fail}, {when: Idle, action: Suspend}]"
+        } else {
+            "[]"
+        };
         let elastic = self.elastic.map_or("null".into(), |(least, most)| {
             format!(
                 "{{minReplicas: {least}, maxReplicas: {most}, shrinkAfterSeconds: 4, growAfterSeconds: 3}}"
@@ -83,7 +91,7 @@ impl Spec {
         });
         format!(
             "replicas: {replicas}, elastic: {elastic}, launcher: {{agent: {agent}}}, scheduling: {{gang: Volcano}}, \
-             failurePolicy: {{maxRestarts: {restarts}, restartStrategy: {strategy}, spares: {}, {lost}}}, \
+             failurePolicy: {{maxRestarts: {restarts}, restartStrategy: {strategy}, spares: {}, rules: {rules}, {lost}}}, \
              podTemplate: {{spec: {{terminationGracePeriodSeconds: {grace}}}}}",
             self.spares
         )

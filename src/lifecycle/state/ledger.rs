@@ -9,7 +9,7 @@ use crate::api::{FailureRecord, RestartCount};
 use crate::lifecycle::{MAX_COUNT, Seconds, seconds};
 use crate::protocol::{Counters, Policy};
 
-const MAX_FAILURES: usize = 5;
+pub const MAX_FAILURES: usize = 5;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
@@ -161,7 +161,7 @@ impl Ledger {
     }
 
     fn record(&mut self, failure: FailureRecord) {
-        self.nodes.hold_against(&failure);
+        self.nodes.weigh(&failure, &self.failures);
         let failures = &mut self.failures;
         failures.insert(failures.partition_point(|earlier| earlier.time <= failure.time), failure);
         failures.drain(..failures.len().saturating_sub(MAX_FAILURES));

@@ -33,6 +33,8 @@ pub struct Run {
     pub restart_request: Option<String>,
     /// Whether the job must give its quota back and queue again before its next attempt.
     pub must_requeue: bool,
+    /// Whether it gets no pods until the restart annotation changes.
+    pub is_suspended_by_rule: bool,
 }
 
 /// The trainers that may still run though no pod shows it. They hold the next gang back, since two gangs

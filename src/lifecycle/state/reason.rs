@@ -17,6 +17,12 @@ pub enum Reason {
     Stopped,
     Setup,
     Unrunnable,
+    // The concerns for which a rule has stopped the ranks.
+    NoProgress,
+    Idle,
+    Diverged,
+    StartedOver,
+    Disconnected,
     // What the cluster does to a pod or to a gang.
     Deleted,
     Preempted,
@@ -30,6 +36,7 @@ pub enum Reason {
     QueueEvicted,
     StartTimeout,
     Unschedulable,
+    ImageMissing,
     // What ends a run with no pod to blame.
     InvalidSpec,
     DeadlineExceeded,
@@ -44,7 +51,7 @@ pub fn failure(status: &TrainingJobStatus) -> Option<Reason> {
 impl From<Cause> for Reason {
     fn from(cause: Cause) -> Self {
         match cause {
-            Cause::Exit | Cause::Unknown => Self::Error,
+            Cause::Exit | Cause::Concern | Cause::Unknown => Self::Error,
             Cause::Signal => Self::Signal,
             Cause::OutOfMemory => Self::OutOfMemory,
             Cause::Hang => Self::Hang,
@@ -64,6 +71,8 @@ pub enum Remedy {
     Spare,
     Shrink,
     NewPods,
+    /// The job has no pods until it is resumed.
+    Suspend,
     /// The run fails.
     None,
 }

@@ -52,6 +52,7 @@ impl From<&TrainingJobStatus> for Run {
             has_secret: progress.has_secret,
             restart_request: progress.restart_request.clone(),
             must_requeue: progress.requeue,
+            is_suspended_by_rule: progress.suspended_by_rule,
         }
     }
 }
@@ -112,6 +113,7 @@ impl Run {
             has_secret: self.has_secret,
             restart_request: self.restart_request.clone(),
             requeue: self.must_requeue,
+            suspended_by_rule: self.is_suspended_by_rule,
             ..status.progress
         };
         TrainingJobStatus {

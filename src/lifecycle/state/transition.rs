@@ -96,6 +96,7 @@ pub enum Change {
     /// The last failure came after the ranks' success, and costs nothing.
     Refund,
     ActOnRestartRequest(Option<String>),
+    SuspendByRule,
     MustRequeue(bool),
     Gang(Gang),
     EarlierTrainers(EarlierTrainers),
@@ -231,14 +232,18 @@ fn keep_records(run: &mut Run, change: &Change) {
         Change::NextRun(number, request) => {
             (*gang, *ledger) = (Gang::default(), Ledger::default());
             (run.number, run.attempt_number) = (*number, 1);
-            (run.restart_request, run.must_requeue) = (request.clone(), false);
+            (run.restart_request, run.must_requeue, run.is_suspended_by_rule) =
+                (request.clone(), false, false);
         }
         Change::Report(counters, failures) => ledger.observe(*counters, failures),
         Change::PartialStart(start) => ledger.start(*start, None),
         Change::MayHaveStarted(starts) => ledger.count_starts(*starts),
         Change::Pay(cost) => ledger.pay(cost.clone()),
         Change::Refund => ledger.refund(),
-        Change::ActOnRestartRequest(request) => run.restart_request.clone_from(request),
+        Change::ActOnRestartRequest(request) => {
+            (run.restart_request, run.is_suspended_by_rule) = (request.clone(), false)
+        }
+        Change::SuspendByRule => run.is_suspended_by_rule = true,
         Change::MustRequeue(must) => run.must_requeue = *must,
         Change::Gang(next) => gang.clone_from(next),
         Change::EarlierTrainers(next) => earlier.clone_from(next),

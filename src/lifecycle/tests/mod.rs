@@ -1,5 +1,6 @@
 //! One story a test: a job, what happens to its pods, and what is decided.
 
+mod concerns;
 mod failures;
 mod promises;
 mod replacing;

@@ -25,24 +25,6 @@ fn the_last_sample_outlives_its_pods_and_goes_into_the_history() {
     assert_eq!((status.history[0].step, status.history[0].phase), (Some(200), Some(Phase::Succeeded)));
 }
 
-#[test]
-fn a_step_is_noted_as_overdue_for_as_long_as_the_message_says_so() {
-    let overdue = Sample { time: 5, step: Some(12), is_overdue: true, ..Sample::default() };
-    let is_noted = |story: &mut Story, sample: Sample| {
-        story.pod(0).sample = Some(sample.into());
-        let status = story.after(1).status();
-        assert_eq!(status.progress.is_step_overdue, status.message.contains("long overdue"));
-        status.progress.is_step_overdue
-    };
-    let mut story = Story::running("");
-    assert!(is_noted(&mut story, overdue.clone()));
-    assert!(!is_noted(&mut story, Sample { exited_rank: Some(1), ..overdue.clone() }));
-    assert!(!is_noted(&mut story, Sample { is_overdue: false, ..overdue.clone() }));
-    assert!(is_noted(&mut story, overdue.clone()));
-    story.each(|pod| pod.trainer = exited(0));
-    assert!(!is_noted(&mut story, overdue));
-}
-
 /// A sample of 28 metrics that all have this value, of which the tracked one sorts last.
 fn crowded(time: Seconds, step: u64, value: &str) -> Sample {
     let names = (0..27).map(|index| format!("accuracy_of_class_{index}")).chain(["val_loss".into()]);

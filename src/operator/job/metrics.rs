@@ -8,9 +8,9 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::api::AcceleratorType::*;
-use crate::api::Phase::{self, *};
-use crate::api::TrainingJobStatus;
-use crate::lifecycle::{Seconds, new_failures, new_remedies, seconds};
+use crate::api::Phase::*;
+use crate::api::{ConcernType, TrainingJobStatus};
+use crate::lifecycle::{HEALTHY, Seconds, new_failures, new_remedies, seconds};
 use crate::operator::metrics::{Gauges, Labels, Share, Shown, register};
 use crate::plan::Plan;
 
@@ -22,6 +22,7 @@ const ERRORS_HELP: &str = "Passes that failed and will be tried again";
 pub struct Metrics {
     jobs: Gauges,
     devices: Gauges,
+    concerns: Gauges,
     restarts: Family<Labels<2>, Counter>,
     remedies: Family<Labels<1>, Counter>,
     start: Histogram,
@@ -37,6 +38,12 @@ impl Metrics {
         Self {
             jobs: register(to, "jobs", "TrainingJobs by phase", Family::default()),
             devices: register(to, "devices", "Devices of running jobs, by type", Family::default()),
+            concerns: register(
+                to,
+                "concerns",
+                "TrainingJobs that have a concern, by its type",
+                Family::default(),
+            ),
             restarts: register(to, "restarts", "Restarts, by the reason of the failure", Family::default()),
             remedies: register(to, "remedies", "What was done about failures", Family::default()),
             start: register(to, "start_duration_seconds", START_HELP, waits()),
@@ -51,20 +58,27 @@ impl Metrics {
         }
     }
 
-    pub fn show(&self) -> [Shown; 2] {
+    pub fn show(&self) -> [Shown; 3] {
         let phases = [Queued, Starting, Running, Restarting, Suspended, Succeeded, Failed];
-        [Shown::new(&self.jobs, "phase", &phases), Shown::new(&self.devices, "type", &[GPU, TPU, NPU, IPU])]
+        [
+            Shown::new(&self.jobs, "phase", &phases),
+            Shown::new(&self.devices, "type", &[GPU, TPU, NPU, IPU]),
+            Shown::new(&self.concerns, "type", ConcernType::ALL),
+        ]
     }
 
-    /// Counts a job and its devices for as long as the result is kept.
-    pub fn count(&self, phase: Option<Phase>, plan: Option<&Plan>) -> [Option<Share>; 2] {
-        let devices = match (phase, plan.map(|plan| &plan.devices)) {
+    /// Counts a job, its devices and its concerns for as long as the result is kept.
+    pub fn count(&self, status: &TrainingJobStatus, plan: Option<&Plan>) -> Vec<Share> {
+        let devices = match (status.phase, plan.map(|plan| &plan.devices)) {
             (Some(Running), Some(devices)) if devices.family != CPU => {
                 Some(Share::of(&self.devices, "type", devices.family, devices.total().into()))
             }
             _ => None,
         };
-        [phase.map(|phase| Share::of(&self.jobs, "phase", phase, 1)), devices]
+        let phase = status.phase.map(|phase| Share::of(&self.jobs, "phase", phase, 1));
+        let kinds =
+            ConcernType::ALL.iter().filter(|kind| status.concerns.iter().any(|concern| concern.is(**kind)));
+        kinds.map(|kind| Share::of(&self.concerns, "type", kind, 1)).chain(phase).chain(devices).collect()
     }
 
     pub fn reconciled(&self, took: Duration, failed: bool) {
@@ -73,8 +87,10 @@ impl Metrics {
     }
 
     pub fn saved(&self, old: &TrainingJobStatus, new: &TrainingJobStatus) {
-        let restarted = new_failures(old, new)
-            .filter(|failure| new.phase != Some(Failed) || Some(*failure) != new.failures.last());
+        let restarted = new_failures(old, new).filter(|failure| {
+            (new.phase != Some(Failed) && !new.progress.suspended_by_rule)
+                || Some(*failure) != new.failures.last()
+        });
         for failure in restarted {
             let labels = [("reason", failure.reason.clone()), ("charged", failure.charged.to_string())];
             self.restarts.get_or_create(&labels).inc();
@@ -103,7 +119,12 @@ fn down_since(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Second
     // A restart on request leaves no record, so the last one may be of a failure long past.
     let stopped = match old.phase? {
         Running => seconds(&old.progress.running_time)?,
-        Restarting => old.conditions.iter().map(|held| held.last_transition_time.0.as_second()).min()?,
+        Restarting => old
+            .conditions
+            .iter()
+            .filter(|held| held.type_ != HEALTHY)
+            .map(|held| held.last_transition_time.0.as_second())
+            .min()?,
         _ => return None,
     };
     (failed >= stopped).then_some(failed)

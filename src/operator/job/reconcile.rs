@@ -40,7 +40,7 @@ pub struct JobState {
     /// Whether this operator has looked for pods that lost their labels before it began to watch.
     searched: bool,
     errors: u32,
-    gauges: [Option<Share>; 2],
+    gauges: Vec<Share>,
 }
 
 impl JobState {
@@ -146,7 +146,7 @@ impl World for Pass<'_> {
             self.state.plans_at = (tried_for, BTreeMap::new());
         }
         observed.plans_at.clone_from(&self.state.plans_at.1);
-        self.state.gauges = self.metrics.count(job.status.phase, plan);
+        self.state.gauges = self.metrics.count(&job.status, plan);
         self.plan = planned.clone().ok();
         Ok((job, planned))
     }

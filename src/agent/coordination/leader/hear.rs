@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::{Leader, Phase};
+use crate::agent::coordination::witnesses::STARTUP_PATIENCE;
 use crate::agent::coordination::{Activity, Arrival, ToLeader, ToMember, failure_of, restart, unix_seconds};
-use crate::protocol::{Cause, Failure, MemberId, Symptom};
+use crate::protocol::{Cause, ConcernType, Failure, MemberId, Signature, Symptom};
 
 /// How long to wait for more exits after the first, since a victim can exit before the culprit.
 const COLLECTION: Duration = Duration::from_secs(2);
@@ -114,10 +115,16 @@ impl Leader {
     }
 
     fn hang(&mut self, why: &str) {
-        let time = unix_seconds(self.now);
-        let hang = Failure { cause: Cause::Hang, time, message: why.into(), ..Failure::default() };
-        self.collect(hang, Duration::ZERO);
-        self.inspect(Some(Symptom::Hang));
+        self.stop_for(Failure { cause: Cause::Hang, message: why.into(), ..Failure::default() });
+    }
+
+    /// Stops ranks of which none has failed. One that is stuck may be the suspect.
+    pub(super) fn stop_for(&mut self, failure: Failure) {
+        let is_stuck = failure.cause == Cause::Hang || failure.concern == Some(ConcernType::NoProgress);
+        self.collect(Failure { time: unix_seconds(self.now), ..failure }, Duration::ZERO, None);
+        if is_stuck {
+            self.inspect(Some(Symptom::Hang));
+        }
     }
 
     /// Takes in what a member knows, and has the earlier pods of its replica leave.
@@ -151,9 +158,20 @@ impl Leader {
         let failure = Failure { time: unix_seconds(self.now), incarnation: member.incarnation, ..failure };
         match (failure.cause, &mut self.phase) {
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Running { .. }) => {
-                self.collect(failure, COLLECTION);
+                let may_fail_everywhere =
+                    failure.signature() == Some(Signature::Startup) && !self.has_trained;
+                let wait =
+                    if may_fail_everywhere && self.replicas > 1 { STARTUP_PATIENCE } else { COLLECTION };
+                self.collect(failure, wait, Some(COLLECTION / 2));
             }
-            (Cause::Exit | Cause::Signal | Cause::OutOfMemory, Phase::Collecting { blamed, .. }) => {
+            (
+                Cause::Exit | Cause::Signal | Cause::OutOfMemory,
+                Phase::Collecting { blamed, witnesses, until, .. },
+            ) => {
+                witnesses.hear(member.replica, &failure);
+                if witnesses.count() == self.replicas as usize {
+                    *until = (*until).min(self.now + COLLECTION);
+                }
                 restart::reconsider(blamed, failure, self.has_driver, &self.policy);
             }
             (Cause::Exit | Cause::Signal | Cause::OutOfMemory, _) => self.tally = None,
@@ -161,7 +179,7 @@ impl Leader {
             (Cause::Lost, _) if self.lease.silent(self.now).next().is_some() => self.give_up(),
             (Cause::Lost, _) => self.pause(failure, None),
             (Cause::Stopped | Cause::Setup, _) => self.pause(failure, Some(member)),
-            (Cause::Hang | Cause::Reassigned | Cause::Unrunnable | Cause::Unknown, _) => {
+            (Cause::Hang | Cause::Concern | Cause::Reassigned | Cause::Unrunnable | Cause::Unknown, _) => {
                 self.end(Some(failure))
             }
         }

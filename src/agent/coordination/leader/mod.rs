@@ -24,6 +24,14 @@ pub enum Event {
     Polled,
     /// A user has asked for the ranks' stacks.
     Asked,
+    /// The last step that the gang has shown in this start.
+    Stepped(Option<u64>),
+    /// The members are to be probed, in this round.
+    Probe(u64),
+    /// A concern calls for the ranks to be stopped.
+    Concern(Failure),
+    /// The job has succeeded, though some ranks cannot exit.
+    StuckAtExit,
     /// The [`Leader::deadline`] may have passed.
     Tick,
 }
@@ -38,6 +46,7 @@ struct Tally {
 struct Started {
     time: Time,
     was_in_place: bool,
+    step: Option<u64>,
 }
 
 #[derive(Default)]
@@ -72,6 +81,8 @@ pub struct Leader {
     disbands: bool,
     /// The present start, until its ranks are stopped.
     started: Option<Started>,
+    /// Whether the run has shown a step after 0.
+    has_trained: bool,
     /// What last stopped the ranks.
     cause: Failure,
     polled: Option<Time>,
@@ -96,8 +107,14 @@ impl Leader {
             members: Members::new(orders),
             lease: Lease::new(replicas),
             takeover: (own.incarnation > 0 || resize_count > 0).then(Takeover::default),
+            has_trained: orders.reach.is_some(),
             ..Self::default()
         }
+    }
+
+    /// The `MUSTER_RESTARTS` of the start whose ranks are running.
+    pub fn running_start(&self) -> Option<u32> {
+        matches!(self.phase, Phase::Running { .. }).then(|| self.report.counters.starts.saturating_sub(1))
     }
 
     pub fn admits(&self, member: MemberId) -> bool {
@@ -144,7 +161,18 @@ impl Leader {
             Event::Refused(failure) => self.end(Some(Failure { time: unix_seconds(now), ..failure })),
             Event::Polled => self.polled = Some(now),
             Event::Asked => self.inspect(None),
+            Event::Stepped(step) => {
+                self.has_trained |= step > Some(0);
+                self.started.iter_mut().for_each(|started| started.step = step);
+            }
             Event::Said(..) | Event::Tick => {}
+            _ if self.running_start().is_none() => {}
+            Event::Probe(round) => self.announce(ToMember::Probe(round)),
+            Event::Concern(failure) => self.stop_for(failure),
+            Event::StuckAtExit => {
+                self.report.stuck_at_exit = true;
+                self.end(None);
+            }
         }
         self.diagnosis.settle(now);
         self.keep_lease();

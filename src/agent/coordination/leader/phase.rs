@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::{Leader, Started, Tally};
 use crate::agent::coordination::members::Members;
 use crate::agent::coordination::restart::{self, InPlaceRestart};
+use crate::agent::coordination::witnesses::Witnesses;
 use crate::agent::coordination::{Time, ToMember, failure_of, unix_seconds};
-use crate::protocol::{Cause, Charge, Failure, MemberId, Outcome, RestartWait, Symptom};
+use crate::protocol::{Cause, Charge, Failure, MemberId, Outcome, RestartWait, RuleAction, Symptom};
 
 /// A failure this soon after a restart in place calls for new pods.
 const RELAPSE: Duration = Duration::from_secs(60);
@@ -29,7 +30,8 @@ pub enum Phase {
     Running { quiet: Set, stepping: Set },
     /// Until they have finished, or the time for more failures is up.
     Collecting {
-        blamed: Failure,
+        blamed: Box<Failure>,
+        witnesses: Witnesses,
         until: Time,
         /// The failure is weighed only once all have answered this. A rank also fails when its peer is cut off.
         round: u64,
@@ -91,13 +93,19 @@ impl Leader {
                 let restart = restart.take();
                 self.start(restart);
             }
-            Phase::Collecting { blamed, until, round, .. }
+            Phase::Collecting { blamed, witnesses, until, round, .. }
                 if (all_answered || self.now >= *until)
                     && self.lease.is_answered(*round)
                     && !self.diagnosis.is_worth_waiting_for() =>
             {
                 let suspect = self.diagnosis.conclude(self.now).map(Box::new);
-                let blamed = Failure { suspect, ..std::mem::take(blamed) };
+                let mut blamed = Failure { suspect, ..std::mem::take(blamed) };
+                if let Some(step) = self.started.as_ref().and_then(|started| started.step) {
+                    blamed.evidence.get_or_insert_default().step = Some(step);
+                }
+                // A driver with no wrapped ranks speaks for all replicas.
+                let could_fail = if self.has_driver && self.planned_ranks == 0 { 1 } else { self.replicas };
+                let blamed = witnesses.weigh(blamed, could_fail as usize, self.has_trained, &self.policy);
                 self.recover(blamed);
             }
             Phase::Collecting { inspect_at, .. } if inspect_at.is_some_and(|time| self.now >= time) => {
@@ -142,7 +150,7 @@ impl Leader {
     }
 
     fn start(&mut self, restart: Option<InPlaceRestart>) {
-        self.started = Some(Started { time: self.now, was_in_place: restart.is_some() });
+        self.started = Some(Started { time: self.now, was_in_place: restart.is_some(), step: None });
         let report = &mut self.report;
         if let Some(restart) = restart {
             restart.pay(report, self.now);
@@ -158,12 +166,13 @@ impl Leader {
     }
 
     /// Follows `Running`, and waits for the same members.
-    pub(super) fn collect(&mut self, blamed: Failure, wait: Duration) {
+    pub(super) fn collect(&mut self, blamed: Failure, wait: Duration, inspect_after: Option<Duration>) {
         self.tally = None;
         self.renew();
         let (until, round) = (self.now + wait, self.lease.round);
-        let inspect_at = (!wait.is_zero()).then_some(self.now + wait / 2);
-        self.phase = Phase::Collecting { blamed, until, round, inspect_at };
+        let (inspect_at, mut witnesses) = (inspect_after.map(|after| self.now + after), Witnesses::default());
+        blamed.replica.into_iter().for_each(|replica| witnesses.hear(replica, &blamed));
+        self.phase = Phase::Collecting { blamed: blamed.into(), witnesses, until, round, inspect_at };
     }
 
     fn recover(&mut self, failure: Failure) {
@@ -172,8 +181,22 @@ impl Leader {
         let has_operator = self.polled.is_some_and(|polled| self.now < polled + OPERATOR_SILENCE);
         self.stop_counting();
         let was_blamed = failure.culprit().is_some_and(|member| self.report.blamed.contains(&member));
-        let charge = self.policy.charge(failure.cause, failure.exit_code);
+        let charge = self.policy.charge(failure.cause, failure.exit_code).after(failure.action);
+        let has_bad_node =
+            failure.evidence.as_ref().is_some_and(|evidence| evidence.node_at_fault == Some(true));
         match InPlaceRestart::new(&failure, charge, &self.report, &self.policy) {
+            // Only the operator can suspend a job, and only it knows enough to call a repeat the program's fault.
+            _ if failure.action == Some(RuleAction::Suspend)
+                || restart::is_repeat(&failure, &self.report, &self.policy) =>
+            {
+                self.end(Some(failure));
+            }
+            Some(_) if failure.action == Some(RuleAction::ReplaceNode) || has_bad_node => {
+                match failure.culprit() {
+                    Some(culprit) => self.pause(failure, Some(culprit)),
+                    None => self.end(Some(failure)),
+                }
+            }
             // A pod that is blamed again leaves, if an operator is there to replace it.
             Some(restart) if restart.failure.charged && was_blamed && has_operator => {
                 self.pause(failure.clone(), failure.culprit());

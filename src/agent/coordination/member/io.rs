@@ -37,6 +37,7 @@ pub enum Action {
     Start,
     Tally,
     Inspect(u64),
+    Probe(u64),
     /// Send SIGTERM to each rank.
     Terminate {
         /// Whether to note first where the ranks are, and to say [`ToLeader::Stopping`] until they have gone.

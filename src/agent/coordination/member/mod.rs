@@ -227,7 +227,9 @@ impl Member {
             }
             (ToMember::Tally, Ranks::Working(_)) => self.actions.push(Action::Tally),
             (ToMember::Inspect(round), _) => self.actions.push(Action::Inspect(round)),
-            (ToMember::Prepare { .. } | ToMember::Start(_) | ToMember::Tally | ToMember::Sample(_), _) => {}
+            (ToMember::Probe(round), Ranks::Working(_)) => self.actions.push(Action::Probe(round)),
+            (ToMember::Prepare { .. } | ToMember::Start(_) | ToMember::Tally, _) => {}
+            (ToMember::Probe(_) | ToMember::Sample(_), _) => {}
             (ToMember::Halt, Ranks::Working(_)) => {
                 self.stop_for(Cause::Exit, Stage::Halting, now);
                 self.for_operator.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));

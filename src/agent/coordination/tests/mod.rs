@@ -28,6 +28,7 @@ pub fn orders(replicas: u32) -> Orders {
         replacements: Replacements::default(),
         metrics: Default::default(),
         logs: Default::default(),
+        reach: None,
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 
 use self::backlog::{Backlog, Origin};
-use self::worker::{Snapshot, Worker};
+use self::worker::{Snapshot, Vitals, Worker};
 use super::parse::Patterns;
 use crate::agent::clock::now;
 use crate::agent::coordination::Time;
@@ -118,6 +118,10 @@ impl Progress {
     /// For how long there had been no new step at the last pass, if there had been one in this start.
     pub fn stillness(&self) -> Option<Duration> {
         self.latest.borrow().stillness
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        self.latest.borrow().vitals
     }
 
     /// What the leader has yet to hear.

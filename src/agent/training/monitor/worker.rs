@@ -11,7 +11,7 @@ use super::backlog::{Origin, Piece};
 use super::budget::{Budget, affordable_lines};
 use super::file::MetricsFile;
 use crate::agent::clock::now;
-use crate::agent::coordination::Time;
+use crate::agent::coordination::{Loss, Time};
 use crate::agent::output::Log;
 use crate::agent::training::Count;
 use crate::agent::training::parse::{Named, Patterns, Posts, Reader, Scanner, is_break, last_line_with};
@@ -25,10 +25,20 @@ pub struct Snapshot {
     pub sample: Sample,
     /// For how long there had been no new step, if there had been one.
     pub stillness: Option<Duration>,
+    pub vitals: Vitals,
     /// The last step that each rank printed, in its surest format.
     pub steps: BTreeMap<u32, (Source, u64)>,
     /// A restarted program does not show again whether it counts epochs from 0 or from 1.
     pub first_epoch: Option<u64>,
+}
+
+/// What the concerns go by.
+#[derive(Clone, Copy, Default)]
+pub struct Vitals {
+    /// When the training last made progress, or may have in output that was passed over.
+    pub progress_time: Option<Time>,
+    pub is_count_finished: bool,
+    pub loss: Loss,
 }
 
 pub struct Worker {
@@ -101,7 +111,13 @@ impl Worker {
         }
         self.budget.spend(thread_cpu_time() - began);
         self.known.source = self.tracker.source();
-        self.known.sample = self.tracker.sample(now());
+        self.known.sample = self.tracker.sample();
+        let progress_time = self.tracker.progress_time().map(|time| time.max(self.skip_time));
+        self.known.vitals = Vitals {
+            progress_time,
+            is_count_finished: self.tracker.is_finished(),
+            loss: self.tracker.loss(),
+        };
         // What the ranks have printed since `time` is not known, however long this pass took.
         let since_skip = time.saturating_sub(self.skip_time);
         self.known.stillness = self.tracker.stillness(time).map(|still| still.min(since_skip));

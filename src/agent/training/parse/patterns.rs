@@ -8,14 +8,19 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use super::numbers::{is_abbreviated, split_number};
-use crate::protocol::Pattern;
+use crate::protocol::{Pattern, compile_pattern};
 
 /// Each pattern with the name of its value.
 pub struct Patterns(Vec<(String, Regex)>);
 
 impl Patterns {
     pub fn compile(given: &[Pattern]) -> Self {
-        Self(given.iter().filter_map(|given| Some((given.name.clone(), given.compile().ok()?))).collect())
+        Self(
+            given
+                .iter()
+                .filter_map(|given| Some((given.name.clone(), compile_pattern(&given.pattern).ok()?)))
+                .collect(),
+        )
     }
 
     /// Each pattern's name, with the text of its value.

@@ -68,7 +68,7 @@ fn a_finished_count_is_neither_hung_nor_overdue() {
         let mut replica = Replica::new();
         steps.iter().for_each(|step| drop(replica.print(&format!("step {step}/{total} loss 1"))));
         assert_eq!(replica.stillness_in_a_minute(), Some(if is_finished { 0 } else { 60 }), "{steps:?}");
-        assert_eq!(replica.tracker.sample(replica.now + Duration::from_secs(600)).is_overdue, !is_finished);
+        assert_eq!(replica.tracker.is_finished(), is_finished);
     }
 }
 
@@ -127,7 +127,5 @@ fn the_estimate_leaves_out_the_jump_to_a_checkpoint() {
         replica.draw("Steps: ", done, 1000, ", loss=1");
     }
     assert_eq!(replica.sample().remaining_seconds, Some(196));
-
-    assert!(!replica.tracker.sample(replica.now + Duration::from_secs(119)).is_overdue);
-    assert!(replica.tracker.sample(replica.now + Duration::from_secs(120)).is_overdue);
+    assert_eq!(replica.tracker.progress_time(), Some(replica.now));
 }

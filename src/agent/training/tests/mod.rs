@@ -1,6 +1,7 @@
 //! A replica that reads what a test prints.
 
 mod bars;
+mod divergence;
 mod lines;
 mod liveness;
 mod odd_numbers;
@@ -67,7 +68,7 @@ impl Replica {
     }
 
     pub fn sample(&self) -> Sample {
-        self.tracker.sample(self.now)
+        self.tracker.sample()
     }
 
     /// Such as `3/10 loss=0.5`, with `?` for what is not known.

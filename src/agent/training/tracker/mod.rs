@@ -1,5 +1,6 @@
 //! Joins all that one replica's processes report in one start into a [`Sample`].
 
+mod divergence;
 mod pace;
 pub mod stages;
 
@@ -7,10 +8,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use self::divergence::Divergence;
 use self::pace::Pace;
 use self::stages::{Evidence, History};
 use super::{Count, Reading};
-use crate::agent::coordination::{Time, unix_seconds};
+use crate::agent::coordination::{Loss, Time, unix_seconds};
 use crate::protocol::{
     Metrics, Point, Sample, Series, Source, has_diverged, is_loss, is_name, loss_rank, normal_name, number,
 };
@@ -39,6 +41,7 @@ pub struct Tracker {
     /// For each entry of `at_steps`, the step that its value is from.
     taken_at: BTreeMap<u64, u64>,
     pace: Pace,
+    divergence: Divergence,
 }
 
 /// Who has reported one metric.
@@ -59,19 +62,27 @@ impl Tracker {
         self.counter.map(|(source, _)| source)
     }
 
-    /// For how long the training has made no progress, once it has made some. The step timeout and the warning
-    /// that a step is overdue both go by this. A finished count owes no further step.
+    /// For how long the training has made no progress, once it has made some. The step timeout goes by
+    /// this. A finished count owes no further step.
     pub fn stillness(&self, now: Time) -> Option<Duration> {
         let last = self.pace.last_tick?;
         Some(if self.is_finished() { Duration::ZERO } else { now.saturating_sub(last) })
     }
 
-    pub fn sample(&self, now: Time) -> Sample {
+    /// When the training last made progress. A bar that has only shown 0 has made none.
+    pub fn progress_time(&self) -> Option<Time> {
+        self.pace.last_tick.filter(|_| self.sample.first_step.is_some() || self.pace.has_rhythm())
+    }
+
+    pub fn loss(&self) -> Loss {
+        self.divergence.loss
+    }
+
+    pub fn sample(&self) -> Sample {
         let left = self.steps_left().filter(|left| *left > 0);
         Sample {
             total_steps: self.total_steps(),
             remaining_seconds: left.and_then(|left| self.pace.seconds_for(left)),
-            is_overdue: self.pace.patience().is_some_and(|patience| self.stillness(now) >= Some(patience)),
             ..self.sample.clone()
         }
     }
@@ -87,7 +98,7 @@ impl Tracker {
     }
 
     /// Whether the counter has shown the last step that it will show.
-    fn is_finished(&self) -> bool {
+    pub fn is_finished(&self) -> bool {
         // A bar shows 0 before its first step, and the endpoint comes by the clock.
         let is_printed_by_loop = matches!(self.source(), Some(Source::Line | Source::Pattern | Source::File));
         let stride = if is_printed_by_loop { self.least_stride } else { None };
@@ -112,11 +123,17 @@ impl Tracker {
         if let Some(name) = reading.evaluated {
             self.prefer_evaluation(name);
         }
+        let mut has_loss = false;
         for (name, value) in reading.metrics {
             let name = self.diverged_loss(&name, value.as_deref()).unwrap_or(name);
             let is_new = self.record(&name, value, (reading.source, Reverse(rank)), printed_step);
             has_changed |= is_new;
+            has_loss |=
+                loss_rank(&name).is_some() && self.sample.loss().is_some_and(|(loss, _)| *loss == name);
             is_progress |= is_new && (counts_epochs || is_loss(&name) || self.is_tracked(&name));
+        }
+        if has_loss {
+            self.divergence.count(&self.sample, reading.count.and_then(|count| count.step));
         }
         // Until the first step, loading may take any time.
         if is_progress && self.pace.last_tick.is_some() {
@@ -134,6 +151,7 @@ impl Tracker {
                 self.counter = None;
                 self.sample.is_step_withdrawn = true;
                 self.sample.step = None;
+                self.sample.first_step = None;
                 self.sample.total_steps = None;
                 self.restart_series();
             }
@@ -164,12 +182,14 @@ impl Tracker {
         } else {
             // What was counted so far was something else.
             self.sample.total_steps = total;
+            self.sample.first_step = None;
             self.least_stride = None;
             self.begins_at_zero = step == 0;
             self.restart_series();
             self.pace.marks.clear();
         }
         self.sample.is_step_withdrawn = false;
+        self.sample.first_step = self.sample.first_step.or((step > 0).then_some(step));
         if self.sample.step.replace(step) != Some(step) {
             self.pace.tick(now);
             // Until there is a result, a bar may be hurrying over the batches that a checkpoint has had.

@@ -8,9 +8,6 @@ use crate::agent::coordination::Time;
 /// The least time between two marks, and how many are kept. Together they span pauses for evaluation.
 const SPACING: Duration = Duration::from_secs(1);
 const MARKS: usize = 600;
-/// A step is overdue after this long, and after so many times the longest before it.
-const LEAST_OVERDUE: Duration = Duration::from_secs(120);
-const OVERDUE_FACTOR: u32 = 5;
 
 #[derive(Default)]
 pub struct Pace {
@@ -18,19 +15,12 @@ pub struct Pace {
     /// When it last made progress, and how often it has.
     pub last_tick: Option<Time>,
     changes: u64,
-    longest: Duration,
 }
 
 impl Pace {
     /// Notes progress, even if the step is not known. What comes at one time counts once.
     pub fn tick(&mut self, now: Time) {
-        if self.last_tick == Some(now) {
-            return;
-        }
-        if let Some(last) = self.last_tick.replace(now) {
-            self.longest = self.longest.max(now.saturating_sub(last));
-        }
-        self.changes += 1;
+        self.changes += u64::from(self.last_tick.replace(now) != Some(now));
     }
 
     pub fn mark(&mut self, now: Time, step: u64) {
@@ -52,8 +42,8 @@ impl Pace {
         (last > first).then_some(seconds.round() as u64)
     }
 
-    /// How long it may go without progress before that is worth a warning, once there is a pace to go by.
-    pub fn patience(&self) -> Option<Duration> {
-        (self.changes >= 3).then(|| LEAST_OVERDUE.max(self.longest * OVERDUE_FACTOR))
+    /// Whether it has made progress often enough to be training, whatever its counter shows.
+    pub fn has_rhythm(&self) -> bool {
+        self.changes >= 3
     }
 }
