@@ -596,6 +596,9 @@ spec:
                       - fieldPath: .when
                         message: a rule needs exactly one of when and pattern
                         rule: has(self.when) != has(self.pattern)
+                      - fieldPath: .afterSeconds
+                        message: "a rank that has failed cannot be waited for: remove it"
+                        rule: "!has(self.afterSeconds) || has(self.when) && !(self.when in [\"programerror\", \"ProgramError\", \"hardwareerror\", \"HardwareError\", \"diskfull\", \"DiskFull\"])"
                     maxItems: 32
                     type: array
                   spares:
@@ -2386,6 +2389,9 @@ spec:
                               - fieldPath: .when
                                 message: a rule needs exactly one of when and pattern
                                 rule: has(self.when) != has(self.pattern)
+                              - fieldPath: .afterSeconds
+                                message: "a rank that has failed cannot be waited for: remove it"
+                                rule: "!has(self.afterSeconds) || has(self.when) && !(self.when in [\"programerror\", \"ProgramError\", \"hardwareerror\", \"HardwareError\", \"diskfull\", \"DiskFull\"])"
                             maxItems: 32
                             type: array
                           spares:

@@ -33,6 +33,13 @@ choice! {
     }
 }
 
+impl ConcernType {
+    /// Whether it explains a rank's failure, and so has no duration.
+    pub(crate) fn is_of_failure(self) -> bool {
+        matches!(self, Self::ProgramError | Self::HardwareError | Self::DiskFull)
+    }
+}
+
 choice! {
     /// What to do about a concern or a failure.
     RuleAction {

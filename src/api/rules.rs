@@ -7,6 +7,7 @@ use std::fmt::Display;
 use serde_json::{Map, Value, json};
 
 use super::AcceleratorType::{self, GPU, IPU, NPU, TPU};
+use super::ConcernType;
 use super::LauncherType::{self, MPI, Poprun, SageMaker};
 
 /// The fields of the spec that do not say what runs.
@@ -77,6 +78,13 @@ pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 7] {
     );
     let subject =
         rule(".when", "has(self.when) != has(self.pattern)", "a rule needs exactly one of when and pattern");
+    let of_failures = ConcernType::ALL.iter().filter(|kind| kind.is_of_failure()).map(ToString::to_string);
+    let of_failures = Vec::from_iter(of_failures.flat_map(|name| [name.to_lowercase(), name]));
+    let wait = rule(
+        ".afterSeconds",
+        &format!("!has(self.afterSeconds) || has(self.when) && !(self.when in {of_failures:?})"),
+        "a rank that has failed cannot be waited for: remove it",
+    );
     let queue = rule(
         ".queue",
         "!has(self.queue) || !has(self.gang) || self.gang in ['Volcano', 'volcano', 'KAI', 'kai']",
@@ -93,7 +101,7 @@ pub(super) fn spec_rules() -> [(&'static str, Vec<Value>); 7] {
         ("accelerator", accelerator()),
         ("launcher", launcher()),
         ("failurePolicy", vec![exit_codes]),
-        ("failurePolicy.rules.[]", vec![subject]),
+        ("failurePolicy.rules.[]", vec![subject, wait]),
         ("scheduling", vec![queue]),
     ]
 }

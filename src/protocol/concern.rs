@@ -44,11 +44,6 @@ impl ConcernType {
     pub(crate) fn is_lasting(self) -> bool {
         matches!(self, Diverged | StartedOver | Disconnected)
     }
-
-    /// Whether it explains a rank's failure, and so has no duration.
-    pub(crate) fn is_of_failure(self) -> bool {
-        matches!(self, ProgramError | HardwareError | DiskFull)
-    }
 }
 
 impl Policy {

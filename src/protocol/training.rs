@@ -129,9 +129,19 @@ impl Sample {
         self.step.is_none() && self.epoch.is_none() && self.metrics.is_empty()
     }
 
+    /// The previous release did not note it, and most runs begin at 1.
+    fn known_first_step(&self) -> Option<u64> {
+        self.first_step.or((self.step > Some(0)).then_some(1))
+    }
+
     pub fn reach(&self) -> Option<Reach> {
         let first_value = self.series.as_ref().and_then(|series| series.curve.first()).map(|point| point.0);
-        Some(Reach { first: self.first_step?, first_value, last: self.step?, total: self.total_steps })
+        Some(Reach {
+            first: self.known_first_step()?,
+            first_value,
+            last: self.step?,
+            total: self.total_steps,
+        })
     }
 
     /// The name and value of the training loss.
@@ -149,7 +159,10 @@ impl Sample {
             self.step = earlier.step;
             self.total_steps = self.total_steps.or(earlier.total_steps);
         }
-        self.first_step = earlier.first_step.or(self.first_step);
+        self.first_step = match self.first_step {
+            Some(own) => earlier.known_first_step().or(Some(own)),
+            None => earlier.first_step,
+        };
         self.epoch = self.epoch.or(earlier.epoch);
         self.time = self.time.max(earlier.time);
         self.series = match (self.series, &earlier.series) {

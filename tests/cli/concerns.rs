@@ -128,6 +128,13 @@ fn a_caught_exception_before_a_long_last_thread_is_no_failure() {
 }
 
 #[test]
+fn a_caught_exception_before_a_thread_that_trains_is_no_failure() {
+    let script = "import traceback\ntry: import apex\nexcept ImportError: traceback.print_exc()\n\
+                  threading.Timer(4, train, [range(1, 10), '0.5', 1]).start()";
+    run(1, script, "").is("Succeeded", 1, &[]);
+}
+
+#[test]
 fn a_finished_job_succeeds_though_a_rank_cannot_exit() {
     let script = "if RANK == 0: train([1, 2])\nelse: threading.Thread(target=threading.Event().wait).start()";
     let done = run(2, script, "rules: [{when: Hung, afterSeconds: 4, action: Fail}]").is("Succeeded", 1, &[]);

@@ -13,6 +13,7 @@ for step in range(1, 25):
     time.sleep(0.25)
 ";
 
+/// LightningCLI passes `num_nodes=1` unless it is told otherwise.
 const LIGHTNING: &str = "
 import lightning, time, torch
 
@@ -29,7 +30,7 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
-lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(Model(), torch.utils.data.DataLoader(range(80)))
+lightning.Trainer(num_nodes=1, max_epochs=1, logger=False, enable_checkpointing=False).fit(Model(), torch.utils.data.DataLoader(range(80)))
 ";
 
 fn concerns(environment: &str, launcher: &str, program: &str) -> Vec<Value> {
@@ -48,7 +49,7 @@ fn assert_connected(environment: &str, launcher: &str, beginning: &str) {
 }
 
 #[test]
-fn lightning_with_no_strategy_is() {
+fn lightning_with_one_node_is() {
     assert_eq!(concerns("libraries", "PerDevice", LIGHTNING), ["Disconnected"]);
 }
 

@@ -139,7 +139,7 @@ STALLS = {
     "compile": lambda: os.system(f"timeout {PAUSE} sh -c 'while :; do /bin/true; done'"),
     "call-into-c": call_into_c,
     "child-computes": lambda: subprocess.run(["timeout", str(PAUSE), "sh", "-c", "while :; do :; done"]),
-    "child-writes": lambda: subprocess.run(["sh", "-c", f"for i in $(seq {PAUSE}); do date >>/tmp/a; sleep 1; done"]),
+    "child-writes": lambda: os.system(f"for i in $(seq {PAUSE}); do date >>/tmp/log; sleep 1; done"),
     "child-asks": lambda: subprocess.run(["wget", "-qO", "/dev/null", URL + "/slow"]),
     "loader-reads": lambda: load(lambda: repeat(lambda: append("/tmp/shard"))),
     "loader-asks": lambda: load(ask),

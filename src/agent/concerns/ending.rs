@@ -15,9 +15,14 @@ pub fn read_ending(output: &str, exit_code: i32) -> Evidence {
     let lines = output.lines().map(without_rank).take_while(|line| !has_any(line, EPILOGUES));
     // A traceback's frames and source lines are indented by two spaces or four.
     let is_quoted = |line: &str| line.starts_with("  File ") || line.starts_with("    ");
-    let lines = Vec::from_iter(lines.filter(|line| !is_quoted(line) && !is_noise(line)));
+    let all = Vec::from_iter(lines.filter(|line| !is_quoted(line)));
+    let lines = Vec::from_iter(all.iter().copied().filter(|line| !is_noise(line)));
     let lines = &lines[lines.len().saturating_sub(LAST_LINES)..];
-    let known = find(OUTSIDE_FAULTS, lines).or_else(|| of_last_error(lines, exit_code));
+    // A mere warning of such a fault, as from a pip that found no network, is enough to clear the program.
+    let has_warning = find(OUTSIDE_FAULTS, &all[all.len().saturating_sub(LAST_LINES)..]).is_some();
+    let last_error =
+        of_last_error(lines, exit_code).filter(|(it, _)| !has_warning || *it == Signature::PeerGone);
+    let known = find(OUTSIDE_FAULTS, lines).or(last_error);
     let error = known.map(|(_, line)| line).or(last_exception(lines).map(|at| lines[at]));
     let signature = known.map(|(signature, _)| signature);
     let node_at_fault = (signature == Some(Signature::PeerGone)).then_some(false);
@@ -30,7 +35,11 @@ fn of_last_error<'a>(lines: &[&'a str], exit_code: i32) -> Option<(Signature, &'
         STARTUP_EXCEPTIONS.contains(&line.split(':').next().unwrap_or_default())
             || has_any(line, STARTUP_NOTICES)
     };
-    let startup = error.iter().copied().rev().take(LAST_STARTUP_LINES).find(is_startup);
+    // A program that has begun another traceback has survived what it said before.
+    let is_chained = error.iter().any(|line| line.starts_with(DIRECT_CAUSE));
+    let last_words =
+        error.iter().copied().rev().take_while(|line| is_chained || !line.starts_with(TRACEBACK));
+    let startup = last_words.take(LAST_STARTUP_LINES).find(is_startup);
     let startup = startup.filter(|_| STARTUP_EXIT_CODES.contains(&exit_code));
     // Under a launcher, one output has the error of the rank that broke and those of its peers.
     let consequence = error.iter().copied().find(|line| has_any(line, CONSEQUENCES));
@@ -147,6 +156,16 @@ mod tests {
         assert_eq!(signature("", 139), None);
         assert_eq!(signature("KeyError: 'lr'", 1), None);
         assert_eq!(signature(&"loading\n".repeat(LAST_STARTUP_LINES), 1), None);
+    }
+
+    #[test]
+    fn a_warning_of_no_network_or_a_later_traceback_clears_the_program() {
+        for output in [
+            "WARNING: Retrying after Temporary failure in name resolution\nModuleNotFoundError: No module named 'trl'",
+            "Error caught was: No module named 'triton'\nTraceback (most recent call last):\nsocket.timeout: timed out",
+        ] {
+            assert_eq!(read_ending(output, 1).signature, None, "{output}");
+        }
     }
 
     #[test]

@@ -82,6 +82,9 @@ impl Probing {
         let postures: Option<Vec<_>> = probes.iter().map(|probe| probe.postures.as_deref()).collect();
         let has_traceback = probes.iter().any(|probe| probe.has_traceback);
         let found = postures.and_then(|postures| standstill(&postures.concat(), &self.stacks, has_traceback));
+        // To succeed now would skip the rest of the script, and to restart would train it all again.
+        let found =
+            found.filter(|it| *it != Standstill::AtExit || probes.iter().all(|probe| !probe.is_in_script));
         let held =
             self.standstill.filter(|(known, _)| Some(*known) == found).map_or(Duration::ZERO, |it| it.1);
         self.standstill = found.map(|found| (found, held + interval));
@@ -92,15 +95,17 @@ impl Probing {
 fn standstill(postures: &[Posture], stacks: &Stacks, has_traceback: bool) -> Option<Standstill> {
     let count = |posture| postures.iter().filter(|it| **it == posture).count();
     let (all, spinners) = (postures.len(), count(Posture::Spins));
-    let waits_for_job = count(Posture::Sleeps) < all;
-    // A rank that spins may be the one that works while its peers wait. So they must be many, and have another to wait for.
-    let is_awaited = spinners + count(Posture::WaitsForPeers) < all;
     if all > 0 && count(Posture::Exits) == all && has_rank_zero_succeeded(stacks) && !has_traceback {
-        Some(Standstill::AtExit)
-    } else {
-        (waits_for_job && (spinners == 0 || (is_awaited && 2 * spinners >= all)))
-            .then_some(Standstill::Deadlock)
+        return Some(Standstill::AtExit);
     }
+    let is_deadlock = if spinners == 0 {
+        postures.iter().any(|posture| *posture != Posture::Sleeps)
+    } else {
+        // A rank that spins may be the one that works while its peers wait. So they must be many, and have a rank
+        // to wait for that is itself waiting for no peer.
+        2 * spinners >= all && count(Posture::Sleeps) + count(Posture::WaitsForLoader) > 0
+    };
+    is_deadlock.then_some(Standstill::Deadlock)
 }
 
 /// A launcher forgets a rank that has exited 0, and would have ended with any other code.
@@ -146,6 +151,7 @@ mod tests {
             (&[Sleeps, Sleeps], None),
             (&[Spins, Spins], None),
             (&[Spins, WaitsForPeers], None),
+            (&[Spins, Exits], None),
             (&[Spins, Sleeps, Sleeps], None),
         ] {
             assert_eq!(standstill(postures, &running, false), expected, "{postures:?}");

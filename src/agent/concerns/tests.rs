@@ -67,7 +67,7 @@ impl Gang {
             group["frames"] = json!([{"function": "f", "file": file, "line": 7}]);
         }
         let stacks = serde_json::from_value(json!({"groups": [group]})).unwrap();
-        Probe { stacks, postures, is_idle: Some(self.postures.is_some()), has_traceback: false }
+        Probe { stacks, postures, is_idle: Some(self.postures.is_some()), ..Probe::default() }
     }
 
     fn wait(&mut self, seconds: u64) -> &mut Self {

@@ -83,21 +83,42 @@ pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy
     blamed.exit_code = blamed.exit_code.or(exit_code);
 }
 
-/// How likely a process is to be the culprit rather than a victim.
-fn guilt(failure: &Failure, has_driver: bool) -> (u8, bool) {
-    let is_explained = failure.action.is_some() || failure.signature().is_some();
-    match (failure.cause, failure.signature()) {
-        // The rule was applied while all ranks still ran.
-        (Cause::Concern, _) => (6, true),
-        (_, Some(Signature::BrokenDevice)) => (5, true),
-        // The kernel counts its kills by pod, so the killed process's neighbours share the cause.
-        (Cause::OutOfMemory, _) => (4, failure.exit_code == Some(Failure::KILLED)),
-        (Cause::Signal, _) => (3, true),
-        // A driver's exit code only repeats a rank's.
-        _ if failure.rank.is_none() && has_driver => (0, false),
-        (_, Some(Signature::PeerGone)) if failure.action.is_none() => (0, failure.rank.is_some()),
-        _ if is_explained => (2, failure.rank.is_some()),
-        _ => (1, failure.rank.is_some()),
+/// How likely a process is to be the culprit rather than a victim, the least likely first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Guilt {
+    /// A driver's exit code only repeats a rank's.
+    Driver,
+    PeerGone,
+    /// It is surer if it names a rank.
+    Exit {
+        names_rank: bool,
+    },
+    KnownError {
+        names_rank: bool,
+    },
+    Signal,
+    /// The kernel counts its kills by pod, so the killed process's neighbours share the cause.
+    OutOfMemory {
+        was_killed: bool,
+    },
+    BrokenDevice,
+    /// The concern was found while all ranks still ran.
+    Verdict,
+}
+
+fn guilt(failure: &Failure, has_driver: bool) -> Guilt {
+    let names_rank = failure.rank.is_some();
+    match (failure.cause, failure.signature(), failure.action) {
+        (Cause::Concern | Cause::Hang, _, Some(_)) => Guilt::Verdict,
+        (_, Some(Signature::BrokenDevice), _) => Guilt::BrokenDevice,
+        (Cause::OutOfMemory, ..) => {
+            Guilt::OutOfMemory { was_killed: failure.exit_code == Some(Failure::KILLED) }
+        }
+        (Cause::Signal, ..) => Guilt::Signal,
+        _ if has_driver && !names_rank => Guilt::Driver,
+        (_, Some(Signature::PeerGone), None) => Guilt::PeerGone,
+        (_, None, None) => Guilt::Exit { names_rank },
+        _ => Guilt::KnownError { names_rank },
     }
 }
 

@@ -43,6 +43,8 @@ pub struct Probe {
     pub postures: Option<Vec<Posture>>,
     /// Whether its processes have used no CPU time or I/O to speak of. Absent if that is not known.
     pub is_idle: Option<bool>,
+    /// Whether a shell has started rank 0's launcher, and so may have more to run after it.
+    pub is_in_script: bool,
     pub has_traceback: bool,
 }
 

@@ -13,7 +13,7 @@ pub struct Found<'a> {
     pub process: &'a Process,
     pub stack: Stack,
     /// Every frame that was seen in any of its threads.
-    pub(super) all_threads: Stack,
+    pub all_threads: Stack,
     kind: Kind,
 }
 

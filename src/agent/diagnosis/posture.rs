@@ -11,6 +11,8 @@ const QUIET_BYTES: u64 = 256 << 10;
 /// They may use this many hundredths of a core in each process, and a main thread that only polls this many.
 const QUIET_PERCENT: u64 = 5;
 const QUIET_MAIN_PERCENT: u64 = 1;
+/// A thread that redraws a progress bar takes more.
+const ANIMATED_PERCENT: u64 = 20;
 /// The kernel counts CPU time in whole hundredths of a second.
 const ROUNDING_TICKS: u64 = 2;
 /// A rank that spins asks for no new memory, and one that compiles does.
@@ -58,8 +60,7 @@ impl Reading {
 
     /// How each rank waits, if all do and nothing else works.
     pub fn postures_since(&self, before: &Self) -> Option<Vec<Posture>> {
-        let busy = BTreeSet::from_iter(self.busy_processes(before));
-        let only_ranks_are_busy = busy.iter().all(|pid| self.ranks.contains_key(pid));
+        let only_ranks_are_busy = self.busy_processes(before).all(|pid| self.ranks.contains_key(&pid));
         if !(only_ranks_are_busy
             && self.has_moved_little(before)
             && self.ranks.keys().eq(before.ranks.keys()))
@@ -67,8 +68,11 @@ impl Reading {
             return None;
         }
         let posture = |((pid, rank), earlier): ((&i32, &Rank), &Rank)| {
-            let faults =
-                self.processes.get(pid)?.page_faults.abs_diff(before.processes.get(pid)?.page_faults);
+            let used = |counter: fn(&Counters) -> u64| {
+                Some(counter(self.processes.get(pid)?).abs_diff(counter(before.processes.get(pid)?)))
+            };
+            let allowed =
+                if rank.all_threads.passes(Landmark::Animation) { ANIMATED_PERCENT } else { QUIET_PERCENT };
             let is_main_busy =
                 rank.main_cpu_ticks.abs_diff(earlier.main_cpu_ticks) > self.ticks(before, QUIET_MAIN_PERCENT);
             if rank.stack != earlier.stack
@@ -76,8 +80,9 @@ impl Reading {
                 || rank.all_threads.passes(Landmark::Debugger)
             {
                 None
-            } else if is_main_busy || (busy.contains(pid) && !rank.all_threads.passes(Landmark::Animation)) {
-                (rank.may_spin() && faults < SPINNING_PAGE_FAULTS).then_some(Posture::Spins)
+            } else if is_main_busy || used(|it| it.cpu_ticks)? > self.ticks(before, allowed) {
+                (rank.may_spin() && used(|it| it.page_faults)? < SPINNING_PAGE_FAULTS)
+                    .then_some(Posture::Spins)
             } else {
                 rank.asleep(earlier)
             }
@@ -187,6 +192,13 @@ mod tests {
         for (index, sign) in signs.into_iter().enumerate() {
             assert_eq!(posture("train.py", sign), None, "{index}");
         }
+        let animated = |ticks| {
+            move |now: &mut Reading, rank: &mut Rank| {
+                rank.all_threads = at("rich/live.py");
+                burn(now, 1, ticks);
+            }
+        };
+        assert_eq!([150, 1500].map(|ticks| posture("train.py", animated(ticks))), [Some(Sleeps), None]);
         assert_eq!(posture("ssl.py", |_, _| {}), None);
     }
 

@@ -24,7 +24,7 @@ impl Process {
         self.is_shell() || self.is_wrapper() || self.is_agent()
     }
 
-    pub(super) fn is_shell(&self) -> bool {
+    pub fn is_shell(&self) -> bool {
         SHELLS.contains(&&*self.program)
     }
 

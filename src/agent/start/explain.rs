@@ -20,8 +20,11 @@ use crate::protocol::{Cause, ConcernType, Failure, FailureRule, Landmark, Signat
 
 /// A main thread that an exception has ended is waiting for the others this soon after its traceback.
 const UNWINDING: Duration = Duration::from_secs(2);
-/// How long after the traceback its process may take to exit.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+/// How much longer its process may take to exit.
+const EXIT_PATIENCE: Duration = Duration::from_secs(8);
+/// A thread that uses this much CPU time meanwhile may be saving, or be the real trainer. It gets until this long after the traceback.
+const WORKING_TICKS: u64 = 200;
+const WORKING_PATIENCE: Duration = Duration::from_secs(60);
 
 impl Start {
     pub fn explain(&self, status: ExitStatus, rank: Option<u32>, output: &Output) -> Failure {
@@ -85,15 +88,20 @@ impl Start {
         sleep(UNWINDING).await;
         self.awaits_unwinding.set(false);
         // A program that has caught the exception goes on, and is not disturbed.
-        if self.progress.vitals().progress_time > Some(traceback_time + UNWINDING / 4) {
-            return None;
-        }
+        let has_gone_on = || self.progress.vitals().progress_time > Some(traceback_time + UNWINDING / 4);
         let output = plain_text(&self.context.log.tail.borrow());
-        let error = read_ending(&output, 1).error?;
-        let waiting = self.waiting_at_exit().await?;
-        waiting.first()?;
-        sleep((traceback_time + EXIT_PATIENCE).saturating_sub(now())).await;
-        let (_, rank) = self.waiting_at_exit().await?.into_iter().find(|rank| waiting.contains(rank))?;
+        let error = read_ending(&output, 1).error.filter(|_| !has_gone_on())?;
+        let mut before = self.waiting_at_exit(None).await?;
+        let rank = loop {
+            sleep(EXIT_PATIENCE).await;
+            let waiter =
+                if has_gone_on() { return None } else { self.waiting_at_exit(Some(before.pid)).await? };
+            let is_working = waiter.is_requesting || waiter.cpu_ticks > before.cpu_ticks + WORKING_TICKS;
+            if !is_working || now() >= traceback_time + WORKING_PATIENCE {
+                break waiter.rank;
+            }
+            before = waiter;
+        };
         self.context.log.say(
             "a rank's main thread has ended with a traceback, but a thread or a child keeps it from exiting",
         );
@@ -105,14 +113,25 @@ impl Start {
         Some(())
     }
 
-    /// The processes, with their ranks, whose main threads have ended and wait for other threads or for children.
-    async fn waiting_at_exit(&self) -> Option<Vec<(Pid, Option<u32>)>> {
-        if self.is_stopping() {
-            return None;
-        }
-        let trees = self.snapshot().await?;
-        let waiting =
-            read_ranks(&trees).await.into_iter().filter(|found| found.stack.passes(Landmark::WaitsAtExit));
-        Some(waiting.map(|found| (found.process.pid, found.process.rank)).collect())
+    /// A process whose main thread has ended, and waits for other threads or for children. It may have to be this one.
+    async fn waiting_at_exit(&self, wanted: Option<Pid>) -> Option<Waiter> {
+        let trees = if self.is_stopping() { return None } else { self.snapshot().await? };
+        let found = read_ranks(&trees).await.into_iter().find(|found| {
+            found.stack.passes(Landmark::WaitsAtExit) && wanted.is_none_or(|pid| pid == found.process.pid)
+        })?;
+        Some(Waiter {
+            pid: found.process.pid,
+            rank: found.process.rank,
+            cpu_ticks: found.process.family().iter().map(|process| process.stat.cpu_ticks).sum(),
+            is_requesting: found.all_threads.passes(Landmark::Request),
+        })
     }
+}
+
+struct Waiter {
+    pid: Pid,
+    rank: Option<u32>,
+    /// With those of its descendants.
+    cpu_ticks: u64,
+    is_requesting: bool,
 }

@@ -8,6 +8,7 @@ use crate::agent::concerns::TRACEBACK;
 use crate::agent::coordination::{Contact, Probe, Pulse, Time, ToLeader};
 use crate::agent::diagnosis::{self, Reading, Subject, Surroundings, read_ranks};
 use crate::agent::output::plain_text;
+use crate::agent::processes::Role;
 use crate::agent::threads;
 use crate::protocol::StartMode;
 
@@ -16,8 +17,10 @@ const CONTACT_PERIOD: Time = Time::from_secs(10);
 
 #[derive(Default)]
 pub struct Health {
-    /// When the ranks had last stepped and written, as of the last pulse, and that pulse less those two.
-    told: Cell<(Option<Time>, Time, Pulse)>,
+    last_pulse: Cell<Pulse>,
+    /// When the ranks had last stepped and written, as of that pulse.
+    step_time: Cell<Option<Time>>,
+    output_time: Cell<Time>,
     /// When a look last found no connection to another replica.
     found_alone: Cell<Option<Time>>,
     contact: Cell<Contact>,
@@ -27,18 +30,17 @@ pub struct Health {
 
 impl Start {
     pub(super) fn send_pulse(&self) {
-        let (vitals, contact) = (self.progress.vitals(), self.health.contact.get());
-        let state = Pulse {
+        let (health, vitals, output_time) =
+            (&self.health, self.progress.vitals(), *self.last_output.borrow());
+        let pulse = Pulse {
+            has_stepped: health.step_time.replace(vitals.progress_time) != vitals.progress_time,
+            has_written: health.output_time.replace(output_time) != output_time,
             is_count_finished: vitals.is_count_finished,
             loss: vitals.loss,
-            contact,
-            ..Pulse::default()
+            contact: health.contact.get(),
         };
-        let now = (vitals.progress_time, *self.last_output.borrow(), state);
-        let before = self.health.told.replace(now);
-        if now != before {
-            let (has_stepped, has_written) = (now.0 != before.0, now.1 != before.1);
-            self.tell(ToLeader::Pulse(Pulse { has_stepped, has_written, ..state }));
+        if health.last_pulse.replace(pulse) != pulse || pulse.has_stepped || pulse.has_written {
+            self.tell(ToLeader::Pulse(pulse));
         }
     }
 
@@ -81,6 +83,8 @@ impl Start {
                 .filter(|_| are_all_read)
                 .and_then(|(now, (_, before))| now.postures_since(before)),
             is_idle: pair.map(|(now, (_, before))| now.is_idle_since(&before)),
+            is_in_script: settings.replica == 0
+                && trees.iter().any(|top| top.role == Role::Launcher && top.is_shell()),
             has_traceback: plain_text(&self.context.log.tail.borrow()).contains(TRACEBACK),
         })
     }

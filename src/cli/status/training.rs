@@ -1,6 +1,6 @@
 //! The screen's lines on the training itself, and on earlier runs.
 
-use crate::api::{EarlierRun, Training, TrainingJobStatus};
+use crate::api::{ConcernType, EarlierRun, Training, TrainingJobStatus};
 use crate::cli::output::span;
 use crate::cli::plot::{plot, short};
 use crate::client::{JobView, Seconds, seconds};
@@ -50,7 +50,13 @@ pub fn position(training: &Training) -> Option<String> {
 pub fn time_share(view: &JobView, now: Seconds) -> Option<String> {
     let end = view.end_or(now);
     let (ran, active) = (view.running_time.as_ref()?.seconds_at(end), view.active_time.seconds_at(end));
-    Some(format!("the ranks ran for {}% of {}", (ran * 100).checked_div(active)?.min(100), span(active)))
+    let has_started_over = view.status.concerns.iter().any(|concern| concern.is(ConcernType::StartedOver));
+    let loss = if has_started_over { ", but all steps before a restart were lost" } else { "" };
+    Some(format!(
+        "the ranks ran for {}% of {}{loss}",
+        (ran * 100).checked_div(active)?.min(100),
+        span(active)
+    ))
 }
 
 pub fn earlier_run(run: &EarlierRun, now: Seconds) -> String {

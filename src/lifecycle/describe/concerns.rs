@@ -90,9 +90,7 @@ fn advice(kind: ConcernType) -> &'static str {
         Idle => "`muster suspend` frees the devices.",
         Diverged => "Lower the learning rate, or go back to an earlier checkpoint.",
         StartedOver => "Save checkpoints to a volume, and load the latest at the start.",
-        Disconnected => {
-            "Have the program join one process group; in Lightning, set `strategy` and `num_nodes`."
-        }
+        Disconnected => "Have the program join one process group; in Lightning, set `num_nodes`.",
         ProgramError => "Mend the program, and submit it again.",
         HardwareError => "Tell the cluster's admin about that node.",
         DiskFull => "Delete files there, or make the volume larger.",

@@ -31,8 +31,9 @@ pub fn recover(view: &View, blame: Blame, lost: &BTreeSet<u32>, broken_since: Se
         changes.push(Change::Nodes(without_silent_nodes(view, lost, is_pinned)));
     }
 
-    let record =
-        |remedy| Some(FailureRecord { charged, ..blame.record_at(view.now, remedy, pod, &view.replicas) });
+    let record = |remedy| {
+        Some(Box::new(FailureRecord { charged, ..blame.record_at(view.now, remedy, pod, &view.replicas) }))
+    };
     if blame.action == Some(RuleAction::Suspend) {
         let cost = Cost {
             spent: spent.after(view.uptime(), &budget),

@@ -46,7 +46,7 @@ pub struct Spent {
 pub struct Cost {
     /// With the restart paid for.
     pub spent: Spent,
-    pub failure: Option<FailureRecord>,
+    pub failure: Option<Box<FailureRecord>>,
     pub down_since: Option<Seconds>,
 }
 
@@ -134,7 +134,7 @@ impl Ledger {
         self.agents_share.get_or_insert(RestartCount { restarts, disruptions });
         self.spent = Spent { counters: Counters { starts, ..spent.counters }, ..spent };
         self.down_since = self.down_since.or(down_since);
-        failure.into_iter().for_each(|failure| self.record(failure));
+        failure.into_iter().for_each(|failure| self.record(*failure));
     }
 
     /// Takes back the last failure, if the operator paid for it.

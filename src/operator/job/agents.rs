@@ -109,13 +109,15 @@ async fn poll_gang(
         let reached = |sample: &Sample| {
             sample.series.as_ref().map_or(0, |series| series.at_steps.len().min(Series::MAX_AT_STEPS))
         };
-        let is_due = sampled.is_none_or(|time| time.elapsed() >= sample_interval);
         let kinds = |sample: &Sample| Vec::from_iter(sample.concerns.iter().map(|finding| finding.kind));
         let has_news =
             |sample: &Sample| kinds(sample) != leader.sample.as_deref().map(kinds).unwrap_or_default();
         // A leader whose only news was a concern has no sample once that has passed.
         let sample = sample.or_else(|| Some(Sample::default()).filter(has_news));
-        let sample = sample.filter(|sample| is_due || has_news(sample) || reached(sample) > most_reached);
+        // A new concern comes sooner, but one that flaps must not cost a write at every poll.
+        let interval = |sample: &Sample| if has_news(sample) { sample_interval / 3 } else { sample_interval };
+        let is_due = |sample: &Sample| sampled.is_none_or(|time| time.elapsed() >= interval(sample));
+        let sample = sample.filter(|sample| is_due(sample) || reached(sample) > most_reached);
         most_reached = most_reached.max(sample.as_ref().map_or(0, reached));
         if let Some(sample) = sample
             && pods.edit_unended(&job, &leader, |pod| pod.sample = Some(sample.bounded().into()))
