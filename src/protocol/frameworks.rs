@@ -32,6 +32,8 @@ pub enum Landmark {
     WaitsForOutside,
     /// It waits for a pool of threads or processes.
     WaitsForPool,
+    /// It waits for another thread to finish its work.
+    WaitsForThread,
     /// The program is over, and Python waits for its threads or children.
     WaitsAtExit,
     /// It leaves its process group.
@@ -57,6 +59,10 @@ const LANDMARKS: &[(Landmark, &str, &str)] = &[
     (Request, "httpcore/", ""),
     (WaitsForPool, "multiprocessing/", ""),
     (WaitsForPool, "concurrent/futures/", ""),
+    (WaitsForThread, "concurrent/futures/", ""),
+    (WaitsForThread, "threading.py", "join"),
+    (WaitsForThread, "threading.py", "_shutdown"),
+    (WaitsForThread, "queue.py", ""),
     (WaitsAtExit, "threading.py", "_shutdown"),
     (WaitsAtExit, "multiprocessing/util.py", "_exit_function"),
     (WaitsForOutside, "socket.py", ""),

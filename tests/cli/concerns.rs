@@ -22,7 +22,9 @@ struct Run {
 }
 
 fn run(replicas: u32, script: &str, policy: &str) -> Run {
-    let spec = format!("command: [python3, train.py]\nreplicas: {replicas}\nfailurePolicy: {{{policy}}}");
+    let spec = format!(
+        "command: [python3, train.py]\nreplicas: {replicas}\nactiveDeadlineSeconds: 120\nfailurePolicy: {{{policy}}}"
+    );
     let folder = Folder::with(job(&spec));
     folder.write("train.py", format!("{PRELUDE}{script}"));
     let ran = folder.muster("run -f job.yaml -o json");
@@ -48,6 +50,7 @@ fn a_program_that_cannot_start_anywhere_starts_once() {
         "time.sleep(3 * RANK)\nimport no_such_module",
         "compile('def', 'model.py', 'exec')",
         "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('data')\nparser.parse_args()",
+        "os.execvp('sh', ['sh', '-c', 'pyhton train.py'])",
         "os.execvp('python3', ['python3', 'absent.py'])",
     ] {
         run(2, script, "").is("Failed", 1, &["ProgramError"]).ran.says("a restart would only repeat that");

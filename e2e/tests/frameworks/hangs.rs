@@ -63,6 +63,13 @@ macro_rules! ended {
 
 ended!(deadlock, stuck_loader, stopped, mismatched, exception);
 
+#[test]
+fn a_job_under_torchrun_succeeds_though_its_last_rank_cannot_exit() {
+    let test = Test::start();
+    let status = submit(&test, "lingering", TORCHRUN, &["lingering"]).reaches("Succeeded");
+    assert!(text(&status["message"]).ends_with("had finished but could not exit"), "{status}");
+}
+
 /// The deadlock at the end shows that the job was being watched all along.
 #[track_caller]
 fn assert_spared(stalls: &[&str]) {
@@ -75,15 +82,30 @@ fn assert_spared(stalls: &[&str]) {
 
 #[test]
 fn a_rank_that_computes_is_spared() {
-    assert_spared(&["debugger", "evaluation", "compile", "call-into-c", "child-computes"]);
+    assert_spared(&["debugger", "evaluation", "compile", "call-into-c", "child-computes", "notebook-server"]);
 }
 
 #[test]
 fn a_rank_that_reads_or_writes_slowly_is_spared() {
-    assert_spared(&["download", "save", "download-in-thread", "child-writes", "loader-reads"]);
+    assert_spared(&[
+        "download",
+        "save",
+        "download-in-thread",
+        "child-writes",
+        "loader-reads",
+        "save-in-thread",
+    ]);
 }
 
 #[test]
 fn a_rank_that_waits_for_a_server_is_spared() {
-    assert_spared(&["slow-answer", "upload", "child-asks", "loader-asks", "slow-socket", "socket-in-thread"]);
+    assert_spared(&[
+        "slow-answer",
+        "upload",
+        "child-asks",
+        "loader-asks",
+        "slow-socket",
+        "socket-in-thread",
+        "polling",
+    ]);
 }

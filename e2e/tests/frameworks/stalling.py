@@ -65,10 +65,22 @@ def ask(timeout=None):
         server.recv(99)
 
 
-def append(path):
+def append(path, size=99):
     with open(path, "ab") as file:
-        file.write(b"x" * 99)
+        file.write(b"x" * size)
     time.sleep(0.3)
+
+
+def join(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
+def serve():
+    server = http.server.HTTPServer(("127.0.0.1", 0), Server)
+    threading.Timer(PAUSE, server.shutdown).start()
+    server.serve_forever()
 
 
 def call_into_c():
@@ -147,6 +159,10 @@ STALLS = {
     "slow-socket": lambda: ask(timeout=600),
     "socket-in-thread": lambda: in_thread(ask),
     "debugger": debug,
+    "save-in-thread": lambda: join(lambda: repeat(lambda: append("/tmp/checkpoint", 2000))),
+    "notebook-server": serve,
+    "polling": lambda: repeat(lambda: (fetch("/job"), time.sleep(1))),
+    "lingering": lambda: threading.Thread(target=threading.Event().wait).start(),
 }
 
 

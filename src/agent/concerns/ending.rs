@@ -29,6 +29,13 @@ pub fn read_ending(output: &str, exit_code: i32) -> Evidence {
     Evidence { error: error.map(|line| line.trim().into()), signature, node_at_fault, step: None }.bounded()
 }
 
+/// The output up to the line in which a launcher begins its own account of the failure.
+pub fn without_epilogue(output: &str) -> &str {
+    let first = EPILOGUES.iter().filter_map(|text| output.find(text)).min();
+    let end = first.and_then(|at| Some(at + output[at..].find('\n')?));
+    &output[..end.unwrap_or(output.len())]
+}
+
 fn of_last_error<'a>(lines: &[&'a str], exit_code: i32) -> Option<(Signature, &'a str)> {
     let error = &lines[start_of_last_error(lines)..];
     let is_startup = |line: &&str| {
@@ -40,7 +47,11 @@ fn of_last_error<'a>(lines: &[&'a str], exit_code: i32) -> Option<(Signature, &'
     let last_words =
         error.iter().copied().rev().take_while(|line| is_chained || !line.starts_with(TRACEBACK));
     let startup = last_words.take(LAST_STARTUP_LINES).find(is_startup);
-    let startup = startup.filter(|_| STARTUP_EXIT_CODES.contains(&exit_code));
+    let is_shells =
+        |line: &&str| SHELL_NOTICES.iter().any(|(code, text)| *code == exit_code && line.contains(text));
+    let startup = startup
+        .filter(|_| STARTUP_EXIT_CODES.contains(&exit_code))
+        .or(lines.last().copied().filter(is_shells));
     // Under a launcher, one output has the error of the rank that broke and those of its peers.
     let consequence = error.iter().copied().find(|line| has_any(line, CONSEQUENCES));
     let consequence = consequence.filter(|_| last_exception(lines).is_none());

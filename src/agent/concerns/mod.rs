@@ -12,6 +12,6 @@ mod tests;
 mod watched;
 mod watcher;
 
-pub use ending::read_ending;
+pub use ending::{read_ending, without_epilogue};
 pub use signatures::{TOP_FRAMES, TRACEBACK};
 pub use watcher::Watcher;

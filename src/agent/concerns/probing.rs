@@ -14,6 +14,8 @@ pub struct Probing {
     /// A member compares a probe only with that of the round just before.
     round: u64,
     stage: Stage,
+    /// Whether a round has ended, with all answers or without.
+    pub has_looked: bool,
     /// Those of the last whole round.
     pub stacks: Stacks,
     /// What all the latest rounds have shown, and for how long.
@@ -61,9 +63,16 @@ impl Probing {
             Stage::Asking(_, answers) if answers.len() == replicas as usize => {
                 let probes = Vec::from_iter(std::mem::take(answers).into_values());
                 self.conclude(probes, interval);
-                self.stage = Stage::Resting(now);
+                (self.stage, self.has_looked) = (Stage::Resting(now), true);
             }
-            Stage::Asking(until, _) if now >= *until => self.stop(),
+            Stage::Asking(until, _) if now >= *until => {
+                *self = Self {
+                    round: self.round + 1,
+                    stage: Stage::Resting(now),
+                    has_looked: true,
+                    ..Self::default()
+                };
+            }
             Stage::Asking(..) => {}
             Stage::Resting(since) if now < *since + interval => {}
             Stage::Off | Stage::Resting(_) => {

@@ -105,6 +105,10 @@ pub const STARTUP_NOTICES: &[&str] = &[
     "Could not override '",
 ];
 
+/// What a shell says of a missing program or script, with the code that it then exits with.
+pub const SHELL_NOTICES: &[(i32, &str)] =
+    &[(127, "not found"), (127, ": No such file or directory"), (2, "sh: 0: cannot open ")];
+
 /// Lines that only warn, advise or list native frames.
 pub const NOISE: &[&str] = &["Warning", "WARNING", "CUDA_LAUNCH_BLOCKING", "TORCH_USE_CUDA_DSA", "frame #"];
 

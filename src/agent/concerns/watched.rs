@@ -121,7 +121,8 @@ impl Watched {
             Some(rank) => format!("; the odd one is rank {rank}, {}", suspect.location),
             None => format!("; the odd one is in replica {}, {}", suspect.replica, suspect.location),
         });
-        (pause >= NO_PROGRESS_FACTOR * longest).then(|| Sign {
+        // It waits for the first stacks, so that its one Event names the odd rank.
+        (pause >= NO_PROGRESS_FACTOR * longest && probing.has_looked).then(|| Sign {
             lasted: Some(pause),
             rank: suspect.as_ref().and_then(|suspect| suspect.rank),
             replica: suspect.map(|suspect| suspect.replica),

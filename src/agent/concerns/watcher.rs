@@ -56,7 +56,7 @@ impl Watcher {
         let latest = self.board.sample();
         let mut sample = if self.earlier.is_empty() { latest } else { latest.after(&self.earlier) };
         sample.concerns = self.findings.iter().map(|(finding, _)| finding.clone()).collect();
-        if self.finding(ConcernType::NoProgress).is_some() {
+        if self.running.is_none() || self.finding(ConcernType::NoProgress).is_some() {
             sample.remaining_seconds = None;
         }
         sample

@@ -6,8 +6,10 @@ use std::time::Duration;
 use crate::agent::coordination::{Posture, Time};
 use crate::protocol::{Doing, Landmark, Stack};
 
-/// Threads that log or send heartbeats may move this much between two readings, which is 1 MiB a minute.
-const QUIET_BYTES: u64 = 256 << 10;
+/// Threads that log or send heartbeats may move this many bytes in a minute.
+const QUIET_BYTES: u64 = 1 << 20;
+/// Beside the log, they may move this many while a rank waits for a thread, which may be saving or uploading.
+const QUIET_JOINED_BYTES: u64 = 64 << 10;
 /// They may use this many hundredths of a core in each process, and a main thread that only polls this many.
 const QUIET_PERCENT: u64 = 5;
 const QUIET_MAIN_PERCENT: u64 = 1;
@@ -27,6 +29,8 @@ pub struct Reading {
     pub ranks: BTreeMap<i32, Rank>,
     /// What all processes have read and written, sockets included.
     pub bytes: u64,
+    /// How much of that went to the log.
+    pub logged_bytes: u64,
     pub waits_for_storage: bool,
 }
 
@@ -44,6 +48,10 @@ pub struct Rank {
     pub all_threads: Stack,
     pub has_device: bool,
     pub main_cpu_ticks: u64,
+    /// How often its main thread has gone to sleep.
+    pub naps: u64,
+    /// It changes whenever the rank may have talked to the outside. The kernel does not say which thread has.
+    pub outside_traffic: u64,
     /// The bytes and the major faults of its main thread, and of the children that it waits for.
     pub io: u64,
     /// Whether that thread or one of those children is traced, or waits for a socket, a terminal or a file's lock.
@@ -91,7 +99,13 @@ impl Reading {
     }
 
     fn has_moved_little(&self, before: &Self) -> bool {
-        !self.waits_for_storage && self.bytes.abs_diff(before.bytes) < QUIET_BYTES
+        let moved = self.bytes.abs_diff(before.bytes);
+        let unlogged = moved.saturating_sub(self.logged_bytes.abs_diff(before.logged_bytes));
+        let seconds = self.time.saturating_sub(before.time).as_secs() + 1;
+        let has_joined = self.ranks.values().any(|rank| rank.stack.passes(Landmark::WaitsForThread));
+        !self.waits_for_storage
+            && moved < QUIET_BYTES * seconds / 60
+            && (!has_joined || unlogged < QUIET_JOINED_BYTES * seconds / 60)
     }
 
     fn busy_processes<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = i32> {
@@ -132,8 +146,11 @@ impl Rank {
             Doing::WaitingForPeers => Some(Posture::WaitsForPeers),
             _ if awaits_answer => None,
             Doing::Exiting | Doing::Ended => Some(Posture::Exits),
+            _ if stack.passes(Landmark::WaitsAtExit) => Some(Posture::Exits),
             _ if stack.frames.is_empty() => None,
             _ if stack.passes(Landmark::WaitsForLoader) => Some(Posture::WaitsForLoader),
+            // It may be asking a server again and again.
+            _ if self.naps != earlier.naps && self.outside_traffic != earlier.outside_traffic => None,
             _ => Some(Posture::Sleeps),
         }
     }
@@ -174,16 +191,18 @@ mod tests {
     fn a_rank_sleeps_beside_heartbeats_and_not_beside_any_sign_of_work() {
         let heartbeats = |now: &mut Reading, rank: &mut Rank| {
             (now.bytes, rank.requests) = (100_000, [(7, 200)].into());
+            rank.outside_traffic = 30;
             burn(now, 1, 30);
         };
         assert_eq!(posture("train.py", heartbeats), Some(Sleeps));
-        let signs: [fn(&mut Reading, &mut Rank); 10] = [
+        let signs: [fn(&mut Reading, &mut Rank); 11] = [
             |now, _| now.bytes = 1 << 20,
             |now, _| now.waits_for_storage = true,
             |now, _| burn(now, 1, 300),
             |now, _| burn(now, 2, 300),
             |_, rank| rank.main_cpu_ticks = 50,
             |_, rank| rank.io = 1,
+            |_, rank| (rank.naps, rank.outside_traffic) = (3, 1),
             |_, rank| rank.stack.frames[0].line = 2,
             |_, rank| rank.waits_for_outside = true,
             |_, rank| rank.requests = [(7, 100)].into(),
@@ -192,6 +211,12 @@ mod tests {
         for (index, sign) in signs.into_iter().enumerate() {
             assert_eq!(posture("train.py", sign), None, "{index}");
         }
+        assert_eq!(posture("train.py", |_, rank| rank.naps = 15), Some(Sleeps));
+        let joined = |logged_bytes| {
+            move |now: &mut Reading, _: &mut Rank| (now.bytes, now.logged_bytes) = (60_000, logged_bytes)
+        };
+        let pool = "concurrent/futures/_base.py";
+        assert_eq!([60_000, 0].map(|logged| posture(pool, joined(logged))), [Some(Sleeps), None]);
         let animated = |ticks| {
             move |now: &mut Reading, rank: &mut Rank| {
                 rank.all_threads = at("rich/live.py");

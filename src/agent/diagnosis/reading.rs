@@ -51,8 +51,7 @@ impl Subject {
         let own_sockets = BTreeSet::from_iter(open_files::sockets(pid));
         let (own_call, is_loading) = (call(pid)?, stack.passes(Landmark::WaitsForLoader));
         let waits_for_any = [Landmark::WaitsForChild, Landmark::WaitsForPool, Landmark::WaitsAtExit];
-        let awaits_all =
-            matches!(own_call, Call::Child | Call::Poll) || waits_for_any.iter().any(|it| stack.passes(*it));
+        let awaits_all = own_call == Call::Child || waits_for_any.iter().any(|it| stack.passes(*it));
         let awaited =
             relatives.into_iter().filter(|(_, is_worker)| if is_loading { *is_worker } else { awaits_all });
 
@@ -63,8 +62,9 @@ impl Subject {
             Call::Poll => sockets.iter().any(|socket| outside.contains_key(socket)),
             _ => call == Call::Outside,
         };
-        // A loader's batches come through a pipe.
-        let mut waits_for_outside = !is_loading && is_outside(own_call, &own_sockets);
+        // A loader's batches come through a pipe, as do a child's answers. Anything may be behind any other.
+        let polls_unknown = own_call == Call::Poll && !awaits_all;
+        let mut waits_for_outside = !is_loading && (polls_unknown || is_outside(own_call, &own_sockets));
         let mut all_sockets = own_sockets.clone();
         for (child, _) in awaited {
             let stat: procfs_core::process::Stat = process::parse(child, "stat")?;
@@ -75,13 +75,15 @@ impl Subject {
             waits_for_outside |= is_outside(call(child)?, &sockets);
             all_sockets.extend(sockets);
         }
-        let requests =
-            all_sockets.iter().filter_map(|socket| outside.get(socket)).filter(|it| it.awaits_answer);
+        let leaving = all_sockets.iter().filter_map(|socket| outside.get(socket));
+        let requests = leaving.clone().filter(|connection| connection.awaits_answer);
         Some(Rank {
             stack,
             all_threads,
             has_device: open_files::device(pid, devices).is_some(),
             main_cpu_ticks: main.utime + main.stime,
+            naps: process::parse::<Status>(pid, "status")?.voluntary_ctxt_switches?,
+            outside_traffic: leaving.fold(connections_opened()?, |sum, it| sum.wrapping_add(it.bytes)),
             io,
             waits_for_outside,
             requests: requests.map(|request| (request.inode, request.bytes)).collect(),
@@ -109,6 +111,14 @@ pub fn read(subjects: Vec<Subject>, devices: &[String], surroundings: &Surroundi
     Some(reading)
 }
 
+/// How many TCP connections the pod has ever opened.
+fn connections_opened() -> Option<u64> {
+    // `procfs` refuses this file if the kernel lacks any protocol that it knows.
+    let table = process::read("self", "net/snmp");
+    let mut rows = table.lines().filter_map(|line| line.strip_prefix("Tcp: ")).map(|row| row.split(' '));
+    rows.next()?.zip(rows.next()?).find(|(name, _)| *name == "ActiveOpens")?.1.parse().ok()
+}
+
 fn bytes(process: impl std::fmt::Display) -> Option<u64> {
     process::parse::<Io>(process, "io").map(|io| io.rchar.wrapping_add(io.wchar))
 }
@@ -134,6 +144,8 @@ fn call(pid: Pid) -> Option<Call> {
         )
         | (Err(_), _) => Call::Outside,
         (Ok(libc::SYS_read), Some("0x0")) if process::link(pid, "fd/0")?.starts_with("/dev") => Call::Outside,
+        // Before 3.11, Python sleeps by selecting among no files.
+        (Ok(call), Some("0x0")) if call != libc::SYS_read => Call::Sleep,
         _ => Call::Poll,
     })
 }

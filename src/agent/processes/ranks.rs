@@ -44,6 +44,7 @@ pub fn numbered(scope: &Scope, first_rank: u32) -> Vec<Process> {
 
 pub(super) fn number_children(parent: &mut Process, first_rank: u32) {
     let (inherited, parents_rank) = (Place::of(&parent.variables), parent.rank);
+    let is_parent_below_torchrun = is_below_torchrun(parent);
     let mut places = parent.children.iter().map(|child| Place::of(&child.variables));
     let gives_ranks = places.any(|place| place.rank.is_some() && place.rank != inherited.rank);
     for child in &mut parent.children {
@@ -53,6 +54,7 @@ pub(super) fn number_children(parent: &mut Process, first_rank: u32) {
             (Some(rank), _) if place.rank != inherited.rank || (gives_ranks && rank == first_rank) => {
                 Some(rank)
             }
+            (Some(rank), _) if is_below_torchrun(child) && !is_parent_below_torchrun => Some(rank),
             (_, Some(slot)) if place.local_rank != inherited.local_rank => {
                 // Lightning's first rank starts the replica's others, and gives them only a local rank.
                 if slot > 0 {
@@ -83,9 +85,12 @@ fn is_launcher(process: &Process) -> bool {
     // `accelerate` trains in its own process on one TPU, and its children are then only forked workers.
     let is_named = LAUNCHERS.contains(&process.script())
         && process.children.iter().any(|child| child.words != process.words);
-    let is_below_torchrun = |process: &Process| process.variables.contains_key(TORCHRUN_VARIABLE);
     let has_torchrun_inside = process.children.iter().any(is_below_torchrun) && !is_below_torchrun(process);
     process.is_trainer() && (is_named || has_torchrun_inside)
+}
+
+fn is_below_torchrun(process: &Process) -> bool {
+    process.variables.contains_key(TORCHRUN_VARIABLE)
 }
 
 /// A launcher's children, less those that end only after it: a `tee` of its output, and Python's resource tracker.

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::{Start, files};
 use crate::agent::clock::now;
-use crate::agent::concerns::{TOP_FRAMES, read_ending};
+use crate::agent::concerns::{TOP_FRAMES, read_ending, without_epilogue};
 use crate::agent::coordination::failure;
 use crate::agent::diagnosis::read_ranks;
 use crate::agent::output::{Output, last_lines, plain_text};
@@ -39,9 +39,11 @@ impl Start {
             Some(_) => Cause::Signal,
             None => Cause::Exit,
         };
-        let message = files::read_failure_file(settings, &self.facts).unwrap_or_else(|| output.last_lines());
+        let output = plain_text(output.tail());
+        let message = files::read_failure_file(settings, &self.facts)
+            .unwrap_or_else(|| last_lines(without_epilogue(&output).as_bytes()));
         let failure = Failure { rank, exit_code: Some(code), ..failure(cause, settings.replica, message) };
-        self.with_evidence(failure, &plain_text(output.tail()))
+        self.with_evidence(failure, &output)
     }
 
     /// Adds what the end of the output and the volumes show, and what the rules make of that.

@@ -72,6 +72,7 @@ impl Start {
         let subjects = Vec::from_iter(found.iter().map(|found| Subject::new(found, &trees)));
         let (devices, surroundings) = (settings.orders.work.devices.clone(), self.surroundings());
         let reading = diagnosis::take_reading(subjects, devices, surroundings).await;
+        let reading = reading.map(|reading| Reading { logged_bytes: self.output_bytes.get(), ..reading });
         let before = self.health.reading.replace(reading.clone().map(|reading| (round, reading)));
         let pair = reading.zip(before.filter(|(earlier, _)| earlier + 1 == round));
         // The stacks of a daemon's workers are not read.

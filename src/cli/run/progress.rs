@@ -12,8 +12,8 @@ use crate::api::{Concern, Training};
 use crate::cli::concerns::Warner;
 use crate::cli::output;
 use crate::cli::status::training::position;
-use crate::lifecycle::{concerns, training_status};
-use crate::protocol::{REPORT_FILE, Reach, Sample};
+use crate::lifecycle::{Blame, concerns, training_status};
+use crate::protocol::{Failure, Policy, REPORT_FILE, Reach, Report, Sample};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// How often the step is worth a line.
@@ -48,9 +48,13 @@ impl Progress {
             let ended =
                 tokio::time::timeout(if self.is_trial { TRIAL_PERIOD } else { PERIOD }, &mut attempt).await;
             let told = self.for_sweep();
-            if let Some(sample) = Sample::decode(&fs::read_to_string(&self.path).unwrap_or_default()) {
+            let message = fs::read_to_string(&self.path).unwrap_or_default();
+            if let Some(sample) = Sample::decode(&message) {
                 self.note_concerns(&sample, ended.is_err());
                 self.sample = sample.after(&self.sample);
+            }
+            if ended.is_err() && !self.is_trial {
+                self.warn(Report::decode(&message).and_then(|mut report| report.recovered.pop()));
             }
             if let Ok(ended) = ended {
                 self.sample.remaining_seconds = None;
@@ -78,9 +82,13 @@ impl Progress {
             self.concerns.drain(..).filter(|old| concerns::outlives_its_start(old, !sample.is_empty()));
         self.concerns =
             findings.map(concerns::of_finding).chain(kept).unique_by(|it| it.kind.clone()).collect();
-        if is_running && !self.is_trial {
-            self.warner.warn("warning", &self.concerns);
-        }
+    }
+
+    /// `recovered` is the last failure that was restarted in place.
+    fn warn(&mut self, recovered: Option<Failure>) {
+        let record = recovered.map(|failure| Blame::reported(&failure, &Policy::default()).record(&[]));
+        let of_failure = record.as_ref().and_then(concerns::of_failure);
+        self.warner.warn("warning", &Vec::from_iter(self.concerns.iter().cloned().chain(of_failure)));
     }
 
     /// Those that stay once the run has ended.

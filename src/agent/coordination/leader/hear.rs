@@ -162,7 +162,8 @@ impl Leader {
                     failure.signature() == Some(Signature::Startup) && !self.has_trained;
                 let wait =
                     if may_fail_everywhere && self.replicas > 1 { STARTUP_PATIENCE } else { COLLECTION };
-                self.collect(failure, wait, Some(COLLECTION / 2));
+                // Ranks that are still importing are no suspects.
+                self.collect(failure, wait, (!may_fail_everywhere).then_some(COLLECTION / 2));
             }
             (
                 Cause::Exit | Cause::Signal | Cause::OutOfMemory,
