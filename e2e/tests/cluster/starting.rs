@@ -253,7 +253,9 @@ fn with_the_operator_down_a_bad_job_is_refused_and_a_good_one_waits() {
 
     assert!(refusal.unwrap_err().contains("spec.accelerator.topology"));
     assert_eq!(unseen, json!({"observedGeneration": -1}));
-    assert_eq!(items(&good.succeeds().status()["conditions"]).len(), 3);
+    let status = good.succeeds().status();
+    let conditions = Vec::from_iter(items(&status["conditions"]).iter().map(|it| text(&it["type"])));
+    assert_eq!(conditions, ["Succeeded", "Finished", "Ready", "Healthy"]);
 }
 
 #[test]
