@@ -191,6 +191,30 @@ spec:
                   type: string
                 maxItems: 1000
                 type: array
+              checkpoints:
+                description: "How a restarted program goes on where it was. Default: by itself with Transformers and Lightning. Editable, for pods made afterwards."
+                properties:
+                  auto:
+                    description: "Whether the `Trainer` of Transformers or Lightning saves on a planned stop, and resumes on a restart. Default: true."
+                    type: boolean
+                  pattern:
+                    description: >-
+                      The checkpoints of any other program, with `*` for what varies. Each start
+                      takes the match with the highest number, or else the newest, as MUSTER_CHECKPOINT. It
+                      turns `auto`'s resuming off.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  resumeArgs:
+                    description: >-
+                      Words to go after the other arguments when `pattern` has a match, such as
+                      `$(MUSTER_CHECKPOINT)`.
+                    items:
+                      maxLength: 1024
+                      type: string
+                    maxItems: 32
+                    type: array
+                type: object
               code:
                 description: >-
                   A folder that each pod unpacks into /muster/code. `muster submit --code` fills
@@ -577,6 +601,9 @@ spec:
                     maximum: 2000000000
                     minimum: 1
                     type: integer
+                  warmRestart:
+                    description: "Whether each rank whose command is Python has a standby: its next process, with the libraries already imported. Default: true."
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .freeExitCodes
@@ -1674,6 +1701,19 @@ spec:
                     - step
                     - value
                     type: object
+                  checkpoint:
+                    description: The last checkpoint that muster knows of.
+                    properties:
+                      path:
+                        description: Its file or folder, in the pods.
+                        type: string
+                      step:
+                        description: Its step, if that is known.
+                        minimum: 0
+                        type: integer
+                    required:
+                    - path
+                    type: object
                   curve:
                     description: At most 64 of its values, to four digits, over the whole run.
                     items:
@@ -1719,6 +1759,9 @@ spec:
                     description: The time left, at the pace since the ranks last started.
                     minimum: 0
                     type: integer
+                  standbys:
+                    description: "Ready if a restart would be warm. Otherwise why not: TurnedOff, Launcher, NotPython, NoImports, LowMemory or Ended."
+                    type: string
                   step:
                     description: The last step. A program that counts only epochs has those as its steps.
                     minimum: 0

@@ -8,6 +8,7 @@ use super::gang::Fence;
 use super::output::{Archive, Log};
 use super::pod::Settings;
 use super::processes::Children;
+use super::start::Standbys;
 use super::training::Monitor;
 use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch};
 
@@ -21,6 +22,7 @@ pub struct Context {
     pub archive: Option<Archive>,
     pub monitor: Rc<Monitor>,
     pub children: Rc<Children>,
+    pub standbys: Rc<Standbys>,
     pub inputs: Inputs,
     pub fence: Arc<Fence>,
 }

@@ -2,6 +2,7 @@
 //!
 //! It has a thread of its own, since it reads `/proc` and writes files, and any of that can block.
 
+use std::collections::HashSet;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use super::net::{Connection, ShellRequest};
 use super::output::{Archive, Log};
 use super::pod::{Settings, setup};
 use super::processes::Stop;
+use super::python::Package;
 use super::start::Start;
 use super::training::Monitor;
 use super::{driver, system, threads};
@@ -68,7 +70,8 @@ pub fn start(
     let mut exits = signal(SignalKind::child())?;
     threads::spawn_async("executor", async move || {
         let monitor = Monitor::open(settings.clone(), log.clone());
-        let context = Context { settings, log, archive, monitor, children: Rc::default(), inputs, fence };
+        let (children, standbys) = Default::default();
+        let context = Context { settings, log, archive, monitor, children, standbys, inputs, fence };
         let (peers, start) = Default::default();
         let mut executor = Executor { context: context.clone(), has_started, peers, start, stop: None };
         let (ready, start) = (context.clone(), executor.start.subscribe());
@@ -89,6 +92,7 @@ pub fn start(
             }
             executor.advance_stop().await;
         }
+        context.standbys.waiting.take();
         getting_ready.abort();
         getting_ready.await.ok();
         drop(unperformed);
@@ -147,11 +151,13 @@ impl Executor {
                     *peers.get_mut(replica as usize)? = peer;
                 }
             }
-            Action::Prepare { restarts } => {
+            Action::Prepare { restarts, false_starts } => {
                 let start = Start::new(context, self.peers.clone(), restarts);
                 let before = self.start.send_replace(Some(start.clone()));
-                spawn_local(start.prepare(before));
+                spawn_local(start.prepare(before, false_starts));
             }
+            Action::Resume(resumption) => drop(start?.resumption.replace(*resumption)),
+            Action::WarmUp => drop(spawn_local(start?.keep_standbys())),
             Action::Start => {
                 let start = start?;
                 match start.launch() {
@@ -176,12 +182,13 @@ impl Executor {
                     Some(())
                 });
             }
-            Action::Terminate { watches_activity } => {
+            Action::Terminate { is_failure } => {
                 let watcher = match start {
-                    Some(start) if watches_activity => start.watch_liveness().await,
+                    Some(start) if is_failure => start.watch_liveness().await,
                     _ => None,
                 };
-                self.stop = Some(Stopping { stop: Stop::new(), remains: Remains::Ranks, watcher });
+                let asked = if is_failure { HashSet::new() } else { Package::of(settings).ask_to_save() };
+                self.stop = Some(Stopping { stop: Stop::new(asked), remains: Remains::Ranks, watcher });
             }
             Action::StopLaunchers if settings.orders.work.ranks.is_none() => {
                 self.stop.as_mut()?.stop.include_launchers(&context.children);

@@ -3,8 +3,9 @@
 //!
 //! [`coordination`] decides, [`run`] feeds it, and the [`executor`] carries its decisions out. A [`start`] is one
 //! launch of the ranks, [`processes`] stops them, [`training`] reads their progress, [`diagnosis`] reads where they
-//! are, [`concerns`] finds what is wrong, and [`net`] connects the agents. The main thread only coordinates: files and processes have [`threads`] of
-//! their own, and the [`gang::Fence`] holds if any of them is stuck.
+//! are, [`concerns`] finds what is wrong, [`python`] is its code inside them, and [`net`] connects the agents. The main
+//! thread only coordinates: files and processes have [`threads`] of their own, and the [`gang::Fence`] holds if any of
+//! them is stuck.
 
 mod clock;
 mod concerns;
@@ -18,6 +19,7 @@ mod net;
 mod output;
 mod pod;
 mod processes;
+mod python;
 mod run;
 mod start;
 mod system;

@@ -10,8 +10,8 @@ use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Accelerator, DerivedHyperparameter, Elastic, FailurePolicy, HyperparameterFormat, Launcher, Logs,
-    Metrics, Scheduling, SuccessPolicy, TrainingJobStatus, UpdatePolicy,
+    Accelerator, Checkpoints, DerivedHyperparameter, Elastic, FailurePolicy, HyperparameterFormat, Launcher,
+    Logs, Metrics, Scheduling, SuccessPolicy, TrainingJobStatus, UpdatePolicy,
 };
 
 // Clippy takes two printer columns of one type for a repeated attribute.
@@ -112,6 +112,9 @@ pub struct TrainingJobSpec {
     pub metrics: Option<Metrics>,
     /// Where the ranks' output goes besides the pods' logs. Editable, for pods made afterwards.
     pub logs: Option<Logs>,
+    /// How a restarted program goes on where it was. Default: by itself with Transformers and Lightning.
+    /// Editable, for pods made afterwards.
+    pub checkpoints: Option<Checkpoints>,
     /// AllRanks (the default) succeeds when every rank has exited 0. RankZero succeeds when rank 0 has, and the
     /// others then get SIGTERM and the grace period.
     pub success_policy: Option<SuccessPolicy>,

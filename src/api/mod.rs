@@ -1,6 +1,7 @@
 //! The TrainingJob and TrainingSweep resources. Doc comments on fields are what `kubectl explain` prints.
 
 mod accelerator;
+mod checkpoints;
 mod choice;
 mod concern;
 mod crd;
@@ -17,6 +18,7 @@ mod sweep_status;
 mod training;
 
 pub use accelerator::{Accelerator, AcceleratorType, Vendor, Vipu};
+pub use checkpoints::{Checkpoint, Checkpoints};
 pub use concern::{Concern, ConcernType, FailureRule, RuleAction};
 pub use crd::{crd, sweep_crd};
 pub use elastic::{Elastic, LastResize, Spares};

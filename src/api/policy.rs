@@ -28,6 +28,9 @@ pub struct FailurePolicy {
     /// InPlace restarts the processes inside the running pods, and replaces a lost pod alone; Recreate always
     /// makes all new pods. Default: InPlace with the agent.
     pub restart_strategy: Option<RestartStrategy>,
+    /// Whether each rank whose command is Python has a standby: its next process, with the libraries already
+    /// imported. Default: true.
+    pub warm_restart: Option<bool>,
     /// The time allowed from an attempt's first scheduled pod until its last, and from then until all ranks
     /// have started. Only the second is charged. Default: 1800.
     #[schemars(range(min = 1, max = 2_000_000_000))]

@@ -11,7 +11,8 @@ use super::ConcernType;
 use super::LauncherType::{self, MPI, Poprun, SageMaker};
 
 /// The fields of the spec that do not say what runs.
-pub(crate) const EDITABLE_FIELDS: [&str; 9] = [
+pub(crate) const EDITABLE_FIELDS: [&str; 10] = [
+    "checkpoints",
     "elastic",
     "metrics",
     "logs",

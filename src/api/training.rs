@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::Checkpoint;
 use super::choice::choice;
 
 /// How the step and the metrics are learnt.
@@ -118,6 +119,11 @@ pub struct Training {
     /// Its value at each of `metrics.track.steps` that has been reached.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub at_steps: Vec<StepValue>,
+    /// The last checkpoint that muster knows of.
+    pub checkpoint: Option<Checkpoint>,
+    /// Ready if a restart would be warm. Otherwise why not: TurnedOff, Launcher, NotPython, NoImports, LowMemory
+    /// or Ended.
+    pub standbys: Option<String>,
 }
 
 /// A metric's value at one step.

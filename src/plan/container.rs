@@ -125,6 +125,10 @@ pub fn cpus(spec: &TrainingJobSpec) -> Option<u32> {
     Some((amount(&quantity.0)? as u32).max(1))
 }
 
+pub fn memory_request(spec: &TrainingJobSpec) -> Option<u64> {
+    Some(amount(&spec.resources.as_ref()?.requests.as_ref()?.get("memory")?.0)? as u64)
+}
+
 #[cfg(test)]
 mod tests {
     use crate::plan::fixtures::*;

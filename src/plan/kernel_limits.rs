@@ -29,7 +29,7 @@ pub fn check(plan: &Plan, spec: &TrainingJobSpec, findings: &mut Findings) {
     for (name, _) in env.iter().filter(|(name, value)| name.len() + value.len() > MAX_VARIABLE) {
         refuse_variable(name, spec, findings);
     }
-    if serde_json::to_string(&(&plan.work, &plan.metrics, &plan.logs))
+    if serde_json::to_string(&(&plan.work, &plan.metrics, &plan.logs, &plan.checkpoints))
         .is_ok_and(|work| work.len() > MAX_VARIABLE)
     {
         let message = format!(

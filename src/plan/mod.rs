@@ -3,6 +3,7 @@
 mod accelerator;
 mod agent;
 mod bulk;
+mod checkpoints;
 mod code;
 mod container;
 mod elastic;
@@ -45,7 +46,7 @@ use self::volume_claims::VolumeClaim;
 use self::work::MainContainer;
 use crate::api::AcceleratorType::CPU;
 use crate::api::{LauncherType, TrainingJob};
-use crate::protocol::{Logs, Metrics, Policy, StartMode, Work};
+use crate::protocol::{Checkpoints, Logs, Metrics, Policy, StartMode, Work};
 
 /// One run of a valid job, at one size. It holds all that rendering needs, and is not much larger than the spec's JSON.
 #[derive(Clone, Debug)]
@@ -67,6 +68,7 @@ pub struct Plan {
     pub policy: Policy,
     pub metrics: Metrics,
     pub logs: Logs,
+    pub checkpoints: Checkpoints,
     pub scheduling: Scheduling,
     /// What may be a mistake but need not be.
     pub warnings: Vec<Problem>,
@@ -188,6 +190,7 @@ fn plan_size(
         policy: policy::plan(spec, pod.grace_seconds, &mut findings),
         metrics: watching::metrics(spec, &mut findings),
         logs: watching::logs(spec, &identity, &pod, &mut findings),
+        checkpoints: checkpoints::plan(spec, &mut findings),
         volume_claims: volume_claims::plan(spec, replicas, &mut findings),
         code_secrets: spec.code.iter().flat_map(|code| code.secrets.clone()).collect(),
         scheduling: scheduling::plan(job, site, &pod, &mut findings),

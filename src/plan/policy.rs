@@ -63,6 +63,7 @@ pub fn plan(spec: &TrainingJobSpec, grace_seconds: u32, findings: &mut Findings)
     let given = spec.failure_policy.clone().unwrap_or_default();
     let needs_agent = [
         ("restartStrategy", given.restart_strategy == Some(RestartStrategy::InPlace)),
+        ("warmRestart", given.warm_restart == Some(true)),
         ("hangTimeoutSeconds", given.hang_timeout_seconds.is_some()),
         ("stepTimeoutSeconds", given.step_timeout_seconds.is_some()),
         ("lostTimeoutSeconds", given.lost_timeout_seconds.is_some()),
@@ -93,6 +94,7 @@ pub fn plan(spec: &TrainingJobSpec, grace_seconds: u32, findings: &mut Findings)
     }
     Policy {
         in_place: agent::is_used(spec) && given.restart_strategy != Some(RestartStrategy::Recreate),
+        cold_restart: given.warm_restart == Some(false),
         hang_timeout_seconds: given.hang_timeout_seconds,
         step_timeout_seconds: given.step_timeout_seconds,
         lost_timeout_seconds: given.lost_timeout_seconds,

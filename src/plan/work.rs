@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::EnvVar;
 use super::environment::Variables;
 use super::launcher::{HOSTFILE, Recipe, Request, hostfile};
 use super::{code, container, hyperparameters, setup, watching};
-use crate::api::{LauncherType, SuccessPolicy};
+use crate::api::{AcceleratorType, LauncherType, SuccessPolicy};
 use crate::protocol::{Launch, Ranks, StartMode, Text, Variable, Work, references};
 
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -68,6 +68,8 @@ pub fn assemble(request: &Request, recipe: Recipe) -> (Work, MainContainer) {
         // On a node's own network, the other ports are those of the whole node.
         awaits_sidecars: pod.has_restarting_sidecar && !pod.host_network,
         ends_with_rank_zero: spec.success_policy == Some(SuccessPolicy::RankZero),
+        needs_cold_start: devices.family == AcceleratorType::TPU,
+        memory_request: container::memory_request(spec),
         interactive: false,
         failure_file: recipe.failure_file,
         share: devices.share.clone(),

@@ -15,6 +15,7 @@ mod replacement;
 mod report;
 mod resolve;
 mod restart_wait;
+mod restarting;
 mod stacks;
 mod suspect;
 mod training;
@@ -27,14 +28,15 @@ pub use keys::Keys;
 pub use layout::Layout;
 pub use metrics::{Metrics, Pattern, Track, compile_pattern};
 pub use orders::{
-    Assignment, Code, Environment, File, Launch, Logs, Orders, Ranks, Rendezvous, Setup, Share, StartMode,
-    Text, Variable, Work,
+    Assignment, Checkpoints, Code, Environment, File, Launch, Logs, Orders, Ranks, Rendezvous, Setup, Share,
+    StartMode, Text, Variable, Work,
 };
 pub use policy::{Cause, Charge, Counters, Policy};
 pub use replacement::{MemberId, Replacements};
-pub use report::{Answer, Failure, Outcome, Report};
+pub use report::{Answer, Failure, Outcome, Report, is_false_start};
 pub use resolve::{Command, Facts, ResolveError};
 pub use restart_wait::{Awaited, RestartWait};
+pub use restarting::{CHECKPOINT_VARIABLE, Checkpoint, Warmth};
 pub use stacks::{Doing, Frame, Group, ProcessState, RankState, Stack, Stacks, ranges};
 pub use suspect::{Suspect, Symptom};
 pub use training::{

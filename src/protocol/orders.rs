@@ -31,6 +31,11 @@ pub struct Orders {
     /// The steps that the run had covered when the pod got its place.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reach: Option<Reach>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub checkpoints: Checkpoints,
+    /// The [false starts](super::is_false_start) since the run's last step.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub false_starts: u32,
 }
 
 impl Orders {
@@ -53,6 +58,17 @@ pub struct Assignment {
     pub env: Environment,
     /// Replica 0's own address, since its Service takes a while to follow.
     pub leader: Option<IpAddr>,
+}
+
+/// The job's `checkpoints`.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Checkpoints {
+    /// Whether `auto` is off.
+    pub manual: bool,
+    pub pattern: Option<Text>,
+    pub resume_args: Vec<Text>,
 }
 
 /// What becomes of the ranks' output.
@@ -114,6 +130,10 @@ pub struct Work {
     pub awaits_sidecars: bool,
     /// Whether the job has succeeded once rank 0 has exited 0, whatever the other ranks are doing.
     pub ends_with_rank_zero: bool,
+    /// Whether the libraries may take the devices as they are imported, so that there can be no standby.
+    pub needs_cold_start: bool,
+    /// The container's request for memory, in bytes. With no limit, the standbys must fit in this.
+    pub memory_request: Option<u64>,
     /// Whether the only rank gets the agent's standard input, which is a terminal.
     pub interactive: bool,
     /// A file in which a failing process may explain itself better than its last lines do.

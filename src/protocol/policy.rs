@@ -14,6 +14,9 @@ use crate::api::{FailureRule, RuleAction};
 #[serde(default, rename_all = "camelCase")]
 pub struct Policy {
     pub in_place: bool,
+    /// Whether `warmRestart` is off.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cold_restart: bool,
     pub max_restarts: u32,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fatal_exit_codes: Vec<i32>,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_with::{As, DefaultOnError, skip_serializing_none};
 
-use super::{ConcernType, Finding, is_default};
+use super::{Checkpoint, ConcernType, Finding, Warmth, is_default};
 
 /// The names of the training loss, the likeliest first.
 const LOSSES: [&str; 12] = [
@@ -47,6 +47,10 @@ pub struct Sample {
     pub is_step_withdrawn: bool,
     /// A rank that exited 0 a while ago, though others still run.
     pub exited_rank: Option<u32>,
+    pub checkpoint: Option<Checkpoint>,
+    /// A later agent may know other reasons.
+    #[serde(deserialize_with = "As::<DefaultOnError>::deserialize")]
+    pub warmth: Option<Warmth>,
     /// Whether a termination message had no room for all of its metrics.
     #[serde(skip_serializing_if = "is_default")]
     pub is_cut: bool,
@@ -114,6 +118,7 @@ impl Sample {
     pub const MAX_METRICS: usize = 32;
     pub const MAX_NAME: usize = 64;
     pub const MAX_VALUE: usize = 32;
+    const MAX_PATH: usize = 512;
     /// The largest whole number that every reader of JSON takes exactly.
     pub const MAX_STEP: u64 = (1 << 53) - 1;
     /// Stands for a value that could not be read, so that no earlier value takes its place.
@@ -151,6 +156,7 @@ impl Sample {
 
     /// This sample, with what it lacks taken from one of an earlier start.
     pub fn after(mut self, earlier: &Self) -> Self {
+        self.checkpoint = self.checkpoint.or_else(|| earlier.checkpoint.clone());
         if self.is_step_withdrawn {
             self.add_metrics(&earlier.metrics);
             return self;
@@ -205,6 +211,9 @@ impl Sample {
             .retain(|name, value| is_name(name) && (number(value).is_some() || value == Self::WITHDRAWN));
         self.series = self.series.filter(|series| is_name(&series.name)).map(Series::bounded);
         self.keep_metrics(Self::MAX_METRICS);
+        self.checkpoint.take_if(|Checkpoint { path, step }| {
+            path.len() > Self::MAX_PATH || path.contains(char::is_control) || *step > Some(Self::MAX_STEP)
+        });
         self.concerns.truncate(ConcernType::ALL.len());
         for Finding { message, .. } in &mut self.concerns {
             message.truncate(message.floor_char_boundary(Finding::MAX_MESSAGE));
@@ -240,7 +249,7 @@ impl Sample {
         let mut sample = self.clone();
         sample.keep_metrics(1);
         sample.concerns.clear();
-        sample.first_step = None;
+        (sample.first_step, sample.checkpoint, sample.warmth) = (None, None, None);
         if let Some(series) = &mut sample.series {
             series.curve.clear();
             series.at_steps.clear();

@@ -49,6 +49,7 @@ pub struct Attempt {
     /// The replicas whose earlier pods are on a lost node.
     pub lost_replicas: BTreeSet<u32>,
     pub reach: Option<Reach>,
+    pub false_starts: u32,
 }
 
 impl Attempt {
@@ -86,6 +87,8 @@ pub fn orders(plan: &Plan, attempt: &Attempt) -> Orders {
         metrics: plan.metrics.clone(),
         logs: plan.logs.clone(),
         reach: attempt.reach,
+        checkpoints: plan.checkpoints.clone(),
+        false_starts: attempt.false_starts,
     }
 }
 

@@ -33,8 +33,8 @@ pub struct Pods<'a> {
 /// attempt only if its hash is theirs, which an upgrade or a change of the site's settings may have altered.
 pub fn template_hash(plan: &Plan) -> String {
     let attempt = Attempt::first();
-    let (policy, metrics, logs, replaceable) = Default::default();
-    let mut orders = Orders { policy, metrics, logs, replaceable, ..orders(plan, &attempt) };
+    let (policy, metrics, logs, checkpoints, replaceable) = Default::default();
+    let mut orders = Orders { policy, metrics, logs, checkpoints, replaceable, ..orders(plan, &attempt) };
     // The work differs from size to size. It follows from the spec and from muster's version, which stands for it.
     orders.work = Work::default();
     orders.rendezvous.replicas = 0;

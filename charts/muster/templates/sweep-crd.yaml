@@ -229,6 +229,30 @@ spec:
                           type: string
                         maxItems: 1000
                         type: array
+                      checkpoints:
+                        description: "How a restarted program goes on where it was. Default: by itself with Transformers and Lightning. Editable, for pods made afterwards."
+                        properties:
+                          auto:
+                            description: "Whether the `Trainer` of Transformers or Lightning saves on a planned stop, and resumes on a restart. Default: true."
+                            type: boolean
+                          pattern:
+                            description: >-
+                              The checkpoints of any other program, with `*` for what varies. Each start
+                              takes the match with the highest number, or else the newest, as MUSTER_CHECKPOINT. It
+                              turns `auto`'s resuming off.
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                          resumeArgs:
+                            description: >-
+                              Words to go after the other arguments when `pattern` has a match, such as
+                              `$(MUSTER_CHECKPOINT)`.
+                            items:
+                              maxLength: 1024
+                              type: string
+                            maxItems: 32
+                            type: array
+                        type: object
                       code:
                         description: >-
                           A folder that each pod unpacks into /muster/code. `muster submit --code` fills
@@ -615,6 +639,9 @@ spec:
                             maximum: 2000000000
                             minimum: 1
                             type: integer
+                          warmRestart:
+                            description: "Whether each rank whose command is Python has a standby: its next process, with the libraries already imported. Default: true."
+                            type: boolean
                         type: object
                         x-kubernetes-validations:
                         - fieldPath: .freeExitCodes

@@ -15,6 +15,7 @@ mod poprun;
 mod progress;
 mod pytorch;
 mod ray;
+mod resuming;
 mod sagemaker;
 mod saving;
 mod tpu;

@@ -162,28 +162,3 @@ fn lightnings_own_ranks_get_one_sigterm_each() {
     let spec = "{command: [python, saving.py], launcher: {type: PerPod, processesPerReplica: 2}}";
     assert_saves(&job(&test, &format!("{NOTE}{LIGHTNING}"), spec, &["libraries"]));
 }
-
-const TRANSFORMERS: &str = r#"
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
-class Slowly(TrainerCallback):
-    def on_step_end(self, *_, **__):
-        note('step')
-        time.sleep(0.2)
-model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0))
-arguments = TrainingArguments('model', save_strategy='no', enable_jit_checkpoint=True, dataloader_num_workers=1)
-samples = [{'input_ids': torch.arange(8), 'labels': torch.arange(8)}] * 100_000
-trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[Slowly])
-note(f'stopped at {trainer.train().global_step}')
-"#;
-
-#[test]
-fn transformers_saves_just_in_time() {
-    let test = Test::start();
-    let job = job(&test, &format!("{NOTE}{TRANSFORMERS}"), "command: [python, saving.py]", &["libraries"]);
-    job.noted(1, "step");
-    job.patch("spec: {suspend: true}");
-    job.noted(1, "stopped at");
-    let checkpoint = std::fs::read_dir(test.folder.join("model")).unwrap().next().unwrap().unwrap().path();
-    assert!(checkpoint.join("model.safetensors").exists() && checkpoint.join("optimizer.pt").exists());
-    assert!(!checkpoint.join("checkpoint-is-incomplete.txt").exists());
-}

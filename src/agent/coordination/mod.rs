@@ -8,8 +8,10 @@
 //! | | `Ready` |
 //! | `Met`, or `Moved` if it has heard that before | |
 //! | `Heartbeat`, every 1 to 3 s; then `Grant` | `Alive` |
-//! | `Prepare` | `Waiting` if something holds it up, then `Prepared` |
+//! | `Prepare` | `Waiting` if something holds it up, then `Prepared`. Replica 0 may first say `Resuming` |
+//! | `Resume`, which passes that on | |
 //! | `Start` | `Failed` for each process that fails, then `Finished` |
+//! | `WarmUp`, at the first step | |
 //! | `Probe`, while the gang makes no progress | `Probed` |
 //! | `Inspect`, for a user or before a failure's stop | `Inspected` |
 //! | `Halt`, to restart in place | `Halted` |
@@ -42,7 +44,9 @@ pub use lease::heartbeat_period;
 pub use member::{Action, Input, Member, Remains};
 pub use signs::{Contact, Loss, Posture, Probe, Pulse};
 
-use crate::protocol::{Cause, Failure, MemberId, Report, RestartWait, Sample, Stacks, Update};
+use crate::protocol::{
+    Cause, Checkpoint, Checkpoints, Failure, MemberId, Report, RestartWait, Sample, Stacks, Update,
+};
 
 /// Time since the Unix epoch, on a clock that never steps.
 pub type Time = Duration;
@@ -65,6 +69,8 @@ pub enum ToLeader {
     /// The answer to the heartbeat of this round.
     Alive(u64),
     Waiting(RestartWait),
+    /// From replica 0, unless it is the default.
+    Resuming(Box<Resumption>),
     Prepared,
     Failed(Failure),
     /// Rank 0 has exited 0, in a job that ends with it.
@@ -117,8 +123,13 @@ pub enum ToMember {
     Prepare {
         /// The earlier starts of this run, charged or not: the ranks' `MUSTER_RESTARTS`.
         restarts: u32,
+        /// The [false starts](crate::protocol::is_false_start) since the last step.
+        false_starts: u32,
     },
+    Resume(Box<Resumption>),
     Start(Box<Report>),
+    /// The ranks are training, so standbys may be made.
+    WarmUp,
     /// The driver has exited. Each other replica answers `Finished`, with its count of successful ranks.
     Tally,
     /// Say where the ranks are, in this round.
@@ -155,6 +166,16 @@ pub enum Activity {
     Still,
     /// The same, and each is waiting in a collective or for its device.
     Blocked,
+}
+
+/// How one start goes on from the last. Replica 0 decides for all, since a pod made later may have other settings.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Resumption {
+    pub settings: Checkpoints,
+    /// How many of the newest checkpoints to pass over.
+    pub skipped: u32,
+    /// The match of the pattern.
+    pub checkpoint: Option<Checkpoint>,
 }
 
 /// What a member brings to a leader.

@@ -289,8 +289,9 @@ impl World {
                 pod.local.push_back(Input::Local(ToLeader::Inspected(round, Default::default())))
             }
             Action::Tell(_) | Action::Tally | Action::Move(_) | Action::Probe(_) => {}
+            Action::Resume(_) | Action::WarmUp => {}
             Action::Meet(peers) => assert_eq!(peers.len(), self.pods.len()),
-            Action::Prepare { restarts } => {
+            Action::Prepare { restarts, .. } => {
                 let may_skip = !self.orders.replacements.incarnations.is_empty();
                 assert!(
                     restarts == pod.start || (may_skip && restarts > pod.start),
@@ -305,9 +306,9 @@ impl World {
                 (pod.start, pod.terminated_at, pod.activity) = (pod.prepared + 1, None, None);
                 assert_eq!(report.counters.starts, pod.start);
             }
-            Action::Terminate { watches_activity } if is_alive(pod) => {
+            Action::Terminate { is_failure } if is_alive(pod) => {
                 let activity = [Activity::CanAct, Activity::Still, Activity::Blocked][self.rng.usize(..3)];
-                pod.activity = watches_activity.then_some(activity);
+                pod.activity = is_failure.then_some(activity);
                 pod.terminated_at.get_or_insert(self.now);
                 pod.process = Process::Terminated;
             }

@@ -7,6 +7,7 @@ use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy};
 use rustix::process::Pid;
 
+use crate::agent::python;
 use crate::process;
 use crate::protocol::{Frame, Stack};
 
@@ -75,8 +76,9 @@ fn library_path(file: &str) -> Option<&str> {
         return Some(file);
     }
     let standard = || file.rsplit_once("/python3.").and_then(|(_, rest)| rest.split_once('/'));
-    let (_, path) =
-        file.rsplit_once("/site-packages/").or(file.rsplit_once("/dist-packages/")).or_else(standard)?;
+    let installed = ["/site-packages/", "/dist-packages/"].iter().find_map(|folder| file.rsplit_once(folder));
+    let own = || file.rsplit_once(python::FOLDER).and_then(|(_, rest)| rest.split_once('/'));
+    let (_, path) = installed.or_else(standard).or_else(own)?;
     Some(path)
 }
 
@@ -91,6 +93,7 @@ mod tests {
             ("/usr/local/lib/python3.10/dist-packages/tqdm/std.py", Some("tqdm/std.py")),
             ("/usr/lib64/python3.9/multiprocessing/queues.py", Some("multiprocessing/queues.py")),
             ("<frozen runpy>", Some("<frozen runpy>")),
+            ("/muster/python/_muster/checkpoints.py", Some("_muster/checkpoints.py")),
             ("/workspace/python/train.py", None),
         ] {
             assert_eq!(library_path(file), expected);

@@ -145,7 +145,8 @@ fn assign(start: &Start, env: &Environment) -> Result<Instruction, Failure> {
     facts.rank = rank;
     let own = start.environment();
     let mut restored = restore(env, start.driver_env.get().unwrap_or(&own), &own);
-    let Command { words, env: added } = start.context.resolve(&ranks.launch, &facts, &restored)?;
+    let launch = start.resumption.borrow().applied_to(&ranks.launch, true);
+    let Command { words, env: added } = start.resolve(&launch, &facts, &restored)?;
     restored.extend(added);
     Ok(Instruction::Run(replica, rank, Command { words, env: restored }))
 }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 use super::snapshot::{Process, Scope};
 use super::{place, ranks};
 use crate::agent::pod::Settings;
+use crate::agent::python::{IMPORTS_VARIABLE, STANDBY_VARIABLE};
 use crate::process;
 use crate::protocol::CODE;
 
@@ -36,6 +37,8 @@ pub fn exec(rank: &str, words: &[&str]) -> Result<u8> {
     };
     // With the PMI variables, any MPI program would join the running job in the rank's place.
     env.retain(|name, _| name != "TERM" && !name.starts_with("PMI"));
+    // A rank removes these as it starts, but its process still shows them.
+    env.retain(|name, _| name != IMPORTS_VARIABLE && name != STANDBY_VARIABLE);
 
     let run = |program: &str, arguments: &[&str]| -> io::Error {
         let mut command = Command::new(program);

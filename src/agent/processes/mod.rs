@@ -10,6 +10,7 @@ mod place;
 mod programs;
 pub mod ranks;
 mod snapshot;
+mod standby;
 mod stop;
 mod targets;
 mod tracer;
@@ -26,6 +27,7 @@ use tokio::sync::oneshot;
 
 pub use exec::exec;
 pub use snapshot::{Process, Role, Scope};
+pub use standby::Standby;
 pub use stop::{Starter, Stop};
 use tracer::Tracer;
 
@@ -47,6 +49,10 @@ impl Children {
         let (sender, exit) = oneshot::channel();
         self.started.borrow_mut().insert(Pid::from_child(&child), (role, sender));
         Ok((child, exit))
+    }
+
+    fn set_role(&self, child: Pid, role: Role) {
+        self.started.borrow_mut().entry(child).and_modify(|(known, _)| *known = role);
     }
 
     /// Reaps every child that has exited, and says whether others remain.

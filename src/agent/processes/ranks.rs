@@ -34,7 +34,7 @@ pub fn numbered(scope: &Scope, first_rank: u32) -> Vec<Process> {
     trees.retain(|tree| tree.role != Role::Daemon && !tree.stat.ended);
     for top in &mut trees {
         top.rank = match top.role {
-            Role::Rank(_) | Role::Launcher | Role::Daemon => top.role.rank(),
+            Role::Rank(_) | Role::Launcher | Role::Daemon | Role::Standby => top.role.rank(),
             Role::Orphan | Role::Other => Place::of(&top.variables).rank,
         };
         number_children(top, first_rank);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::process::{Pid, getpid};
 
 use super::place;
+use crate::agent::python::STANDBY_VARIABLE;
 use crate::agent::threads;
 use crate::process::{self, Stat};
 use crate::protocol::{ADDRESS_VARIABLE, Environment, ORDERS_VARIABLE};
@@ -25,6 +26,8 @@ pub enum Role {
     Launcher,
     /// The agent has started it beside the ranks, as a Ray node. It stays until all ranks have ended.
     Daemon,
+    /// It waits for the next start, and is in no snapshot until then.
+    Standby,
     /// Its parent has ended.
     Orphan,
     /// Such as a remote shell's command, or any process below the top of a tree.
@@ -53,7 +56,7 @@ impl Scope {
     pub(super) fn role_of(&self, process: &Stat) -> Option<Role> {
         // The agent and what `kubectl exec` starts have the orders, which the agent's children never get.
         let is_outsider = |variables: &Environment| variables.contains_key(ORDERS_VARIABLE);
-        match self {
+        let role = match self {
             Self::Children(started) => started.get(&process.pid).copied().or_else(|| {
                 // Process 1 also adopts what `kubectl exec` leaves behind.
                 let is_from_exec = || getpid().is_init() && is_outsider(&read_memory(process.pid).1);
@@ -65,10 +68,17 @@ impl Scope {
             }
             Self::Address(address) => {
                 let (_, variables) = read_memory(process.pid);
-                let role = if place::belong_to_rank(&variables) { Role::Other } else { Role::Launcher };
+                // A standby keeps its first variables when it is released, but not its input.
+                let waits = || process::link(process.pid, "fd/0").is_some_and(|input| input.is_relative());
+                let role = match place::belong_to_rank(&variables) {
+                    _ if variables.contains_key(STANDBY_VARIABLE) && waits() => Role::Standby,
+                    true => Role::Other,
+                    false => Role::Launcher,
+                };
                 (variables.get(ADDRESS_VARIABLE) == Some(address) && !is_outsider(&variables)).then_some(role)
             }
-        }
+        };
+        role.filter(|role| *role != Role::Standby)
     }
 
     /// A tree for each process that has a role, unless its parent has one too.

@@ -37,6 +37,8 @@ pub struct Stop {
     stage: Stage,
     /// The processes that have had SIGTERM and are still alive.
     awaited: Vec<Stat>,
+    /// Those that have been asked to save in another way. They count as having had SIGTERM, and get none.
+    asked: HashSet<Pid>,
     late: Latecomers,
     paused: HashSet<Pid>,
     /// torchrun and its like, while the ranks save.
@@ -59,8 +61,8 @@ enum Stage {
 }
 
 impl Stop {
-    pub fn new() -> Self {
-        Self { began: now(), ..Self::default() }
+    pub fn new(asked: HashSet<Pid>) -> Self {
+        Self { began: now(), asked, ..Self::default() }
     }
 
     pub fn include_launchers(&mut self, children: &Children) {
@@ -99,10 +101,11 @@ impl Stop {
             return Remains::Ranks;
         }
 
-        let trees = match starter {
+        let mut trees = match starter {
             Starter::Wrapper(groups) => Scope::Groups(groups.to_vec()).snapshot(),
             Starter::Agent | Starter::Driver => children.scope().snapshot(),
         };
+        count_as_trainers(&mut trees, &self.asked);
         self.late.observe(&trees);
         let (mut roots, spares_launchers) = match self.stage {
             Stage::Ranks => self.isolate_ranks(children, &trees, starter),
@@ -230,12 +233,19 @@ impl Stop {
                 send(process.pid, Signal::CONT);
             }
         }
-        for rank in &targets.child_ranks {
+        let needs_signal = |process: &&Process| !self.asked.contains(&process.pid);
+        let child_ranks = Vec::from_iter(targets.child_ranks.iter().copied().filter(needs_signal));
+        for rank in &child_ranks {
             children.tracer.borrow_mut().trace(rank.pid, Hold::Nowhere);
             send(rank.pid, Signal::TERM);
         }
-        await_delivery(children, &targets.child_ranks);
-        targets.signal.iter().for_each(|process| send(process.pid, Signal::TERM));
+        await_delivery(children, &child_ranks);
+        targets
+            .signal
+            .iter()
+            .copied()
+            .filter(needs_signal)
+            .for_each(|process| send(process.pid, Signal::TERM));
         let signalled = targets.signal.iter().chain(&targets.child_ranks);
         self.awaited.extend(signalled.map(|process| process.stat));
         // After the signal, so that a shell which goes on has it before its next command.
@@ -244,6 +254,14 @@ impl Stop {
                 send(wrapper.pid, Signal::CONT);
             }
         }
+    }
+}
+
+/// A process that has been asked to save needs its helpers and its wrappers paused, as one that handles SIGTERM does.
+fn count_as_trainers(trees: &mut [Process], asked: &HashSet<Pid>) {
+    for process in trees {
+        process.stat.catches_sigterm |= asked.contains(&process.pid);
+        count_as_trainers(&mut process.children, asked);
     }
 }
 

@@ -1,18 +1,19 @@
 //! Launches the processes of one start, carries their output, and explains their failures.
 
-use std::io;
 use std::os::fd::OwnedFd;
 use std::process::{ExitStatus, Stdio};
 use std::rc::Rc;
+use std::{fs, io};
 
 use tokio::task::spawn_local;
 
 use super::{Start, cannot_start, piped_command};
 use crate::agent::clock::now;
 use crate::agent::context::Context;
-use crate::agent::coordination::failure;
+use crate::agent::coordination::{Resumption, failure};
 use crate::agent::output::{Author, Drawn, Output, Sink, Unfinished};
-use crate::agent::processes::Role;
+use crate::agent::processes::{Exit, Role, Standby};
+use crate::agent::python::{IMPORTS_VARIABLE, Package};
 use crate::process::exit_code;
 use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch, StartMode};
 
@@ -27,35 +28,54 @@ impl Start {
         spawn_local(self.clone().watch_steps());
         let settings = &self.context.settings;
         let work = &settings.orders.work;
+        if let Err(error) = Package::of(settings).install(&self.resumption.borrow()) {
+            self.context.log.say(format_args!("there are no automatic checkpoints and no standbys: {error}"));
+        }
         if !work.daemon.is_empty() {
             let launch = Launch { command: work.daemon.clone(), env: work.launch.env.clone() };
             let command = self.context.resolve(&launch, &self.facts, &settings.environment)?;
-            self.spawn(command, Role::Daemon)?;
+            self.spawn(&command, Role::Daemon, None)?;
         }
-        let (processes, are_ranks) = match work.start {
-            StartMode::EachSlot => (settings.slots(), true),
-            StartMode::EachReplica => (1, settings.slots() == 1),
-            StartMode::Leader => (u32::from(settings.replica == 0), false),
-        };
-        for slot in 0..processes {
+        let are_ranks = work.start == StartMode::EachSlot
+            || (work.start == StartMode::EachReplica && settings.slots() == 1);
+        let mut standbys = self.context.standbys.waiting.take();
+        for slot in 0..self.process_count() {
             let facts = self.facts.at(settings.replica, slot, settings.slots());
             let role = if are_ranks { Role::Rank(facts.rank) } else { Role::Launcher };
-            self.spawn(self.command(&facts)?, role)?;
+            let mut command = self.command(&facts)?;
+            self.ask_for_imports(&mut command, slot);
+            self.spawn(&command, role, standbys.remove(&slot))?;
             self.running.update(|running| running + 1);
         }
         Ok(())
     }
 
-    fn spawn(self: &Rc<Self>, Command { words, env }: Command, role: Role) -> Result<(), Failure> {
+    /// How many times the command starts in this replica.
+    pub(super) fn process_count(&self) -> u32 {
         let settings = &self.context.settings;
+        match settings.orders.work.start {
+            StartMode::EachSlot => settings.slots(),
+            StartMode::EachReplica => 1,
+            StartMode::Leader => u32::from(settings.replica == 0),
+        }
+    }
+
+    fn spawn(
+        self: &Rc<Self>,
+        command: &Command,
+        role: Role,
+        standby: Option<Standby>,
+    ) -> Result<(), Failure> {
+        let Context { settings, children, fence, .. } = &self.context;
         // Starting a process can block, so the lease may end between any two.
-        if self.context.fence.is_overdue() {
+        if fence.is_overdue() {
             return Err(failure(Cause::Lost, settings.replica, ""));
         }
-        let cannot_start = |error| cannot_start(settings.replica, &words, &error);
-        let (mut command, pipes) = piped_command(&words, &env).map_err(cannot_start)?;
-        command.stdin(if settings.orders.work.interactive { Stdio::inherit() } else { Stdio::null() });
-        let (_, exit) = self.context.children.spawn(&mut command, role).map_err(cannot_start)?;
+        let cannot_start = |error| cannot_start(settings.replica, &command.words, &error);
+        let (exit, pipes) = match standby.and_then(|standby| standby.release(children, command, role)) {
+            Some(warm) => warm,
+            None => self.spawn_cold(command, role).map_err(cannot_start)?,
+        };
         let (start, mut output) = (self.clone(), self.output(pipes, role.rank()).map_err(cannot_start)?);
         spawn_local(async move {
             if let Ok(status) = output.until(exit).await {
@@ -64,6 +84,15 @@ impl Start {
             output.finish().await;
         });
         Ok(())
+    }
+
+    fn spawn_cold(&self, Command { words, env }: &Command, role: Role) -> io::Result<(Exit, [OwnedFd; 2])> {
+        // An earlier process's list may be of other code.
+        env.get(IMPORTS_VARIABLE).into_iter().for_each(|list| drop(fs::remove_file(list)));
+        let (mut command, pipes) = piped_command(words, env)?;
+        let is_interactive = self.context.settings.orders.work.interactive;
+        command.stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() });
+        Ok((self.context.children.spawn(&mut command, role)?.1, pipes))
     }
 
     fn ended(self: &Rc<Self>, role: Role, status: ExitStatus, output: &Output) {
@@ -86,12 +115,34 @@ impl Start {
 
     /// The orders' command for one process of this replica.
     pub fn command(&self, facts: &Facts) -> Result<Command, Failure> {
+        self.command_with(facts, &self.resumption.borrow())
+    }
+
+    pub(super) fn command_with(&self, facts: &Facts, resumption: &Resumption) -> Result<Command, Failure> {
         let settings = &self.context.settings;
-        let mut command = self.context.resolve(&settings.orders.work.launch, facts, &settings.environment)?;
+        let launch =
+            resumption.applied_to(&settings.orders.work.launch, settings.orders.work.ranks.is_none());
+        let mut command = self.resolve(&launch, facts, &settings.environment)?;
         if settings.has_remote_shell() {
             let path = command.env.get("PATH").or(settings.environment.get("PATH"));
             let path = path.map_or(DEFAULT_PATH, String::as_str);
             command.env.insert("PATH".into(), format!("{}{TOOLS}:{path}", settings.root));
+        }
+        Ok(command)
+    }
+
+    /// A process of the job's, with the Python package unless nothing needs it.
+    pub fn resolve(
+        &self,
+        launch: &Launch,
+        facts: &Facts,
+        inherited: &Environment,
+    ) -> Result<Command, Failure> {
+        let (settings, mut command) =
+            (&self.context.settings, self.context.resolve(launch, facts, inherited)?);
+        let wants_standbys = self.may_have_standbys() && !settings.policy().cold_restart;
+        if wants_standbys || !self.resumption.borrow().settings.manual {
+            Package::of(settings).add_to_path(&mut command.env, inherited);
         }
         Ok(command)
     }

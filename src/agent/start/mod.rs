@@ -7,7 +7,9 @@ mod inspect;
 mod launch;
 mod locks;
 mod pulse;
+mod resume;
 mod waits;
+mod warm;
 mod watch;
 mod wrapped;
 
@@ -25,11 +27,13 @@ pub use launch::TOOLS;
 use locks::Locks;
 use pulse::Health;
 use waits::SidecarPorts;
+pub use warm::Standbys;
 use wrapped::WrappedRanks;
 
 use super::context::Context;
-use super::coordination::{Input, Peer, Remains, Time, ToLeader};
+use super::coordination::{Input, Peer, Remains, Resumption, Time, ToLeader};
 use super::processes::{Starter, Stop};
+use super::python::Package;
 use super::system;
 use super::system::memory::OomKills;
 use super::system::volumes::Volumes;
@@ -48,6 +52,7 @@ pub struct Start {
     pub wrapped: WrappedRanks,
     /// The variables that the driver was started with.
     pub driver_env: OnceCell<Environment>,
+    pub resumption: RefCell<Resumption>,
     sidecar_ports: RefCell<SidecarPorts>,
     inspection: Inspection,
     health: Health,
@@ -82,6 +87,7 @@ impl Start {
             facts,
             wrapped: WrappedRanks::default(),
             driver_env: OnceCell::new(),
+            resumption: RefCell::default(),
             sidecar_ports: RefCell::default(),
             inspection: Inspection::default(),
             health: Health::default(),
@@ -98,7 +104,7 @@ impl Start {
     }
 
     /// `before` is the start before it, unless the pod has taken a new place since.
-    pub async fn prepare(self: Rc<Self>, before: Option<Rc<Self>>) {
+    pub async fn prepare(self: Rc<Self>, before: Option<Rc<Self>>, false_starts: u32) {
         let Context { settings, log, .. } = &self.context;
         let ran_elsewhere =
             settings.saved_assignment.as_ref().is_some_and(|saved| saved.past.prepared.is_some());
@@ -108,6 +114,12 @@ impl Start {
             log.tail.send_modify(Vec::clear);
             self.await_devices().await;
             self.await_sidecars(sidecar_ports).await;
+        }
+        if settings.replica == 0 {
+            let resumption = self.choose_resumption(false_starts).await;
+            if resumption != Resumption::default() {
+                self.tell(ToLeader::Resuming(resumption.into()));
+            }
         }
         if !self.is_stopping() {
             self.tell(match files::prepare(settings, &self.facts, is_restart) {
@@ -139,7 +151,10 @@ impl Start {
     }
 
     fn report_progress(&self) {
-        if let Some(update) = self.progress.news() {
+        let saved = Package::of(&self.context.settings).last_checkpoint();
+        if let Some(update) =
+            self.progress.news(saved.or_else(|| self.resumption.borrow().checkpoint.clone()))
+        {
             self.context.input(Input::Local(ToLeader::Trained(update.into())));
         }
     }

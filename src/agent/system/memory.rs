@@ -1,10 +1,10 @@
-//! Running out of memory: whether it explains an exit, and how the agent stays able to say so.
+//! Running out of memory: how near that is, whether it explains an exit, and how the agent stays able to say so.
 
 use std::fs;
 use std::time::{Duration, Instant};
 
 use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Pid, Resource, getrlimit};
 
 use super::calls::lock_once_used;
 use crate::process;
@@ -40,16 +40,58 @@ impl OomKills {
 
 /// How many of this cgroup's processes the kernel has killed for want of memory.
 fn count_oom_kills() -> Option<u64> {
+    field(&cgroup_file("memory.oom_control", "memory.events")?, "oom_kill")
+}
+
+/// One of the files of this process's memory cgroup, by its names in versions 1 and 2.
+fn cgroup_file(v1: &str, v2: &str) -> Option<String> {
     let cgroups = process::read("self", "cgroup");
     let path = |controller| cgroups.lines().find_map(|line| Some(line.split_once(controller)?.1));
     let (mount, path, file) = match path(":memory:") {
-        Some(path) => ("/sys/fs/cgroup/memory", path, "memory.oom_control"),
-        None => ("/sys/fs/cgroup", path("0::")?, "memory.events"),
+        Some(path) => ("/sys/fs/cgroup/memory", path, v1),
+        None => ("/sys/fs/cgroup", path("0::")?, v2),
     };
     // A container may have just its own cgroup mounted, while its path is still the host's.
     let read = |path| fs::read_to_string(format!("{mount}{path}/{file}"));
-    let counters = read(path).or_else(|_| read("")).ok()?;
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    read(path).or_else(|_| read("")).ok()
+}
+
+/// The number after a name, in a file with one such pair to a line.
+fn field(text: &str, name: &str) -> Option<u64> {
+    let mut lines = text.lines().map(str::split_whitespace);
+    lines.find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
+}
+
+/// The memory of a replica, in bytes.
+pub struct Memory {
+    /// Without the page cache, which the kernel takes back when it must.
+    pub used: u64,
+    pub limit: Option<u64>,
+}
+
+impl Memory {
+    /// Outside a pod, the cgroup has other programs too.
+    pub fn read(in_pod: bool) -> Option<Self> {
+        if !in_pod {
+            let used = process::descendants().iter().map(|process| private_bytes(process.pid)).sum();
+            return Some(Self { used, limit: None });
+        }
+        let usage = cgroup_file("memory.stat", "memory.stat")?;
+        let used = field(&usage, "rss").or(field(&usage, "anon"))? + field(&usage, "shmem")?;
+        // For no limit, version 1 gives a number near the largest, and version 2 a word.
+        let limit = cgroup_file("memory.limit_in_bytes", "memory.max")?.trim().parse().ok();
+        Some(Self { used, limit: limit.filter(|limit| *limit < 1 << 60) })
+    }
+
+    /// What it uses, and what the node has free.
+    pub fn with_free(&self) -> Option<u64> {
+        Some(self.used + (field(&process::read("", "meminfo"), "MemAvailable:")? << 10))
+    }
+}
+
+/// The memory that a process holds and that is no file's.
+pub fn private_bytes(process: Pid) -> u64 {
+    field(&process::read(process, "status"), "RssAnon:").unwrap_or(0) << 10
 }
 
 /// Keeps the parts of the agent's program that it uses in memory, as far as `ulimit -l` allows.

@@ -1,9 +1,10 @@
 //! The leader's view of the whole gang's training, over all the starts that it has led.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use super::tracker::stages::{Evidence, is_placeholder};
-use crate::protocol::{Sample, Update};
+use crate::protocol::{Checkpoint, Sample, Update, Warmth};
 
 /// In most programs every replica says the same, so a few are enough.
 const MAX_REPLICAS: usize = 8;
@@ -16,6 +17,9 @@ pub struct Board {
     /// Each replica's last update. The one that knows the training best comes first.
     replicas: Vec<(u32, Update)>,
     exited_rank: Option<u32>,
+    checkpoint: Option<Checkpoint>,
+    /// By replica.
+    warmth: BTreeMap<u32, Warmth>,
 }
 
 impl Board {
@@ -30,6 +34,13 @@ impl Board {
         if update.start == self.start {
             self.exited_rank = self.exited_rank.or(update.sample.exited_rank);
             update.sample = update.sample.bounded();
+            // Every replica knows the checkpoint that the start began with, and only rank 0's a later one.
+            if let Some(known) = update.sample.checkpoint.take()
+                && self.checkpoint.as_ref().is_none_or(|last| last.step <= known.step)
+            {
+                self.checkpoint = Some(known);
+            }
+            self.warmth.extend(update.sample.warmth.map(|warmth| (replica, warmth)));
             self.replicas.retain(|(other, _)| *other != replica);
             self.replicas.push((replica, update));
             self.replicas
@@ -51,7 +62,8 @@ impl Board {
             sample.time = sample.time.max(other.time);
             sample.add_metrics(&other.metrics);
         }
-        Sample { exited_rank: self.exited_rank, ..sample }
+        let (checkpoint, warmth) = (self.checkpoint.clone(), self.warmth.values().max().copied());
+        Sample { exited_rank: self.exited_rank, checkpoint, warmth, ..sample }
     }
 }
 

@@ -50,6 +50,7 @@ impl<'a> Gang<'a> {
         orders.replaceable = false;
         orders.work.shares_devices = true;
         orders.work.awaits_sidecars = false;
+        orders.work.memory_request = None;
         orders.logs.bars_as_lines = false;
         // A lone rank gets the terminal, so that a debugger works. Several would compete for what is typed.
         let interactive =

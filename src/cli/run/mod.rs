@@ -152,6 +152,7 @@ async fn run_attempts(
             number: attempt.number + 1,
             counters: spent.counters,
             reach: progress.reach(),
+            false_starts: lifecycle::false_starts(progress.training().as_ref(), failures),
             ..attempt
         };
         consecutive_failures = spent.consecutive_failures;

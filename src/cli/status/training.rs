@@ -4,7 +4,7 @@ use crate::api::{ConcernType, EarlierRun, Training, TrainingJobStatus};
 use crate::cli::output::span;
 use crate::cli::plot::{plot, short};
 use crate::client::{JobView, Seconds, seconds};
-use crate::protocol::loss;
+use crate::protocol::{Warmth, loss};
 
 const BAR_WIDTH: u64 = 20;
 /// What is left of 80 columns beside a heading.
@@ -32,7 +32,22 @@ pub fn facts(status: &TrainingJobStatus, now: Seconds) -> Vec<(&'static str, Str
             lines.into_iter().enumerate().map(|(at, line)| (if at == 0 { "Metrics" } else { "" }, line)),
         );
     }
+    facts.extend(training.checkpoint.as_ref().map(|checkpoint| ("Checkpoint", checkpoint.path.clone())));
+    let warmth = training.standbys.as_ref().and_then(|warmth| warmth.parse().ok());
+    facts.extend(warmth.map(|warmth| ("Next start", next_start(warmth).into())));
     facts
+}
+
+fn next_start(warmth: Warmth) -> &'static str {
+    match warmth {
+        Warmth::Ready => "warm",
+        Warmth::Ended => "cold, since a standby has died",
+        Warmth::NoImports => "cold, since no import is safe to do before the script's first line",
+        Warmth::LowMemory => "cold, since standbys might not fit in the pods' memory",
+        Warmth::NotPython => "cold, since the command is not Python",
+        Warmth::Launcher => "cold, as always with this launcher or accelerator",
+        Warmth::TurnedOff => "cold, since failurePolicy.warmRestart is false",
+    }
 }
 
 /// Such as `step 120 of 500 (24%), 41m left`.

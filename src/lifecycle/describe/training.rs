@@ -1,8 +1,8 @@
 //! The status of the training itself, from the agents' samples.
 
-use crate::api::{EarlierRun, Phase, StepValue, Training, TrainingJobStatus};
+use crate::api::{EarlierRun, FailureRecord, Phase, StepValue, Training, TrainingJobStatus};
 use crate::lifecycle::{View, seconds, time};
-use crate::protocol::{Outcome, Point, Sample, Series, number, shortened};
+use crate::protocol::{Outcome, Point, Sample, Series, is_false_start, number, shortened};
 
 const MAX_HISTORY: usize = 10;
 
@@ -16,7 +16,7 @@ pub fn with_samples(view: &View, status: &TrainingJobStatus) -> Option<Training>
         known = final_values(view, known);
     }
     if status.phase != Some(Phase::Running) {
-        known.remaining_seconds = None;
+        (known.remaining_seconds, known.warmth) = (None, None);
     }
     (!known.is_empty()).then(|| to_status(known))
 }
@@ -95,6 +95,8 @@ pub fn to_status(sample: Sample) -> Training {
         curve: curve.into_iter().map(step_value).collect(),
         best: best.map(step_value),
         at_steps: at_steps.into_iter().map(|(step, value)| StepValue { step, value }).collect(),
+        checkpoint: sample.checkpoint,
+        standbys: sample.warmth.map(|warmth| warmth.to_string()),
     }
 }
 
@@ -116,6 +118,8 @@ pub fn from_status(training: &Training) -> Sample {
         remaining_seconds: training.remaining_seconds,
         metrics: training.metrics.clone(),
         series,
+        checkpoint: training.checkpoint.clone(),
+        warmth: training.standbys.as_ref().and_then(|warmth| warmth.parse().ok()),
         ..Sample::default()
     };
     sample.bounded()
@@ -129,4 +133,11 @@ fn roughly(seconds: u64) -> String {
         10_800..172_800 => format!("{}h", seconds / 3600),
         _ => format!("{}d", seconds / 86_400),
     }
+}
+
+/// How many starts in a row have failed before their first step, in a run that has shown steps.
+pub fn false_starts(training: Option<&Training>, failures: &[FailureRecord]) -> u32 {
+    let Some(training) = training.filter(|training| training.step > Some(0)) else { return 0 };
+    let since = failures.iter().filter(|failure| failure.time >= training.update_time);
+    since.filter(|failure| failure.charged && is_false_start(failure.exit_code, failure.step)).count() as u32
 }

@@ -282,9 +282,11 @@ impl Network<'_> {
                 Action::Meet(_)
                 | Action::Move(_)
                 | Action::Probe(_)
+                | Action::Resume(_)
+                | Action::WarmUp
                 | Action::Tally
                 | Action::StopLaunchers => {}
-                Action::Prepare { restarts } => {
+                Action::Prepare { restarts, .. } => {
                     agent.restarts = restarts;
                     agent.local.push_back(Input::Local(ToLeader::Prepared));
                 }

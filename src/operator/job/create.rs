@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::objects::{self, Maker, refusal};
 use super::{CONCURRENT_PODS, workload};
 use crate::api::HeldKind;
-use crate::lifecycle::{Refusal, Run, SecretState, training_sample};
+use crate::lifecycle::{Refusal, Run, SecretState, false_starts, training_sample};
 use crate::plan::Plan;
 use crate::render::{self, Attempt, Pods};
 use crate::stored::StoredPod;
@@ -80,6 +80,7 @@ impl Maker<'_> {
             lost_replicas: lost.map(|replaced| replaced.replica).collect(),
             avoided_nodes: run.ledger.nodes.avoided,
             reach: self.status.training.as_ref().and_then(|training| training_sample(training).reach()),
+            false_starts: false_starts(self.status.training.as_ref(), &self.status.failures),
         })
     }
 

@@ -52,6 +52,7 @@ impl Leader {
                 waits.insert(member, wait);
                 self.tell(self.own, ToMember::Waiting(Some(wait)));
             }
+            (Phase::Preparing { .. }, ToLeader::Resuming(how)) => self.announce(ToMember::Resume(how)),
             (Phase::Preparing { waits, .. }, ToLeader::Prepared) => {
                 self.awaited.remove(&member);
                 if waits.remove(&member).is_some() {

@@ -83,6 +83,8 @@ pub struct Leader {
     started: Option<Started>,
     /// Whether the run has shown a step after 0.
     has_trained: bool,
+    /// The [false starts](crate::protocol::is_false_start) since its last step.
+    false_starts: u32,
     /// What last stopped the ranks.
     cause: Failure,
     polled: Option<Time>,
@@ -108,6 +110,7 @@ impl Leader {
             lease: Lease::new(replicas),
             takeover: (own.incarnation > 0 || resize_count > 0).then(Takeover::default),
             has_trained: orders.reach.is_some(),
+            false_starts: orders.false_starts,
             ..Self::default()
         }
     }
@@ -161,10 +164,7 @@ impl Leader {
             Event::Refused(failure) => self.end(Some(Failure { time: unix_seconds(now), ..failure })),
             Event::Polled => self.polled = Some(now),
             Event::Asked => self.inspect(None),
-            Event::Stepped(step) => {
-                self.has_trained |= step > Some(0);
-                self.started.iter_mut().for_each(|started| started.step = step);
-            }
+            Event::Stepped(step) => self.note_step(step),
             Event::Said(..) | Event::Tick => {}
             _ if self.running_start().is_none() => {}
             Event::Probe(round) => self.announce(ToMember::Probe(round)),
@@ -179,6 +179,17 @@ impl Leader {
         while self.advance() {}
         self.kill_blocked();
         std::mem::take(&mut self.outbox)
+    }
+
+    fn note_step(&mut self, step: Option<u64>) {
+        // The last steps of a start may be heard of only after its failure.
+        if step > Some(0) {
+            (self.has_trained, self.false_starts) = (true, 0);
+        }
+        let Some(started) = &mut self.started else { return };
+        if std::mem::replace(&mut started.step, step) <= Some(0) && step > Some(0) {
+            self.announce(ToMember::WarmUp);
+        }
     }
 
     fn inspect(&mut self, symptom: Option<Symptom>) {

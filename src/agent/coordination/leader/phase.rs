@@ -8,9 +8,11 @@ use crate::agent::coordination::members::Members;
 use crate::agent::coordination::restart::{self, InPlaceRestart};
 use crate::agent::coordination::witnesses::Witnesses;
 use crate::agent::coordination::{Time, ToMember, failure_of, unix_seconds};
-use crate::protocol::{Cause, Charge, Failure, MemberId, Outcome, RestartWait, RuleAction, Symptom};
+use crate::protocol::{
+    Cause, Charge, Failure, MemberId, Outcome, RestartWait, RuleAction, Symptom, is_false_start,
+};
 
-/// A failure this soon after a restart in place calls for new pods.
+/// A failure this soon after a restart in place, with no step between, calls for new pods.
 const RELAPSE: Duration = Duration::from_secs(60);
 /// For how long after its last poll the operator is taken to be there.
 const OPERATOR_SILENCE: Duration = Duration::from_secs(60);
@@ -146,7 +148,10 @@ impl Leader {
     fn prepare(&mut self, restart: Option<InPlaceRestart>) {
         self.tally = None;
         self.enter(Phase::Preparing { restart, waits: BTreeMap::new() });
-        self.announce(ToMember::Prepare { restarts: self.report.counters.starts });
+        self.announce(ToMember::Prepare {
+            restarts: self.report.counters.starts,
+            false_starts: self.false_starts,
+        });
     }
 
     fn start(&mut self, restart: Option<InPlaceRestart>) {
@@ -177,11 +182,15 @@ impl Leader {
 
     fn recover(&mut self, failure: Failure) {
         let is_recent = |start: &Started| start.was_in_place && self.now < start.time + RELAPSE;
-        let is_relapse = self.started.as_ref().is_some_and(is_recent);
+        let step = self.started.as_ref().and_then(|started| started.step);
+        let is_relapse = self.started.as_ref().is_some_and(is_recent) && step <= Some(0);
         let has_operator = self.polled.is_some_and(|polled| self.now < polled + OPERATOR_SILENCE);
         self.stop_counting();
         let was_blamed = failure.culprit().is_some_and(|member| self.report.blamed.contains(&member));
         let charge = self.policy.charge(failure.cause, failure.exit_code).after(failure.action);
+        if self.has_trained && charge == Charge::Charged && is_false_start(failure.exit_code, step) {
+            self.false_starts = self.false_starts.saturating_add(1);
+        }
         let has_bad_node =
             failure.evidence.as_ref().is_some_and(|evidence| evidence.node_at_fault == Some(true));
         match InPlaceRestart::new(&failure, charge, &self.report, &self.policy) {

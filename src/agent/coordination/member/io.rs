@@ -1,6 +1,6 @@
 //! What a member is told, and what it asks for.
 
-use crate::agent::coordination::{Past, Peer, ToLeader, ToMember};
+use crate::agent::coordination::{Past, Peer, Resumption, ToLeader, ToMember};
 use crate::protocol::{Failure, MemberId};
 
 #[derive(Debug)]
@@ -33,15 +33,18 @@ pub enum Action {
     Move(Vec<(u32, Peer)>),
     Prepare {
         restarts: u32,
+        false_starts: u32,
     },
+    Resume(Box<Resumption>),
     Start,
+    WarmUp,
     Tally,
     Inspect(u64),
     Probe(u64),
     /// Send SIGTERM to each rank.
     Terminate {
-        /// Whether to note first where the ranks are, and to say [`ToLeader::Stopping`] until they have gone.
-        watches_activity: bool,
+        /// After a failure nothing is saved for muster's sake, and it says [`ToLeader::Stopping`] until the ranks have gone.
+        is_failure: bool,
     },
     /// Follows [`Remains::Launchers`], once no rank in any replica needs them.
     StopLaunchers,

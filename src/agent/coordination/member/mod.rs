@@ -213,23 +213,25 @@ impl Member {
             {
                 self.tell(ToLeader::Failed(failure_of(self.own, Cause::Lost, now)));
             }
-            (ToMember::Prepare { restarts }, Ranks::None) => {
+            (ToMember::Prepare { restarts, false_starts }, Ranks::None) => {
                 self.ranks = Ranks::Working(Exits::Pending);
                 self.for_operator.restart_wait = None;
                 self.history =
                     History { prepared: Some(restarts), is_survivor: true, earlier_pods_ended: true };
-                self.actions.push(Action::Prepare { restarts });
+                self.actions.push(Action::Prepare { restarts, false_starts });
             }
             (ToMember::Start(report), Ranks::Working(_)) => {
                 self.for_operator = *report;
                 self.pause = None;
                 self.actions.push(Action::Start);
             }
+            (ToMember::Resume(how), Ranks::Working(_)) => self.actions.push(Action::Resume(how)),
+            (ToMember::WarmUp, Ranks::Working(_)) => self.actions.push(Action::WarmUp),
             (ToMember::Tally, Ranks::Working(_)) => self.actions.push(Action::Tally),
             (ToMember::Inspect(round), _) => self.actions.push(Action::Inspect(round)),
             (ToMember::Probe(round), Ranks::Working(_)) => self.actions.push(Action::Probe(round)),
             (ToMember::Prepare { .. } | ToMember::Start(_) | ToMember::Tally, _) => {}
-            (ToMember::Probe(_) | ToMember::Sample(_), _) => {}
+            (ToMember::Resume(_) | ToMember::WarmUp | ToMember::Probe(_) | ToMember::Sample(_), _) => {}
             (ToMember::Halt, Ranks::Working(_)) => {
                 self.stop_for(Cause::Exit, Stage::Halting, now);
                 self.for_operator.restart_wait = Some(RestartWait::of(self.own.replica, Awaited::Ranks));
@@ -308,7 +310,7 @@ impl Member {
     }
 
     /// Begins a stop, or changes its stage. The grace period counts from the ranks' one SIGTERM, as the operator assumes.
-    fn stop(&mut self, stage: Stage, kill_at: Time, watches_activity: bool) {
+    fn stop(&mut self, stage: Stage, kill_at: Time, is_failure: bool) {
         match &mut self.ranks {
             Ranks::None => {
                 self.kill_at = kill_at;
@@ -316,7 +318,7 @@ impl Member {
             }
             Ranks::Working(_) => {
                 (self.ranks, self.kill_at) = (Ranks::Stopping(Stop::new(stage)), kill_at);
-                self.actions.push(Action::Terminate { watches_activity });
+                self.actions.push(Action::Terminate { is_failure });
             }
             Ranks::Stopping(stop) if stop.has_killed => {}
             Ranks::Stopping(stop) => stop.stage = stage,

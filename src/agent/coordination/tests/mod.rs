@@ -29,6 +29,8 @@ pub fn orders(replicas: u32) -> Orders {
         metrics: Default::default(),
         logs: Default::default(),
         reach: None,
+        checkpoints: Default::default(),
+        false_starts: 0,
     }
 }
 
@@ -154,7 +156,7 @@ fn working(
     for told in [
         ToMember::Heartbeat { round, length },
         ToMember::Grant { round, length },
-        ToMember::Prepare { restarts: 0 },
+        ToMember::Prepare { restarts: 0, false_starts: 0 },
     ] {
         step(0, Input::Told(told));
     }
@@ -275,7 +277,7 @@ fn a_driver_does_not_succeed_until_every_replica_has_had_its_say() {
 #[test]
 fn a_process_that_will_not_die_ends_the_attempt() {
     let mut member = working(&orders(2), 600);
-    assert_eq!(member(0, Input::Told(ToMember::Halt)).0, [Action::Terminate { watches_activity: true }]);
+    assert_eq!(member(0, Input::Told(ToMember::Halt)).0, [Action::Terminate { is_failure: true }]);
     let (actions, deadline, _) = member(120, Input::Tick);
     assert_eq!(actions, [Action::Kill]);
     assert_eq!(member(deadline.unwrap().as_secs(), Input::Tick).0, [Action::Tell(ToLeader::Stuck)]);
@@ -317,7 +319,7 @@ fn a_lease_runs_from_the_answer_however_late_its_grant_comes_and_ends_in_sigkill
     member(1, Input::Told(ToMember::Heartbeat { round, length }));
     assert_eq!(member(20, Input::Told(ToMember::Grant { round, length })).1, Some(Time::from_secs(32)));
     let (actions, _, report) = member(32, Input::Tick);
-    assert!(actions.ends_with(&[Action::Terminate { watches_activity: false }, Action::Kill]), "{actions:?}");
+    assert!(actions.ends_with(&[Action::Terminate { is_failure: false }, Action::Kill]), "{actions:?}");
     assert_eq!((report.outcome, report.silent), (Outcome::Open, vec![]), "its leader is still there");
     assert_eq!(member(32, Input::Connected(false)).2.silent, [first(0)]);
 }
@@ -368,7 +370,7 @@ fn a_replacement_waits_out_the_longest_lease_unless_a_kubelet_saw_the_pod_before
         gang.policy.lost_timeout_seconds = Some(10);
         gang.silent = Some(first(1));
         gang.arrives(SECOND_OF_1, Arrival { earlier_pods_ended, ..Arrival::default() });
-        let prepare = Some(ToMember::Prepare { restarts: 1 });
+        let prepare = Some(ToMember::Prepare { restarts: 1, false_starts: 0 });
         let at_once = gang.step(Event::Said(first(0), ToLeader::Halted)) == prepare;
         let waited = if at_once { Some(0) } else { (1..99).find(|_| gang.after(1) == prepare) };
         assert_eq!(waited, Some(expected));
@@ -396,7 +398,10 @@ fn a_new_leader_takes_the_survivors_report_and_waits_for_the_old_leases() {
                 ..Arrival::default()
             },
         );
-        assert_eq!((1..99).find(|_| gang.after(1) == Some(ToMember::Prepare { restarts: 3 })), expected);
+        assert_eq!(
+            (1..99).find(|_| gang.after(1) == Some(ToMember::Prepare { restarts: 3, false_starts: 0 })),
+            expected
+        );
         if is_survivor {
             assert_eq!(
                 report(gang.all_say(&ToLeader::Prepared)).counters,

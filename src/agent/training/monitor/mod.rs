@@ -21,7 +21,7 @@ use crate::agent::coordination::Time;
 use crate::agent::output::Log;
 use crate::agent::pod::Settings;
 use crate::agent::threads;
-use crate::protocol::{Sample, Update};
+use crate::protocol::{Checkpoint, Sample, Update, Warmth};
 
 /// How long the other ranks may outlast one that has exited 0 before that is worth saying.
 const EXIT_PATIENCE: Duration = Duration::from_secs(60);
@@ -47,6 +47,7 @@ pub struct Progress {
     worker: Arc<Mutex<Worker>>,
     latest: RefCell<Snapshot>,
     first_exit: OnceCell<(u32, Time)>,
+    pub warmth: Cell<Option<Warmth>>,
     /// The last update that the leader was sent. A restart sends even an empty one, which ends the old warnings.
     sent: RefCell<Option<Sample>>,
 }
@@ -78,6 +79,7 @@ impl Monitor {
             latest: worker.known.clone().into(),
             worker: Arc::new(Mutex::new(worker)),
             first_exit: OnceCell::new(),
+            warmth: Cell::new(None),
             sent: (start == 0).then(Sample::default).into(),
         });
         self.current.replace(Some(progress.clone()));
@@ -125,10 +127,15 @@ impl Progress {
     }
 
     /// What the leader has yet to hear.
-    pub fn news(&self) -> Option<Update> {
+    pub fn news(&self, checkpoint: Option<Checkpoint>) -> Option<Update> {
         let latest = self.latest.borrow();
         let exited = self.first_exit.get().filter(|(_, time)| now() >= *time + EXIT_PATIENCE);
-        let sample = Sample { exited_rank: exited.map(|(rank, _)| *rank), ..latest.sample.clone() };
+        let sample = Sample {
+            exited_rank: exited.map(|(rank, _)| *rank),
+            checkpoint,
+            warmth: self.warmth.get(),
+            ..latest.sample.clone()
+        };
         let is_new = self.sent.replace(Some(sample.clone())).as_ref() != Some(&sample);
         is_new.then(|| Update { start: self.start, source: latest.source, sample })
     }

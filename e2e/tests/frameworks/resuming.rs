@@ -1,0 +1,176 @@
+//! Scripts of Transformers and Lightning that know nothing of stops or restarts lose no step to them.
+
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde_json::json;
+
+use crate::support::command_line::muster;
+use crate::support::{Job, Manifest, Test, name, text, wait_until};
+
+/// Ranks and standbys that all load Transformers at once on two cores can take longer than a test waits.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURNS: Mutex<()> = Mutex::new(());
+    TURNS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn manifest(test: &Test, name: &str, spec: &str) -> Manifest {
+    test.write("transformers_job.py", include_str!("stock_transformers.py"));
+    test.write("lightning_job.py", include_str!("stock_lightning.py"));
+    let common = format!(
+        "{{workingDir: /shared, command: [python, transformers_job.py], replicas: 2, hyperparameters:
+          {{output_dir: {name}, max_steps: 400, per_device_train_batch_size: 4, gradient_accumulation_steps: 2,
+            dataloader_num_workers: 1, learning_rate: 0.01, save_steps: 100, save_total_limit: 1}}}}"
+    );
+    test.share(Manifest::new(name, &common).with(spec), "/shared").environment("libraries")
+}
+
+/// Each step's number and start.
+fn steps(job: &Job) -> Vec<(u32, u32)> {
+    let step = |note: &String| {
+        let (step, start) = note.strip_prefix("step ")?.split_once(" in start ")?;
+        Some((step.parse().ok()?, start.parse().ok()?))
+    };
+    job.notes().iter().filter_map(step).collect()
+}
+
+fn weights(job: &Job) -> Vec<String> {
+    job.notes().into_iter().filter(|note| note.starts_with("weights")).collect()
+}
+
+#[track_caller]
+fn await_steps(job: &Job, start: u32) {
+    wait_until("three steps in that start", || steps(job).iter().filter(|step| step.1 == start).count() >= 3);
+}
+
+#[track_caller]
+fn assert_no_step_twice(job: &Job) {
+    let steps = steps(job);
+    assert!(steps.iter().map(|step| step.0).eq(1..=steps.len() as u32), "{steps:?}");
+}
+
+fn evict_and_suspend(test: &Test, job: &Job) {
+    await_steps(job, 0);
+    let pod = &job.pods()[1];
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name(pod)}});
+    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", test.namespace, name(pod));
+    test.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string()).unwrap();
+    await_steps(job, 1);
+    job.patch("spec: {suspend: true}");
+    job.lets_go();
+    job.patch("spec: {suspend: false}");
+    await_steps(job, 2);
+}
+
+fn entries(folder: &Path) -> Vec<String> {
+    let names =
+        std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names = Vec::from_iter(names);
+    names.sort();
+    names
+}
+
+#[test]
+fn transformers_ends_with_the_weights_of_an_undisturbed_run() {
+    let (_turn, test) = (take_turn(), Test::start());
+    test.write("calm.hurry", "");
+    let calm = test.submit(manifest(&test, "calm", "{}"));
+    let expected = weights(calm.succeeds());
+    assert_eq!(expected.len(), 1);
+    for program in ["python", "torchrun"] {
+        let job =
+            test.submit(manifest(&test, program, &format!("command: [{program}, transformers_job.py]")));
+        evict_and_suspend(&test, &job);
+        test.write(&format!("{program}.hurry"), "");
+        let status = job.reaches("Succeeded");
+        assert_no_step_twice(&job);
+        assert_eq!((weights(&job), &status["restarts"]), (expected.clone(), &json!(0)), "{program}");
+        let last = json!({"path": format!("/shared/{program}/checkpoint-400"), "step": 400});
+        assert_eq!(status["training"]["checkpoint"], last);
+        assert_eq!(entries(&test.folder.join(program)), ["checkpoint-400"]);
+    }
+}
+
+#[test]
+fn a_crash_restarts_warm_in_the_same_pods_and_a_resize_loses_no_step() {
+    let (_turn, test) = (take_turn(), Test::start());
+    // It saves only because of the last argument.
+    let spec = "{elastic: {minReplicas: 1}, hyperparameters:
+        {max_steps: 100000, save_strategy: 'no', enable_jit_checkpoint: true}}";
+    let job = test.submit(manifest(&test, "job", spec));
+    await_steps(&job, 0);
+    muster(&test, "resize job 1", 0);
+    await_steps(&job, 1);
+    assert_no_step_twice(&job);
+    assert!(weights(&job).is_empty(), "the script went on after its stop");
+
+    let saved = steps(&job).iter().rfind(|step| step.1 == 0).unwrap().0;
+    let status = job.wait("a standby", |status| status["training"]["standbys"] == "Ready");
+    assert_eq!(status["training"]["checkpoint"]["step"], saved);
+    assert!(muster(&test, "status job", 0).out.contains("Next start warm"));
+    let stacks = muster(&test, "stacks job", 0).out;
+    assert!(stacks.contains("transformers_job.py") && !stacks.contains("standby.py"), "{stacks}");
+
+    let pod = job.pods().into_iter().find(|pod| pod["metadata"]["deletionTimestamp"].is_null()).unwrap();
+    let standby =
+        "for p in /proc/[0-9]*; do grep -qs MUSTER_STANDB[Y]= $p/environ && echo ${p#/proc/}; done; true";
+    let in_pod =
+        |script: &str| test.kubectl(&["exec", name(&pod), "-c", "trainer", "--", "bash", "-c", script]);
+    let standby = in_pod(standby).trim().to_owned();
+    in_pod(&format!("for p in $(cat /proc/1/task/*/children); do [ $p = {standby} ] || kill -KILL $p; done"));
+    await_steps(&job, 2);
+    assert_eq!(steps(&job).iter().find(|step| step.1 == 2).unwrap().0, saved + 1);
+    // Only a process that has been released has this as its input.
+    assert_eq!(in_pod(&format!("readlink /proc/{standby}/fd/0")).trim(), "/dev/null");
+}
+
+#[test]
+fn a_fold_resumes_from_no_other_folds_checkpoint_nor_a_job_from_another_jobs() {
+    let (_turn, test) = (take_turn(), Test::start());
+    let run = |name: &str, crash: &str| {
+        test.write(&format!("{name}.hurry"), "");
+        let spec = format!(
+            "{{replicas: 1, env: [{{name: FOLDS, value: '2'}}, {{name: CRASH, value: '{crash}'}}],
+              hyperparameters: {{output_dir: all, max_steps: 10, save_steps: 4, save_total_limit: 9}}}}"
+        );
+        let job = test.submit(manifest(&test, name, &spec));
+        job.reaches("Succeeded");
+        let again = steps(&job).into_iter().filter(|step| step.1 == 1).map(|step| step.0);
+        let weights = weights(&job);
+        (Vec::from_iter(again), weights[weights.len() - 2..].to_vec())
+    };
+    let (_, expected) = run("calm", "never");
+    // The first fold is whole, and takes no further step. The second had saved nothing.
+    assert_eq!(run("early", "0 0 1 2"), (Vec::from_iter(1..=10), expected.clone()));
+    // The folder has the checkpoints of the job before, and none of this one's.
+    assert_eq!(run("first", "0 0 0 2"), (Vec::from_iter((1..=10).chain(1..=10)), expected));
+}
+
+#[test]
+fn a_checkpoint_that_one_pod_cannot_see_is_not_resumed_and_a_tight_limit_allows_no_standby() {
+    let (_turn, test) = (take_turn(), Test::start());
+    let spec = "{env: [{name: CRASH, value: 0 1 0 7}], resources: {limits: {memory: 900Mi}},
+        hyperparameters: {output_dir: /tmp/out, save_steps: 2, dataloader_num_workers: 0}}";
+    let job = test.submit(manifest(&test, "job", spec));
+    await_steps(&job, 1);
+    assert_eq!(steps(&job).iter().find(|step| step.1 == 1), Some(&(1, 1)));
+    assert!(job.logs().contains("not all ranks can see /tmp/out/checkpoint-6"));
+    let status = job.wait("word of standbys", |status| status["training"]["standbys"].is_string());
+    assert_eq!((text(&status["training"]["standbys"]), &status["restarts"]), ("LowMemory", &json!(1)));
+}
+
+#[test]
+fn lightning_does_no_step_twice() {
+    let (_turn, test) = (take_turn(), Test::start());
+    for program in ["python", "torchrun"] {
+        let spec = format!("command: [{program}, lightning_job.py]");
+        let job = test.submit(manifest(&test, program, &spec));
+        evict_and_suspend(&test, &job);
+        job.patch("spec: {suspend: true}");
+        job.lets_go();
+        assert_no_step_twice(&job);
+        assert_eq!(job.status()["restarts"], 0);
+        let saved = entries(&test.folder.join(program).join("lightning_logs/version_0/checkpoints"));
+        assert!(saved.iter().filter(|file| file.starts_with("muster-")).count() <= 1, "{saved:?}");
+    }
+}

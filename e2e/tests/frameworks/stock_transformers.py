@@ -1,0 +1,58 @@
+"""A Transformers script that neither saves on a signal nor resumes. Its callback takes the test's cues."""
+
+import hashlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    HfArgumentParser,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
+
+JOB, RANK, START = os.environ["MUSTER_JOB"], os.environ["RANK"], os.environ["MUSTER_RESTARTS"]
+
+
+def note(text):
+    if RANK == "0":
+        with open(f"{JOB}.notes", "a") as notes:
+            notes.write(f"{text}\n")
+
+
+class Cues(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        note(f"step {state.global_step} in start {START}")
+        if not Path(f"{JOB}.hurry").exists():
+            time.sleep(0.25)
+        if os.environ.get("CRASH") == f"{START} {RANK} {folds} {state.global_step}":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train(fold):
+    set_seed(fold)
+    config = GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    rows = torch.randint(32, (600, 8))
+    samples = [{"input_ids": row, "labels": row} for row in rows]
+    model = GPT2LMHeadModel(config)
+    trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[Cues])
+    trainer.train()
+    weights = b"".join(it.detach().numpy().tobytes() for it in model.parameters())
+    note(f"weights {hashlib.sha256(weights).hexdigest()}")
+    return trainer
+
+
+(arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+trainers = []
+for folds in range(int(os.environ.get("FOLDS", 1))):
+    trainers.append(train(folds))
+# Gloo's threads can abort a Python that is exiting. Ending them before the model is freed can hang.
+if torch.distributed.is_initialized():
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,241 @@
+"""What the frameworks share: which checkpoint is this training's, and at which step the ranks stop.
+
+No signal handler is involved. While a rank holds a claim, a planned stop sends it no SIGTERM, and makes
+the file `stop` instead. So any other SIGTERM ends it at once, even in a collective, as without muster.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import STATE, say
+
+# The agent writes it for each start, unless `checkpoints.auto` is false.
+ORDERS = Path(STATE, "checkpoints.json")
+STOP = Path(STATE, "stop")
+LAST_CHECKPOINT = Path(STATE, "last-checkpoint.json")
+# How long a rank waits for the others at its first try to stop, and at its last. Each try doubles it.
+FIRST_PATIENCE, LAST_PATIENCE = 0.1, 10.0
+MOST_CANDIDATES = 8
+
+
+class Mark(NamedTuple):
+    """What muster adds to a checkpoint."""
+
+    run: str
+    # A hash of the folder, the model's shapes, and how many such trainings came before in the same start.
+    call: str
+    # A hash of the arguments and the data, which may follow from the size.
+    arguments: str
+    size: int
+    start: int
+    step: int = 0
+    # Whether muster asked for it.
+    is_extra: bool = False
+    # Whether the training was to end there.
+    is_final: bool = False
+
+
+class Checkpoint(NamedTuple):
+    path: str
+    mark: Mark
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def numbers(arguments: dict[str, Any]) -> object:
+    """Text is left out, since names and folders often have the time in them."""
+    return sorted((name, it) for name, it in arguments.items() if isinstance(it, (int, float)))
+
+
+def describe_data(dataset: Any) -> object:
+    """Tells one fold from another as far as can be done without reading a sample."""
+    rows: Any = getattr(dataset, "_indices", None)
+    rows = rows.column(0).to_pylist() if hasattr(rows, "column") else getattr(dataset, "indices", None)
+    try:
+        return len(dataset), sum(int(row) ** 2 for row in ([] if rows is None else rows))
+    except (TypeError, ValueError, NotImplementedError):
+        return None
+
+
+def write(path: Path, value: object) -> None:
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    temporary.write_text(json.dumps(value))
+    temporary.replace(path)
+
+
+@contextmanager
+def replaced(holder: Any, name: str, value: object) -> Iterator[None]:
+    own = vars(holder)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An error of muster's own must not end the training. The result is then `None`."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            say(f"could not {function.__name__.replace('_', ' ')}: {error!r}")
+            return None
+
+    return call
+
+
+def identify(folder: str, model: Any, arguments: object, rank: int, size: int) -> Mark:
+    shapes = [(name, tuple(getattr(it, "ds_shape", it.shape))) for name, it in model.named_parameters()]
+    # Processes that each train a model of their own may share a folder.
+    copy = int(os.environ.get("RANK", rank)) - rank
+    training = digest(os.path.abspath(folder), shapes, copy)
+    # A file, since a shell script may run one Python after another.
+    calls = Path(STATE, f"calls-{training}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
+    with calls.open("a") as tally:
+        number = tally.tell()
+        tally.write(".")
+    run, start = os.environ["MUSTER_RUN_ID"], int(os.environ["MUSTER_RESTARTS"])
+    return Mark(run, digest(training, number), digest(arguments), size, start)
+
+
+def is_of(found: Mark, own: Mark) -> bool:
+    has_arguments = found.arguments == own.arguments or found.size != own.size
+    return (found.run, found.call) == (own.run, own.call) and has_arguments
+
+
+class Training:
+    """One rank's part in one call of `train` or `fit`."""
+
+    def __init__(self, rank: int, size: int, mark: Mark, name: str) -> None:
+        self.rank, self.size, self.mark, self.name = rank, size, mark, name
+        self.resumed: Checkpoint | None = None
+        self.saved: Checkpoint | None = None
+        self.claim = Path(STATE, f"claim-{os.getpid()}")
+        self.has_claim = False
+        self.patience = FIRST_PATIENCE
+
+    @classmethod
+    def begin(
+        cls,
+        rank: int,
+        size: int,
+        survey: Callable[[], tuple[Mark, list[Checkpoint]] | None],
+        read: Callable[[str], Mark | None],
+        may_resume: bool,
+    ) -> Training | None:
+        """All ranks call it together. Rank 0 makes a `survey` of the checkpoints, which each must `read`."""
+        distributed = sys.modules["torch"].distributed
+        if size > 1 and not (distributed.is_initialized() and distributed.get_world_size() == size):
+            if rank == 0:
+                say("leaving checkpoints to the script, since its ranks are not one PyTorch process group")
+            return None
+        offer = [guarded(cls.make_an_offer)(survey, may_resume) if rank == 0 else None]
+        if size > 1:
+            distributed.broadcast_object_list(offer, src=0)
+        if offer[0] is None:
+            return None
+        mark, name, candidates, skipped = offer[0]
+        training = cls(rank, size, mark, name)
+        views = [[guarded(read)(it.path) == it.mark for it in candidates]] * size
+        if size > 1 and candidates:
+            distributed.all_gather_object(views, views[0])
+        shared = [it for place, it in enumerate(candidates) if all(view[place] for view in views)]
+        if shared:
+            training.resumed = training.saved = shared[min(skipped, len(shared) - 1)]
+        elif candidates:
+            training.say(
+                f"starting over, since not all ranks can see {candidates[0].path}: save to a shared volume"
+            )
+        return training
+
+    @staticmethod
+    def make_an_offer(survey: Callable[[], tuple[Mark, list[Checkpoint]] | None], may_resume: bool) -> object:
+        orders, found = json.loads(ORDERS.read_text()), survey()
+        if not found:
+            return None
+        mark, all_found = found
+        earlier = [it for it in all_found if may_resume and orders["resumes"] and it.mark.call == mark.call]
+        own = sorted((it for it in earlier if is_of(it.mark, mark)), key=lambda it: -it.mark.step)
+        if earlier and not own and earlier[0].mark.run == mark.run:
+            say(f"not resuming from {earlier[0].path}, which was made with other arguments or other data")
+        return mark, f"muster/{os.urandom(8).hex()}", own[:MOST_CANDIDATES], orders["skipped"]
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            say(text)
+
+    def announce_resuming(self, checkpoint: Checkpoint, loses_place_in_data: bool) -> None:
+        warning = "; the place in the data cannot be restored, so some samples of this epoch may repeat"
+        self.say(f"resuming from {checkpoint.path}{warning * loses_place_in_data}")
+        self.note_the_checkpoint(checkpoint)
+
+    @guarded
+    def note_the_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.saved = checkpoint
+        if self.rank == 0:
+            write(LAST_CHECKPOINT, {"path": os.path.abspath(checkpoint.path), "step": checkpoint.mark.step})
+
+    def has_saved(self, step: int) -> bool:
+        return self.saved is not None and self.saved.mark.step == step
+
+    def store(self) -> Any:
+        return sys.modules["torch"].distributed.distributed_c10d._get_default_store()
+
+    def arrive(self, place: str) -> bool:
+        """Says whether this rank is the last to come here, and then tells those that wait."""
+        is_last = self.store().add(f"{self.name}/{place}", 1) % self.size == 0
+        return is_last and self.decide(place, "all")
+
+    def decide(self, place: str, verdict: str) -> bool:
+        """Only the first verdict counts."""
+        return bool(self.store().compare_set(f"{self.name}/{place}/verdict", "", verdict) == b"all")
+
+    def meet(self, place: str, patience: float) -> bool:
+        """Whether all ranks come here in time. Those that come get one answer, and no collective is used."""
+        if self.size == 1 or self.arrive(place):
+            return True
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and not self.store().check([f"{self.name}/{place}/verdict"]):
+            time.sleep(0.005)
+        return self.decide(place, "some")
+
+    @guarded
+    def agree_on_a_stop(self, step: int, script_handles_sigterm: bool) -> bool:
+        """Call it between two steps. It costs one look at a file until a stop is asked for."""
+        if script_handles_sigterm or self.patience > LAST_PATIENCE:
+            self.withdraw()
+        elif not self.has_claim:
+            self.claim.touch()
+            self.has_claim = True
+        if not (self.has_claim and STOP.exists()):
+            return False
+        # A rank that missed the file is in the next step by now, and needs this one to go on too.
+        patience, self.patience = self.patience, self.patience * 2
+        return self.meet(f"stop/{step}", patience)
+
+    @guarded
+    def withdraw(self) -> None:
+        """Ends the claim, and sends the SIGTERM that the agent has held back for it."""
+        if self.has_claim:
+            self.has_claim = False
+            self.claim.unlink()
+            if STOP.exists():
+                os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,191 @@
+"""Learns which of a rank's imports a standby could do before the script has begun, with the same result.
+
+The list ends at the first import of which that is in doubt.
+"""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+import time
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
+
+from . import around_loading
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+# The standard library, what is installed, and this package. All other code is the user's.
+LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in [
+        os.path.dirname(os.__file__),
+        os.path.dirname(__file__),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+        *(folder for folder in sys.path if folder.endswith(("/lib-dynload", "-packages"))),
+    ]
+)
+ORDINARY_FILES = (
+    "/dev/null",
+    "/dev/zero",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/shm/",
+    "/dev/pts/",
+    "/dev/tty",
+)
+# How to read the state of each global generator of random numbers.
+GENERATORS: dict[str, Callable[[ModuleType], object]] = {
+    "random": lambda module: module.getstate(),
+    "numpy.random": lambda module: (module.get_state()[1].tobytes(), module.get_state()[2:]),
+    "torch": lambda module: module.get_rng_state().tolist(),
+}
+# The list is checked and written out whenever this much more would be saved by it.
+WORTHWHILE_SECONDS = 0.05
+
+
+def file_of(module: object) -> str:
+    """Read so that no lazy module wakes up."""
+    try:
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return ""
+    return file if isinstance(file, str) and os.path.isabs(file) else ""
+
+
+def is_users(module: object) -> bool:
+    file = file_of(module)
+    return bool(file) and not file.startswith(LIBRARIES)
+
+
+def connections() -> set[str]:
+    """The process's devices, sockets and children."""
+    found = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        try:
+            found.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+        except OSError:
+            continue
+    found = {it for it in found if it.startswith(("/dev/", "socket:")) and not it.startswith(ORDINARY_FILES)}
+    if os.path.exists("/proc/thread-self/children"):
+        with open("/proc/thread-self/children") as children:
+            found.update(children.read().split())
+    return found
+
+
+def has_patched_library() -> bool:
+    """Whether a library holds a function or a class of the user's, which a later import could copy."""
+    modules = {name: module for name, module in sys.modules.copy().items() if file_of(module)}
+    users = {name for name, module in modules.items() if is_users(module)} | {"__main__"}
+    names = (object.__getattribute__(modules[name], "__dict__") for name in modules.keys() - users)
+    kinds = (type, type(file_of))
+    return any(type(it) in kinds and it.__module__ in users for held in names for it in list(held.values()))
+
+
+class Snapshot:
+    """The process just before or just after an import."""
+
+    def __init__(self) -> None:
+        self.variables, self.folder, self.path = dict(os.environ), os.getcwd(), sys.path[:]
+        self.modules, self.connections = sys.modules.copy(), connections()
+        self.generators = {
+            name: read(self.modules[name]) for name, read in GENERATORS.items() if self.has(name)
+        }
+        torch = self.modules.get("torch")
+        self.tensors = torch and self.has("torch") and (torch.get_default_dtype(), torch.is_grad_enabled())
+
+    def has(self, name: str) -> bool:
+        # A module is listed before it is loaded, and has only Python's own names then.
+        return name in self.modules and any(not key.startswith("_") for key in vars(self.modules[name]))
+
+    def settings(self) -> object:
+        """What a script may change, and a library may read as it is imported."""
+        return self.variables, self.folder, self.path, self.tensors or None
+
+    def modules_since(self, earlier: Snapshot) -> dict[str, ModuleType]:
+        # `multiprocessing` gives the script this second name.
+        return {
+            name: self.modules[name]
+            for name in self.modules.keys() - earlier.modules.keys() - {"__mp_main__"}
+        }
+
+    def generators_used_since(self, earlier: Snapshot) -> set[str]:
+        return {name for name, state in earlier.generators.items() if self.generators.get(name) != state}
+
+
+class Recorder:
+    def __init__(self, file: str) -> None:
+        self.file, self.pid = file, os.getpid()
+        self.names: list[str] = []
+        self.unwritten_seconds = 0.0
+        # True during each import too, which keeps the imports within it off the list.
+        self.has_ended = False
+        self.first_folder: str | None = None
+        self.scripts_generators: set[str] = set()
+        self.last = Snapshot()
+
+    def watch(self, name: str, spec: ModuleSpec | None) -> None:
+        if self.has_ended or not spec or not (spec.origin or "").startswith(LIBRARIES):
+            return
+        if isinstance(spec.loader, (SourceFileLoader, ExtensionFileLoader)):
+            around_loading(spec, self.load)
+
+    def load(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
+        if self.has_ended:
+            return load(module)
+        name, began, self.has_ended = module.__name__, time.monotonic(), True
+        try:
+            before: Snapshot | None = Snapshot()
+        except Exception:
+            before = None
+        load(module)
+        try:
+            if (
+                before
+                and not self.has_script_interfered(before)
+                and self.was_harmless(before, after := Snapshot())
+            ):
+                self.last = after
+                self.add(name, time.monotonic() - began)
+        except Exception:
+            self.has_ended = True
+
+    def has_script_interfered(self, now: Snapshot) -> bool:
+        # Python puts the script's folder first only after `sitecustomize` has run.
+        if self.first_folder is None and now.path[1:] == self.last.path:
+            self.first_folder, self.last.path = now.path[0], now.path
+        self.scripts_generators |= now.generators_used_since(self.last)
+        has_alias = any(
+            name != getattr(it, "__name__", None) for name, it in now.modules_since(self.last).items()
+        )
+        # Once a device is open, an import that uses it no longer shows.
+        has_device = any(name.startswith("/dev/") for name in now.connections)
+        return has_alias or has_device or now.settings() != self.last.settings() or os.getpid() != self.pid
+
+    def was_harmless(self, before: Snapshot, after: Snapshot) -> bool:
+        return (
+            after.connections <= before.connections
+            and not any(map(is_users, after.modules_since(before).values()))
+            and not after.generators_used_since(before) & self.scripts_generators
+        )
+
+    def add(self, name: str, seconds: float) -> None:
+        self.unwritten_seconds += seconds
+        is_worthwhile = self.unwritten_seconds >= WORTHWHILE_SECONDS
+        if is_worthwhile and has_patched_library():
+            return
+        self.names.append(name)
+        self.has_ended = False
+        if is_worthwhile:
+            self.write()
+
+    def write(self) -> None:
+        self.unwritten_seconds = 0.0
+        with open(f"{self.file}.{self.pid}", "w") as file:
+            file.write("\n".join([self.first_folder or "", *self.names]))
+        os.replace(file.name, self.file)

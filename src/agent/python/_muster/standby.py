@@ -1,0 +1,92 @@
+"""A rank's next process: it imports what the running one did, and waits before the script's first line."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module, invalidate_caches
+from importlib.machinery import PathFinder
+
+from . import say
+from .imports import LIBRARIES, Recorder, file_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
+    from . import Finder
+
+
+def versions(files: list[str]) -> list[object]:
+    def version(file: str) -> object:
+        try:
+            found = os.stat(file)
+        except OSError:
+            return None
+        return found.st_mtime_ns, found.st_size
+
+    return list(map(version, files))
+
+
+def origin(spec: ModuleSpec | None) -> str | None:
+    return (spec.origin or "a folder") if spec else None
+
+
+def is_shadowed(origins: dict[str, str | None], first_folder: str) -> bool:
+    """Whether a name that was looked up would now lead to the user's own file."""
+    invalidate_caches()
+    path = [first_folder, *sys.path] if first_folder else sys.path
+    folders = [it for it in path if os.path.isdir(it) and not os.path.join(it, "").startswith(LIBRARIES)]
+    names = {entry.partition(".")[0] for folder in folders for entry in os.listdir(folder)}
+    return any(origin(PathFinder.find_spec(name, path)) != origins[name] for name in names & origins.keys())
+
+
+def await_release() -> tuple[list[str], list[str], dict[str, str]]:
+    """The agent sends the start's whole command, its added arguments and the variables to set."""
+    with open(0, "rb", closefd=False) as pipe:
+        items = [os.fsdecode(item) for item in pipe.read().split(b"\0")]
+    if items.pop() != "go":
+        os._exit(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    words, added, variables = ([item[1:] for item in items if item[0] == kind] for kind in "wav")
+    return words, added, dict(variable.split("=", 1) for variable in variables)
+
+
+def stand_by(recorder: Recorder, finder: Finder) -> None:
+    with open(recorder.file) as file:
+        first_folder, *names = file.read().split("\n")
+    given, origins = dict(os.environ), {}
+
+    def note(name: str, spec: ModuleSpec | None) -> None:
+        if spec and spec.origin and not spec.origin.startswith(LIBRARIES):
+            raise SystemExit
+        origins[name] = origin(spec)
+
+    finder.watchers.append(note)
+    # The running rank's list stays as it is until the release.
+    list_file, recorder.file = recorder.file, recorder.file + ".standby"
+    try:
+        for name in names:
+            import_module(name)
+        problem = "a library acts differently before the script has begun" if recorder.has_ended else None
+    except BaseException:
+        problem = "a library cannot be imported before the script has begun"
+    finder.watchers.remove(note)
+    # A folder changes when a package is added to it.
+    files = [*LIBRARIES[2:], *filter(None, map(file_of, sys.modules.copy().values()))]
+    imported = versions(files)
+
+    words, added, variables = await_release()
+    if versions(files) != imported:
+        problem = "a library has changed on disk"
+    elif is_shadowed(origins, first_folder):
+        problem = "a file of the job's has the name of a library"
+    if problem:
+        say(f"starting cold, since {problem}")
+        os.execvpe(words[0], words, {**given, **variables, "MUSTER_IMPORTS": list_file})
+    os.environ.update(variables)
+    sys.argv += added
+    getattr(sys, "orig_argv", []).extend(added)
+    recorder.file = list_file
+    recorder.last.variables.update(variables)

@@ -1,0 +1,278 @@
+"""Checkpoints for Transformers' `Trainer` and its subclasses."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from . import say
+from .checkpoints import (
+    ORDERS,
+    Checkpoint,
+    Mark,
+    Training,
+    describe_data,
+    guarded,
+    identify,
+    is_of,
+    numbers,
+    replaced,
+    write,
+)
+
+# In each checkpoint's folder: its mark, and once it is complete, the size of each file.
+MARK_FILE = "muster.json"
+# Transformers uploads nothing whose name begins with an underscore.
+TORN = "_torn"
+# After this long, the other ranks are taken not to be saving. Sharded state has barriers of its own.
+SAVE_PATIENCE = 30.0
+
+
+def read_record(folder: Path) -> tuple[Mark, dict[str, int] | None] | None:
+    try:
+        record = json.loads((folder / MARK_FILE).read_text())
+        return Mark(**record["mark"]), record.get("files")
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def read_a_checkpoint(path: str) -> Mark | None:
+    """The mark of a checkpoint that was finished, and has lost nothing since."""
+    mark, files = read_record(Path(path)) or (None, None)
+    with suppress(OSError):
+        if files and all(Path(path, name).stat().st_size == size for name, size in files.items()):
+            return mark
+    return None
+
+
+def whole_checkpoints(output: str) -> list[Checkpoint]:
+    marks = {str(folder): read_a_checkpoint(str(folder)) for folder in Path(output).glob("checkpoint-*")}
+    return [Checkpoint(path, mark) for path, mark in marks.items() if mark]
+
+
+@guarded
+def set_torn_checkpoints_aside(output: str) -> None:
+    """Any process may call it at any time, since it touches only what an earlier start of this run left."""
+
+    def torn(pattern: str) -> list[tuple[int, Path]]:
+        records = ((read_record(folder), folder) for folder in Path(output).glob(pattern))
+        unfinished = [(record[0], folder) for record, folder in records if record and not record[1]]
+        return sorted((mark.start, it) for mark, it in unfinished if mark.run == run and mark.start < start)
+
+    if not ORDERS.exists() or not output:
+        return
+    run, start = os.environ["MUSTER_RUN_ID"], int(os.environ["MUSTER_RESTARTS"])
+    for begun_in, folder in torn("checkpoint-*"):
+        aside = folder.with_name(f"{TORN}-{begun_in}-{folder.name}")
+        # Another rank may have been first.
+        with suppress(FileNotFoundError):
+            folder.rename(aside)
+            say(f"{folder} was never finished, and is now {aside}")
+    for _, folder in torn(f"{TORN}-*")[:-1]:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def patch_arguments(module: ModuleType) -> None:
+    """A script that looks for its last checkpoint by itself does so once it has its arguments."""
+    finish = module.TrainingArguments.__post_init__
+
+    @functools.wraps(finish)
+    def finish_and_tidy(arguments: Any) -> None:
+        finish(arguments)
+        set_torn_checkpoints_aside(arguments.output_dir)
+
+    module.TrainingArguments.__post_init__ = finish_and_tidy
+
+
+def patch_utilities(module: ModuleType) -> None:
+    find = module.get_last_checkpoint
+
+    @functools.wraps(find)
+    def tidy_and_find(folder: str) -> Any:
+        set_torn_checkpoints_aside(folder)
+        return find(folder)
+
+    vars(module)["get_last_checkpoint"] = tidy_and_find
+
+
+def patch_trainer(module: ModuleType) -> None:
+    train, signature = module.Trainer.train, inspect.signature(module.Trainer.train)
+
+    @functools.wraps(train)
+    def train_with_checkpoints(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = signature.bind(trainer, *arguments, **keywords)
+        is_trial = call.arguments.get("trial") is not None
+        if is_trial or not ORDERS.exists() or not judge_the_trainer(trainer):
+            return train(trainer, *arguments, **keywords)
+        args = trainer.args
+        may_resume = not call.arguments.get("resume_from_checkpoint") and "model_path" not in keywords
+        training = Training.begin(
+            args.process_index, args.world_size, lambda: survey(trainer), read_a_checkpoint, may_resume
+        )
+        with ExitStack() as patches:
+            if training:
+                watcher = Watcher(trainer, training, module, patches)
+                if training.resumed:
+                    call.arguments["resume_from_checkpoint"] = training.resumed.path
+                    watcher.prepare_to_resume(training.resumed)
+            return train(*call.args, **call.kwargs)
+
+    module.Trainer.train = train_with_checkpoints
+
+
+@guarded
+def judge_the_trainer(trainer: Any) -> bool:
+    """Whether it saves all that is needed to go on, in a way that is known here."""
+    args, version = trainer.args, sys.modules["transformers"].__version__
+    if args.save_strategy == "no" and not getattr(args, "enable_jit_checkpoint", False):
+        return False
+    problem = None
+    if not (4, 46) <= tuple(map(int, version.split(".")[:2])) < (6, 0):
+        problem = f"muster knows Transformers 4.46 to 5, and this is {version}"
+    elif args.save_only_model:
+        problem = "with save_only_model they lack the optimizer's state"
+    if problem and args.process_index == 0:
+        say(f"leaving checkpoints to the script: {problem}")
+    return not problem
+
+
+def survey(trainer: Any) -> tuple[Mark, list[Checkpoint]]:
+    args = trainer.args
+    choices = [str(args.optim), str(args.lr_scheduler_type), describe_data(trainer.train_dataset)]
+    given = {name: value for name, value in vars(args).items() if not name.startswith(("_", "local_rank"))}
+    mark = identify(args.output_dir, trainer.model, [numbers(given), choices], 0, args.world_size)
+    found = whole_checkpoints(args.output_dir)
+    loadable = [it for it in found if not trainer.is_deepspeed_enabled or it.mark.size == mark.size]
+    if any(is_of(it.mark, mark) for it in found) and not any(is_of(it.mark, mark) for it in loadable):
+        say("starting over, since DeepSpeed cannot load a checkpoint that another number of ranks saved")
+    return mark, loadable
+
+
+def script_handles_sigterm() -> bool:
+    handler = signal.getsignal(signal.SIGTERM)
+    # That of `enable_jit_checkpoint` would have each rank save at a step of its own.
+    is_jit = getattr(handler, "__module__", None) == "transformers.trainer_jit_checkpoint"
+    before_jit = getattr(getattr(handler, "__self__", None), "_original_sigterm_handler", None)
+    return (before_jit if is_jit else handler) not in (signal.SIG_DFL, None)
+
+
+class Watcher:
+    """Stands in for some of one trainer's methods, for one call of `train`."""
+
+    def __init__(self, trainer: Any, training: Training, module: ModuleType, patches: ExitStack) -> None:
+        self.trainer, self.training, self.patches = trainer, training, patches
+        self.save_checkpoint, self.end_step = trainer._save_checkpoint, trainer._maybe_log_save_evaluate
+        has_method = hasattr(trainer, "_rotate_checkpoints")
+        self.rotation = (trainer, "_rotate_checkpoints") if has_method else (module, "rotate_checkpoints")
+        self.last_step, self.is_stopping, self.patience = 0, False, SAVE_PATIENCE
+        patches.enter_context(replaced(trainer, "_save_checkpoint", self.save))
+        patches.enter_context(replaced(trainer, "_maybe_log_save_evaluate", self.end_step_or_stop))
+        patches.callback(training.withdraw)
+
+    @guarded
+    def prepare_to_resume(self, checkpoint: Checkpoint) -> None:
+        trainer, mark = self.trainer, checkpoint.mark
+        self.training.announce_resuming(
+            checkpoint, mark.size != self.training.size or trainer.args.ignore_data_skip
+        )
+        if trainer.args.device.type == "cpu":
+            # Transformers 4 loads the optimizer of several ranks to "cpu:0", which PyTorch does not know.
+            sys.modules["torch"].serialization.register_package(
+                11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+            )
+        if mark.is_final:
+            # Transformers would take one more step before it looked whether any is left.
+            self.patches.enter_context(replaced(trainer, "get_batch_samples", self.end_training))
+            self.patches.enter_context(replaced(trainer, "_save_checkpoint", lambda *_, **__: None))
+        # Such as the count of evaluations that early stopping has waited.
+        states = json.loads(Path(checkpoint.path, "trainer_state.json").read_text())["stateful_callbacks"]
+        for callback in trainer.callback_handler.callbacks:
+            state = states.get(type(callback).__name__)
+            if isinstance(state, dict):
+                vars(callback).update(state.get("attributes", {}))
+
+    def end_training(self, *_: Any, **__: Any) -> tuple[list[Any], None]:
+        self.trainer.control.should_training_stop = True
+        return [], None
+
+    def save(self, *arguments: Any, **keywords: Any) -> None:
+        trainer, rotations = self.trainer, []
+        step, is_final = trainer.state.global_step, trainer.control.should_training_stop
+        mark = self.training.mark._replace(step=step, is_extra=self.is_stopping, is_final=is_final)
+        checkpoint = Checkpoint(os.path.join(trainer.args.output_dir, f"checkpoint-{step}"), mark)
+        holder, name = self.rotation
+        rotate: Callable[..., None] = getattr(holder, name)
+        self.mark_as_begun(checkpoint)
+        with replaced(holder, name, lambda *a, **k: rotations.append(functools.partial(rotate, *a, **k))):
+            self.save_checkpoint(*arguments, **keywords)
+        self.mark_as_complete(checkpoint)
+        # An extra checkpoint pushes out none of the script's own.
+        for rotation in [] if self.is_stopping else rotations:
+            rotation()
+
+    @guarded
+    def mark_as_begun(self, checkpoint: Checkpoint) -> None:
+        file, record = Path(checkpoint.path, MARK_FILE), {"mark": checkpoint.mark._asdict()}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if self.trainer.args.should_save:
+            write(file, record)
+        else:
+            # This rank may be the first to make the folder, or so late that it is complete.
+            with suppress(FileExistsError), file.open("x") as new:
+                json.dump(record, new)
+
+    @guarded
+    def mark_as_complete(self, checkpoint: Checkpoint) -> None:
+        training, folder = self.training, Path(checkpoint.path)
+        if not self.trainer.args.should_save:
+            training.arrive(f"saved/{checkpoint.mark.step}")
+            return training.note_the_checkpoint(checkpoint)
+        if not training.meet(f"saved/{checkpoint.mark.step}", self.patience):
+            self.patience = 0.0
+        files = (it for it in folder.rglob("*") if it.is_file() and MARK_FILE not in it.name)
+        sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
+        write(folder / MARK_FILE, {"mark": checkpoint.mark._asdict(), "files": sizes})
+        earlier = training.saved
+        training.note_the_checkpoint(checkpoint)
+        is_best = earlier and earlier.path == self.trainer.state.best_model_checkpoint
+        if earlier and earlier.mark.is_extra and earlier.path != checkpoint.path and not is_best:
+            shutil.rmtree(earlier.path, ignore_errors=True)
+
+    def end_step_or_stop(self, loss: Any, norm: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        """Transformers calls this after each step, and again after each epoch."""
+        self.end_step(loss, norm, model, *arguments, **keywords)
+        trainer, training = self.trainer, self.training
+        step, is_after_step = trainer.state.global_step, self.last_step != trainer.state.global_step
+        self.last_step = step
+        # A resumed run would skip the evaluation and the save that end the epoch.
+        if trainer.control.should_training_stop or (is_after_step and trainer.state.epoch % 1 == 0):
+            return
+        if not training.agree_on_a_stop(step, script_handles_sigterm()):
+            return
+        if not training.has_saved(step):
+            self.save_extra(model)
+        training.say(f"saved {training.saved and training.saved.path} for the stop")
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # As SIGTERM would have, this runs no more of the script, which may go on to publish its model.
+        os._exit(128 + signal.SIGTERM)
+
+    def save_extra(self, model: Any) -> None:
+        trainer, handler = self.trainer, self.trainer.callback_handler
+        self.is_stopping, trainer.args.push_to_hub = True, False
+        trainer._save_checkpoint(model, None)
+        # The script's own callbacks may add to the checkpoint. Those of trackers would upload it.
+        handler.callbacks = [
+            it for it in handler.callbacks if not type(it).__module__.startswith("transformers.")
+        ]
+        handler.on_save(trainer.args, trainer.state, trainer.control)
