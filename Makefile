@@ -41,7 +41,7 @@ bench: export MUSTER_CLUSTER ?= bench
 bench: export MUSTER_IMAGE_ARCHIVE = dist/muster-image.tar
 bench:
 	e2e/image pack
-	e2e/environments install torch optuna
+	e2e/environments install torch libraries optuna
 	$(CARGO) bench --bench bench --no-run
 	e2e/cluster with sh -c 'e2e/deploy && e2e/cluster exec $(CARGO) bench --offline --bench bench -- $(SECTIONS)'
 

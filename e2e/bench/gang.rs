@@ -33,13 +33,13 @@ pub fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }
 
-fn python_folder() -> String {
-    format!("{}/torch", run("e2e/environments", &["folder"], "").trim())
+fn python_folder(environment: &str) -> String {
+    format!("{}/{environment}", run("e2e/environments", &["folder"], "").trim())
 }
 
-/// A container that has PyTorch, this folder as /bench and the cluster's as /shared, and the volumes that it needs.
-pub fn python_pod() -> (Value, Value) {
-    let (shared, python) = (control(&["folder"]).trim().to_owned(), python_folder());
+/// A container that has one of `e2e/environments`, this folder as /bench and the cluster's as /shared, and the volumes that it needs.
+pub fn python_pod(environment: &str) -> (Value, Value) {
+    let (shared, python) = (control(&["folder"]).trim().to_owned(), python_folder(environment));
     let folders = [
         ("shared", &shared, "/shared"),
         ("python", &python, &python),
@@ -52,7 +52,7 @@ pub fn python_pod() -> (Value, Value) {
 
 /// The floor: seconds for four ranks to meet on loopback, with nothing around them.
 fn bare_meeting() -> f64 {
-    let (python, notes) = (python_folder() + "/bin/python", tempfile::NamedTempFile::new().unwrap());
+    let (python, notes) = (python_folder("torch") + "/bin/python", tempfile::NamedTempFile::new().unwrap());
     settle();
     let began = now();
     let ranks = [0, 1, 2, 3].map(|rank| {
@@ -71,7 +71,7 @@ impl<'a> Gang<'a> {
     pub async fn apply(cluster: &'a Cluster, system: System) -> Self {
         let namespace = cluster.namespace().await;
         let shared = control(&["folder"]).trim().to_owned();
-        let (mut main, volumes) = python_pod();
+        let (mut main, volumes) = python_pod("torch");
         main["command"] = json!(["python", "-S", "/bench/meet.py", format!("/shared/{namespace}")]);
         let objects = match system {
             System::Muster(lost_seconds) => {

@@ -1,4 +1,4 @@
-//! The training time that real PyTorch loses to one schedule of faults, under muster and under torchrun.
+//! The training time that a stock Transformers script loses to faults, under muster and under torchrun.
 
 use std::path::PathBuf;
 
@@ -8,9 +8,7 @@ use crate::cluster::{Cluster, Post, control, indexed_job, pause, settle, trainin
 use crate::gang::{now, python_pod};
 use crate::report::{figure, ratio};
 
-const RANKS: u32 = 4;
-const STEPS: u32 = 240;
-/// Both systems take a step that lasts this long for a hang, and a peer that is silent for this long for dead.
+/// Where hangs and dead nodes come, both systems take a step that lasts this long for the one, and silence for the other.
 const PATIENCE_SECONDS: u32 = 10;
 /// A fault is over when the training is this far past the step at which it came.
 const RECOVERY_STEPS: u32 = 10;
@@ -18,6 +16,8 @@ const RECOVERY_STEPS: u32 = 10;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum System {
     Muster,
+    MusterWithoutStandbys,
+    MusterWithSpare,
     Torchrun,
 }
 
@@ -36,30 +36,58 @@ struct Fault {
     rank: u32,
 }
 
+struct Trial {
+    ranks: u32,
+    steps: u32,
+    /// muster's.
+    failure_policy: Value,
+    faults: Vec<Fault>,
+}
+
 /// All pods begin on node1. The eviction moves one to node2, which is the node that dies.
-fn schedule() -> Vec<Fault> {
+pub async fn five_faults(cluster: &Cluster, rounds: usize) {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut kinds = [Kind::Crash, Kind::Crash, Kind::Eviction, Kind::Hang];
     rng.shuffle(&mut kinds);
     let kinds = kinds.into_iter().chain([Kind::DeadNode]).zip(0..);
-    kinds
-        .map(|(kind, turn)| Fault { kind, step: 20 + 40 * turn + rng.u32(..20), rank: rng.u32(1..RANKS) })
-        .collect()
+    let faults =
+        kinds.map(|(kind, turn)| Fault { kind, step: 20 + 40 * turn + rng.u32(..20), rank: rng.u32(1..4) });
+    let failure_policy = json!({"maxRestarts": 100, "stepTimeoutSeconds": PATIENCE_SECONDS, "lostTimeoutSeconds": PATIENCE_SECONDS});
+    let trial = Trial { ranks: 4, steps: 240, failure_policy, faults: faults.collect() };
+    compare(cluster, &trial, &[System::Muster, System::Torchrun], rounds).await;
 }
 
-fn objects(system: System, namespace: &str) -> Vec<Value> {
-    let (mut main, volumes) = python_pod();
+/// With default settings. Each fault comes halfway between two checkpoints.
+pub async fn two_faults(cluster: &Cluster, rounds: usize) {
+    let faults = [(Kind::Eviction, 30), (Kind::Crash, 90)].map(|(kind, step)| Fault { kind, step, rank: 1 });
+    let trial = Trial { ranks: 2, steps: 105, failure_policy: json!({}), faults: faults.into() };
+    let systems = [System::Muster, System::MusterWithoutStandbys, System::MusterWithSpare, System::Torchrun];
+    compare(cluster, &trial, &systems, rounds).await;
+}
+
+fn objects(trial: &Trial, system: System, namespace: &str) -> Vec<Value> {
+    let (ranks, (mut main, volumes)) = (trial.ranks, python_pod("libraries"));
     let script = |timeout: u32| {
-        ["/bench/train.py".into(), format!("/shared/{namespace}"), STEPS.to_string(), timeout.to_string()]
+        [
+            "/bench/train.py".into(),
+            format!("/shared/{namespace}"),
+            trial.steps.to_string(),
+            timeout.to_string(),
+        ]
     };
-    if system == System::Muster {
+    if system != System::Torchrun {
         main["command"] = json!([&["python".to_owned()][..], &script(1800)].concat());
-        main["failurePolicy"] = json!({"maxRestarts": 100, "stepTimeoutSeconds": PATIENCE_SECONDS, "lostTimeoutSeconds": PATIENCE_SECONDS});
-        (main["replicas"], main["volumes"]) = (json!(RANKS), volumes);
+        main["failurePolicy"] = trial.failure_policy.clone();
+        match system {
+            System::MusterWithoutStandbys => main["failurePolicy"]["warmRestart"] = json!(false),
+            System::MusterWithSpare => main["failurePolicy"]["spares"] = json!(1),
+            System::Muster | System::Torchrun => {}
+        }
+        (main["replicas"], main["volumes"]) = (json!(ranks), volumes);
         return vec![training_job("gang", main)];
     }
     let torchrun = format!(
-        "torchrun --nnodes={RANKS} --max-restarts=100 --monitor-interval=0.1 --rdzv-backend=c10d --rdzv-endpoint=gang-0.gang \
+        "torchrun --nnodes={ranks} --max-restarts=100 --monitor-interval=0.1 --rdzv-backend=c10d --rdzv-endpoint=gang-0.gang \
          --local-addr=$(ADDRESS) --rdzv-conf=keep_alive_interval=2,keep_alive_max_attempt=5"
     );
     main["command"] =
@@ -68,6 +96,8 @@ fn objects(system: System, namespace: &str) -> Vec<Value> {
     main["env"] = json!([
         {"name": "ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "GLOO_SOCKET_IFNAME", "value": "eth0"},
+        {"name": "RESUMES", "value": "1"},
+        {"name": "ACCELERATE_USE_CPU", "value": "true"},
         {"name": "OMP_NUM_THREADS", "value": "1"},
         // In a store that outlives them, restarted ranks would find the addresses of the ranks before.
         {"name": "TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "value": "1"},
@@ -77,7 +107,7 @@ fn objects(system: System, namespace: &str) -> Vec<Value> {
         json!({"key": format!("node.kubernetes.io/{taint}"), "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0})
     });
     let pod = json!({"restartPolicy": "OnFailure", "containers": [main], "volumes": volumes, "tolerations": tolerations});
-    let mut objects = indexed_job("gang", RANKS, pod);
+    let mut objects = indexed_job("gang", ranks, pod);
     // Otherwise the Job controller waits 10 s or more before it replaces a deleted pod.
     objects[1]["spec"]["backoffLimitPerIndex"] = json!(100);
     objects.into()
@@ -112,11 +142,11 @@ impl Notes {
     }
 }
 
-async fn train(cluster: &Cluster, system: System, faults: &[Fault]) -> Notes {
+async fn train(cluster: &Cluster, trial: &Trial, system: System, faults: &[Fault]) -> Notes {
     let namespace = cluster.namespace().await;
     let notes = Notes([control(&["folder"]).trim(), &namespace].iter().collect());
     settle();
-    for object in objects(system, &namespace) {
+    for object in objects(trial, system, &namespace) {
         cluster.post(vec![Post::new(&namespace, &object)]).await;
     }
     for fault in faults {
@@ -135,8 +165,8 @@ async fn train(cluster: &Cluster, system: System, faults: &[Fault]) -> Notes {
             Kind::DeadNode => drop(control(&["freeze", "node2"])),
         }
     }
-    notes.await_step(STEPS).await;
-    if !faults.is_empty() {
+    notes.await_step(trial.steps).await;
+    if faults.iter().any(|fault| fault.kind == Kind::DeadNode) {
         control(&["thaw", "node2"]);
         control(&["kubectl", "wait", "--for=condition=Ready", "node/node2"]);
     }
@@ -150,10 +180,10 @@ fn schedule_on(node: &str) {
 }
 
 async fn evict(cluster: &Cluster, system: System, namespace: &str, index: u32) {
-    let label = if system == System::Muster {
-        "muster.dev/replica"
-    } else {
+    let label = if system == System::Torchrun {
         "batch.kubernetes.io/job-completion-index"
+    } else {
+        "muster.dev/replica"
     };
     let pods = format!("/api/v1/namespaces/{namespace}/pods");
     let name = cluster.get(&format!("{pods}?labelSelector={label}%3D{index}")).await["items"][0]["metadata"]
@@ -166,32 +196,35 @@ async fn evict(cluster: &Cluster, system: System, namespace: &str, index: u32) {
         .unwrap();
 }
 
-pub async fn measure(cluster: &Cluster) {
+/// Prints each system's losses, and the first one's against the last one's.
+async fn compare(cluster: &Cluster, trial: &Trial, systems: &[System], rounds: usize) {
     control(&["dns-cache", "0"]);
     schedule_on("node1");
     cluster.restart_operator().await;
-    let (faults, mut totals) = (schedule(), Vec::new());
-    for system in [System::Muster, System::Torchrun] {
-        let (calm, stormy) = (train(cluster, system, &[]).await, train(cluster, system, &faults).await);
-        let lost = |fault: Fault| stormy.around(fault) - calm.around(fault);
-        for &fault in &faults {
-            figure(
-                &format!("Time lost to {:?} at step {}: {system:?}", fault.kind, fault.step),
-                &[lost(fault)],
-                "s",
-            );
-            let struck = stormy.step(fault.step);
-            let began = stormy.time("began", struck);
-            if let Some((began, loaded)) = began.zip(began.and_then(|began| stormy.time("loaded", began))) {
-                figure("  until rank 0's program began again", &[began - struck], "s");
-                figure("  from then until all had loaded PyTorch and the checkpoint", &[loaded - began], "s");
-            }
+    let mut totals = Vec::new();
+    for &system in systems {
+        let (calm, mut storms) = (train(cluster, trial, system, &[]).await, Vec::new());
+        for _ in 0..rounds {
+            storms.push(train(cluster, trial, system, &trial.faults).await);
         }
-        totals.push(faults.iter().map(|fault| lost(*fault)).sum::<f64>());
-        figure(&format!("{STEPS} steps with no fault: {system:?}"), &[calm.step(STEPS) - calm.step(1)], "s");
-        figure(&format!("Time lost to all faults: {system:?}"), &totals[totals.len() - 1..], "s");
+        let of_storms = |measure: &dyn Fn(&Notes) -> f64| Vec::from_iter(storms.iter().map(measure));
+        let lost = |storm: &Notes, fault: Fault| storm.around(fault) - calm.around(fault);
+        for &fault in &trial.faults {
+            let name = format!("Time lost to {:?} at step {}: {system:?}", fault.kind, fault.step);
+            figure(&name, &of_storms(&|storm| lost(storm, fault)), "s");
+            let began = |storm: &Notes| storm.time("began", storm.step(fault.step)).unwrap();
+            let waited = of_storms(&|storm| began(storm) - storm.step(fault.step));
+            figure("  until rank 0's program began again", &waited, "s");
+            let loaded = of_storms(&|storm| storm.time("stepped", began(storm)).unwrap() - began(storm));
+            figure("  from then until its next step", &loaded, "s");
+        }
+        let total = of_storms(&|storm| trial.faults.iter().map(|fault| lost(storm, *fault)).sum());
+        let undisturbed = calm.step(trial.steps) - calm.step(1);
+        figure(&format!("{} steps with no fault: {system:?}", trial.steps), &[undisturbed], "s");
+        figure(&format!("Time lost to all faults: {system:?}"), &total, "s");
+        totals.push(total);
     }
-    ratio("muster over torchrun", &totals[..1], &totals[1..]);
+    ratio("muster over torchrun", &totals[0], &totals[totals.len() - 1]);
     control(&["kubectl", "uncordon", "node2"]);
     control(&["dns-cache", "30"]);
 }

@@ -55,7 +55,10 @@ async fn main() {
         gang::elastic(&cluster, 2 * rounds + 1).await;
     }
     if wanted("time-kept") {
-        kept::measure(&cluster).await;
+        kept::five_faults(&cluster, rounds).await;
+    }
+    if wanted("unchanged") {
+        kept::two_faults(&cluster, rounds).await;
     }
     if wanted("writes") {
         gang::writes(&cluster).await;

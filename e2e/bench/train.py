@@ -1,15 +1,13 @@
-"""A PyTorch rank that checkpoints to a volume, notes its progress, and crashes or hangs on request."""
+"""A stock Transformers script. Its one callback notes the steps, and crashes or hangs on request."""
 
 import os
-import signal
 import sys
 import time
-from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 NOTES, STEPS, PATIENCE = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 RANK = int(os.environ["RANK"])
-CHECKPOINT = NOTES.with_suffix(".pt")
 CHECKPOINT_STEPS = 20
 STEP_SECONDS = 0.1
 
@@ -30,41 +28,34 @@ def is_asked(fault: str) -> bool:
 
 def main() -> None:
     note("began")
-    # Loading PyTorch is a part of every restart, so it comes after the note.
-    import torch  # noqa: PLC0415
+    # The imports are a part of every restart, so they come after the note.
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+    from transformers.trainer_utils import get_last_checkpoint
 
-    signals: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=PATIENCE))
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    done = 0
-    if CHECKPOINT.exists():
-        done, weights = torch.load(CHECKPOINT)
-        model.load_state_dict(weights)
-    note("loaded")
+    class Bench(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if is_asked("crash"):
+                raise RuntimeError("asked to crash")
+            while is_asked("hang"):
+                time.sleep(3600)
+            # It stands for an accelerator's work, which would leave the CPU free.
+            time.sleep(STEP_SECONDS)
 
-    for step in range(done + 1, STEPS + 1):
-        if is_asked("crash"):
-            raise RuntimeError("asked to crash")
-        while is_asked("hang"):
-            time.sleep(3600)
-        inputs = torch.randn(32, 64)
-        loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        # It stands for an accelerator's work, which would leave the CPU free.
-        time.sleep(STEP_SECONDS)
-        stops = torch.tensor(len(signals))
-        torch.distributed.all_reduce(stops)
-        if RANK == 0 and (stops or step % CHECKPOINT_STEPS == 0):
-            torch.save((step, model.state_dict()), CHECKPOINT.with_suffix(".new"))
-            CHECKPOINT.with_suffix(".new").replace(CHECKPOINT)
-        note(f"step{step}")
-        print(f"step {step} loss {loss.item():.4f}", flush=True)
-        if stops:
-            sys.exit(143)
+        def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+            note(f"step{state.global_step}")
+            note("stepped")
+
+    folder = NOTES.with_suffix(".model")
+    folder.mkdir(exist_ok=True)
+    arguments = TrainingArguments(
+        str(folder), max_steps=STEPS, save_steps=CHECKPOINT_STEPS, ddp_timeout=PATIENCE, use_cpu=True
+    )
+    config = GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    samples = [{"input_ids": row, "labels": row} for row in torch.randint(32, (20_000, 8))]
+    trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=samples, callbacks=[Bench])
+    # The one line that torchrun needs, and muster does not.
+    trainer.train(get_last_checkpoint(folder) if "RESUMES" in os.environ else None)
 
 
 main()
