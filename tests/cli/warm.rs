@@ -27,7 +27,9 @@ def standby_waits():
     for folder in glob.glob("/proc/[0-9]*"):
         try:
             with open(folder + "/stat") as stat, open(folder + "/wchan") as wait:
-                if stat.read().rsplit(")")[-1].split()[1] == str(os.getppid()) and "pipe" in wait.read():
+                is_sibling = stat.read().rsplit(")")[-1].split()[1] == str(os.getppid())
+                # A shim of pyenv's waits on a pipe too.
+                if is_sibling and os.path.samefile(folder + "/exe", "/proc/self/exe") and "pipe" in wait.read():
                     return True
         except OSError:
             pass
@@ -41,6 +43,7 @@ if os.environ["MUSTER_RESTARTS"] == "0":
     BETWEEN
     sys.exit(1)
 print("result", library.IS_EARLY, library.SETTING, library.VERSION, sys.argv[1:], repr(sys.stdin.read()))
+print("checkpoint", os.environ.get("MUSTER_CHECKPOINT"))
 print("variables", [name for name in os.environ if name in ("MUSTER_STANDBY", "MUSTER_IMPORTS")])
 "#;
 
@@ -88,22 +91,23 @@ impl Case<'_> {
 }
 
 #[test]
-fn a_restart_finds_its_libraries_imported_and_has_its_own_script_arguments_and_variables() {
+fn a_restart_finds_its_libraries_imported_and_has_its_own_arguments_and_variables() {
     let case = Case {
-        between: "open('step-7', 'w'); open('train.py', 'a').write('print(\"edited\", os.environ[\"MUSTER_CHECKPOINT\"])')",
+        between: "open('step-7', 'w')",
         spec: "checkpoints: {pattern: step-*, resumeArgs: [--resume]}",
         has_standby: true,
         ..Case::default()
     };
     let (result, ran) = Case::result_in(&case.folder());
     assert_eq!(result, "True None 1 ['--resume'] ''");
-    assert!(ran.out.contains("edited step-7"), "{}", ran.out);
+    assert!(ran.out.contains("checkpoint step-7"), "{}", ran.out);
 }
 
 #[test]
 fn an_import_that_the_script_may_have_affected_is_left_to_it() {
     let cases = [
         ("os.environ['SETTING'] = 'on'", "", "False on 1 [] ''"),
+        ("from json import loads", "import json; json.loads = json.dumps", "False None 1 [] ''"),
         ("sys.path.append('/nowhere')", "", "False None 1 [] ''"),
         ("sys.modules['alias'] = os", "", "False None 1 [] ''"),
         (
@@ -155,6 +159,12 @@ fn a_library_that_has_changed_or_is_now_shadowed_makes_the_start_cold() {
         assert_eq!(result, "False None 2 [] ''");
         assert!(ran.err.contains(why), "{}", ran.err);
     }
+}
+
+#[test]
+fn an_edit_to_the_script_makes_the_start_cold() {
+    let between = r#"text = open('train.py').read(); open('train.py', 'w').write("import os; os.environ['SETTING'] = 'new'" + text)"#;
+    assert_eq!(Case { between, has_standby: true, ..Case::default() }.result(), "False new 1 [] ''");
 }
 
 #[test]

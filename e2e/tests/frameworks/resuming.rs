@@ -5,7 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::json;
 
-use crate::support::command_line::muster;
+use crate::support::cluster::script;
+use crate::support::command_line::{MUSTER, muster, start_exactly};
 use crate::support::{Job, Manifest, Test, name, text, wait_until};
 
 /// Ranks and standbys that all load Transformers at once on two cores can take longer than a test waits.
@@ -36,6 +37,10 @@ fn steps(job: &Job) -> Vec<(u32, u32)> {
 
 fn weights(job: &Job) -> Vec<String> {
     job.notes().into_iter().filter(|note| note.starts_with("weights")).collect()
+}
+
+fn mean_loss(job: &Job) -> f64 {
+    job.notes().iter().rev().find_map(|note| note.strip_prefix("loss ")?.parse().ok()).unwrap()
 }
 
 #[track_caller]
@@ -87,6 +92,8 @@ fn transformers_ends_with_the_weights_of_an_undisturbed_run() {
         assert_eq!((weights(&job), &status["restarts"]), (expected.clone(), &json!(0)), "{program}");
         let last = json!({"path": format!("/shared/{program}/checkpoint-400"), "step": 400});
         assert_eq!(status["training"]["checkpoint"], last);
+        let (loss, expected) = (mean_loss(&job), mean_loss(&calm));
+        assert!((loss / expected - 1.0).abs() < 1e-4, "{loss} and {expected}");
         assert_eq!(entries(&test.folder.join(program)), ["checkpoint-400"]);
     }
 }
@@ -157,6 +164,52 @@ fn a_checkpoint_that_one_pod_cannot_see_is_not_resumed_and_a_tight_limit_allows_
     assert!(job.logs().contains("not all ranks can see /tmp/out/checkpoint-6"));
     let status = job.wait("word of standbys", |status| status["training"]["standbys"].is_string());
     assert_eq!((text(&status["training"]["standbys"]), &status["restarts"]), ("LowMemory", &json!(1)));
+}
+
+#[test]
+fn twenty_kills_amid_saves_leave_a_whole_checkpoint_each_time() {
+    let (_turn, test) = (take_turn(), Test::start());
+    let run = |name: &str, kills: u32| {
+        test.write(&format!("{name}.hurry"), "");
+        // Most of its time goes on saving. With no operator, every restart is in place.
+        let spec = format!(
+            "{{replicas: 1, launcher: {{processesPerReplica: 2}}, env: [{{name: KILLS, value: '{kills}'}}],
+              failurePolicy: {{maxRestarts: 99}}, hyperparameters: {{max_steps: 150, save_steps: 1, dataloader_num_workers: 0}}}}"
+        );
+        test.write("job.json", &manifest(&test, name, &spec).to_string());
+        let path = format!("PATH={}/libraries/bin", script("environments", &["folder"], "").unwrap().trim());
+        let running = start_exactly(&test, &["env", &path, MUSTER, "run", "-f", "job.json"]);
+        let job = test.job(name);
+        (0..=kills)
+            .for_each(|start| wait_until("a start", || steps(&job).iter().any(|step| step.1 >= start)));
+        let ran = running.exits(0);
+        (job, ran.out + &ran.err)
+    };
+    let ((calm, _), (job, log)) = (run("calm", 0), run("killed", 20));
+    assert_eq!(weights(&job), weights(&calm));
+    let steps = steps(&job);
+    assert_eq!(steps.last(), Some(&(150, 20)), "a start failed by itself: {log}");
+    // Rank 0 may be a step ahead of a rank that is killed in its save.
+    assert!(steps.windows(2).all(|pair| pair[1].0 + 1 >= pair[0].0), "{steps:?}");
+    assert!(log.contains("was never finished"), "no kill came during a save: {log}");
+    let torn = entries(&test.folder.join("killed")).into_iter().filter(|name| name.starts_with("_torn"));
+    assert_eq!(torn.count(), 1);
+}
+
+#[test]
+fn a_script_that_stops_itself_on_sigterm_is_not_taken_to_have_finished() {
+    let (_turn, test) = (take_turn(), Test::start());
+    let spec = "{replicas: 1, env: [{name: HANDLES, value: '1'}], hyperparameters: {max_steps: 100}}";
+    let job = test.submit(manifest(&test, "job", spec));
+    await_steps(&job, 0);
+    job.patch("spec: {suspend: true}");
+    job.lets_go();
+    assert_eq!(weights(&job).len(), 1, "the script goes on after its own stop");
+    test.write("job.hurry", "");
+    job.patch("spec: {suspend: false}");
+    job.reaches("Succeeded");
+    assert_no_step_twice(&job);
+    assert_eq!(steps(&job).last(), Some(&(100, 1)));
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
+from transformers.trainer_utils import get_last_checkpoint
 
 JOB, RANK, START = os.environ["MUSTER_JOB"], os.environ["RANK"], os.environ["MUSTER_RESTARTS"]
 
@@ -26,13 +29,23 @@ def note(text):
             notes.write(f"{text}\n")
 
 
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 class Cues(TrainerCallback):
+    def on_save(self, *_, **__):
+        if killer and killer.ident is None:
+            killer.start()
+
     def on_step_end(self, args, state, control, **_):
         note(f"step {state.global_step} in start {START}")
+        if signals:
+            control.should_save = control.should_training_stop = True
         if not Path(f"{JOB}.hurry").exists():
             time.sleep(0.25)
         if os.environ.get("CRASH") == f"{START} {RANK} {folds} {state.global_step}":
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
 
 
 def train(fold):
@@ -42,14 +55,23 @@ def train(fold):
     samples = [{"input_ids": row, "labels": row} for row in rows]
     model = GPT2LMHeadModel(config)
     trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[Cues])
-    trainer.train()
+    # With kills, every other start looks for its checkpoint by itself.
+    result = trainer.train(get_last_checkpoint(arguments.output_dir) if killer and int(START) % 2 else None)
+    note(f"loss {result.training_loss}")
     weights = b"".join(it.detach().numpy().tobytes() for it in model.parameters())
     note(f"weights {hashlib.sha256(weights).hexdigest()}")
     return trainer
 
 
 (arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
-trainers = []
+dice = random.Random(START)
+is_victim = dice.choice("001") == RANK
+killer = int(START) < int(os.environ.get("KILLS", 0)) and threading.Timer(
+    dice.uniform(0, 0.1), die if is_victim else int
+)
+signals, trainers = [], []
+if "HANDLES" in os.environ:
+    signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
 for folds in range(int(os.environ.get("FOLDS", 1))):
     trainers.append(train(folds))
 # Gloo's threads can abort a Python that is exiting. Ending them before the model is freed can hang.

@@ -13,7 +13,7 @@ use super::pod::{Settings, create_parent};
 use crate::protocol::{Checkpoint, Environment};
 
 pub const FOLDER: &str = "/muster/python";
-/// The variable that names the file in which a rank lists its imports. The rank removes it from its variables.
+/// The variable with the agent's process id, a colon, and the file in which its child is to list its imports.
 pub const IMPORTS_VARIABLE: &str = "MUSTER_IMPORTS";
 /// The variable that makes a process a standby, until its input ends.
 pub const STANDBY_VARIABLE: &str = "MUSTER_STANDBY";

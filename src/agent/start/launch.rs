@@ -5,6 +5,7 @@ use std::process::{ExitStatus, Stdio};
 use std::rc::Rc;
 use std::{fs, io};
 
+use anyhow::Context as _;
 use tokio::task::spawn_local;
 
 use super::{Start, cannot_start, piped_command};
@@ -28,9 +29,11 @@ impl Start {
         spawn_local(self.clone().watch_steps());
         let settings = &self.context.settings;
         let work = &settings.orders.work;
-        if let Err(error) = Package::of(settings).install(&self.resumption.borrow()) {
-            self.context.log.say(format_args!("there are no automatic checkpoints and no standbys: {error}"));
-        }
+        // Ranks with the package would wait for those without it.
+        let installed = Package::of(settings).install(&self.resumption.borrow());
+        installed
+            .context("cannot write muster's Python package")
+            .map_err(|error| self.context.setup_failure(&error))?;
         if !work.daemon.is_empty() {
             let launch = Launch { command: work.daemon.clone(), env: work.launch.env.clone() };
             let command = self.context.resolve(&launch, &self.facts, &settings.environment)?;
@@ -88,7 +91,9 @@ impl Start {
 
     fn spawn_cold(&self, Command { words, env }: &Command, role: Role) -> io::Result<(Exit, [OwnedFd; 2])> {
         // An earlier process's list may be of other code.
-        env.get(IMPORTS_VARIABLE).into_iter().for_each(|list| drop(fs::remove_file(list)));
+        if let Some((_, list)) = env.get(IMPORTS_VARIABLE).and_then(|value| value.split_once(':')) {
+            fs::remove_file(list).ok();
+        }
         let (mut command, pipes) = piped_command(words, env)?;
         let is_interactive = self.context.settings.orders.work.interactive;
         command.stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() });

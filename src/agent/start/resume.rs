@@ -92,7 +92,7 @@ fn choose(pattern: &str, mut matches: Vec<Match>, skipped: u32) -> Option<Checkp
     matches.retain(|found| !(pattern.ends_with('*') && is_temporary(&varying(&found.path))));
     let all_have_numbers = matches.iter().all(|found| !numbers(&found.path).is_empty());
     matches.sort_by_cached_key(|found| (all_have_numbers.then(|| numbers(&found.path)), found.modified));
-    let Match { path, .. } = matches.into_iter().rev().take(skipped as usize + 1).last()?;
+    let Match { path, .. } = matches.into_iter().rev().take(skipped as usize + 1).next_back()?;
     let step = if let [step] = numbers(&path)[..] { Some(step) } else { None };
     Some(Checkpoint { path, step })
 }

@@ -78,7 +78,7 @@ impl Start {
         let settings = &self.context.settings;
         if self.may_have_standbys() && !settings.policy().cold_restart && self.is_python(command) {
             let file = Package::of(settings).imports_file(slot);
-            command.env.insert(IMPORTS_VARIABLE.into(), file.to_string_lossy().into());
+            command.env.insert(IMPORTS_VARIABLE.into(), format!("{}:{}", std::process::id(), file.display()));
         }
     }
 
@@ -117,13 +117,16 @@ impl Start {
             true => Some(program.into()),
             false => folders.map(|folder| folder.join(program)).find(|file| file.is_file()),
         };
-        is_interpreter(program) || file.is_some_and(|file| names_interpreter(&file))
+        runs_package(words.iter().map(String::as_str)) || file.is_some_and(|file| names_interpreter(&file))
     }
 }
 
-fn is_interpreter(program: &str) -> bool {
-    let version = program.rsplit('/').next().and_then(|name| name.strip_prefix("python"));
+/// Whether the first word is Python, with no option that makes it ignore `PYTHONPATH` or `sitecustomize`.
+fn runs_package<'a>(mut words: impl Iterator<Item = &'a str>) -> bool {
+    let version = words.next().and_then(|program| program.rsplit('/').next()?.strip_prefix("python"));
+    let mut options = words.take_while(|word| word.starts_with('-'));
     version.is_some_and(|version| version.chars().all(|letter| letter.is_ascii_digit() || letter == '.'))
+        && !options.any(|option| option.contains(['I', 'E', 'S']))
 }
 
 fn names_interpreter(script: &Path) -> bool {
@@ -131,5 +134,23 @@ fn names_interpreter(script: &Path) -> bool {
     fs::File::open(script).and_then(|file| file.take(256).read_to_end(&mut start)).ok();
     let start = String::from_utf8_lossy(&start);
     let line = start.lines().next().and_then(|line| line.strip_prefix("#!"));
-    line.is_some_and(|line| line.split_whitespace().any(is_interpreter))
+    line.is_some_and(|line| runs_package(line.split_whitespace().skip_while(|word| word.ends_with("/env"))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::runs_package;
+
+    #[test]
+    fn only_a_python_that_runs_the_package_is_sure_to_wait() {
+        for (command, expected) in [
+            ("python train.py -I", true),
+            ("/opt/bin/python3.11 -u -m train", true),
+            ("python -uI train.py", false),
+            ("python-wrapper.sh train.py", false),
+            ("sh -c python", false),
+        ] {
+            assert_eq!(runs_package(command.split(' ')), expected, "{command}");
+        }
+    }
 }

@@ -81,11 +81,12 @@ class Finder:
 
 def start() -> None:
     is_standby = os.environ.pop("MUSTER_STANDBY", None)
-    list_file = os.environ.pop("MUSTER_IMPORTS", None)
+    agent, _, list_file = os.environ.pop("MUSTER_IMPORTS", "").partition(":")
     try:
         finder = Finder()
         sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
-        if list_file:
+        # A parent that did not run this has passed the variable on, and its standby would not wait.
+        if is_standby or agent == str(os.getppid()):
             from . import imports, standby
 
             recorder = imports.Recorder(list_file)

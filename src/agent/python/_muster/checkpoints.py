@@ -13,10 +13,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Callable, List, NamedTuple, Optional, Tuple
 
 from . import STATE, say
 
@@ -42,13 +42,29 @@ class Mark(NamedTuple):
     step: int = 0
     # Whether muster asked for it.
     is_extra: bool = False
-    # Whether the training was to end there.
+    # Whether it was the last step, or early stopping ended it there. A script's stop for a signal is neither.
     is_final: bool = False
 
 
 class Checkpoint(NamedTuple):
     path: str
     mark: Mark
+
+
+class Offer(NamedTuple):
+    """What rank 0 tells the others as a training begins."""
+
+    mark: Mark
+    # Of this training's keys in PyTorch's store.
+    name: str
+    # The newest first.
+    candidates: list[Checkpoint]
+    skipped: int
+    extras: list[str]
+
+
+# Gives the training's mark and the whole checkpoints in its folder, unless it is to be left alone.
+Survey = Callable[[], Optional[Tuple[Mark, List[Checkpoint]]]]
 
 
 def digest(*values: object) -> str:
@@ -121,11 +137,32 @@ def is_of(found: Mark, own: Mark) -> bool:
     return (found.run, found.call) == (own.run, own.call) and has_arguments
 
 
+@guarded
+def make_an_offer(survey: Survey, may_resume: bool) -> Offer | None:
+    orders, found = json.loads(ORDERS.read_text()), survey()
+    if not found:
+        return None
+    mark, checkpoints = found
+    of_call = [it for it in checkpoints if (it.mark.run, it.mark.call) == (mark.run, mark.call)]
+    own = sorted((it for it in of_call if is_of(it.mark, mark)), key=lambda it: -it.mark.step)
+    resumes = may_resume and orders["resumes"]
+    if resumes and of_call and not own:
+        say(f"not resuming from {of_call[0].path}, which was made with other arguments or other data")
+    candidates, extras = own[: MOST_CANDIDATES * resumes], [it.path for it in own if it.mark.is_extra]
+    return Offer(mark, f"muster/{os.urandom(8).hex()}", candidates, orders["skipped"], extras)
+
+
 class Training:
     """One rank's part in one call of `train` or `fit`."""
 
-    def __init__(self, rank: int, size: int, mark: Mark, name: str) -> None:
-        self.rank, self.size, self.mark, self.name = rank, size, mark, name
+    def __init__(self, rank: int, size: int, offer: Offer) -> None:
+        self.rank, self.size, self.mark, self.name, self.extras = (
+            rank,
+            size,
+            offer.mark,
+            offer.name,
+            offer.extras,
+        )
         self.resumed: Checkpoint | None = None
         self.saved: Checkpoint | None = None
         self.claim = Path(STATE, f"claim-{os.getpid()}")
@@ -134,49 +171,31 @@ class Training:
 
     @classmethod
     def begin(
-        cls,
-        rank: int,
-        size: int,
-        survey: Callable[[], tuple[Mark, list[Checkpoint]] | None],
-        read: Callable[[str], Mark | None],
-        may_resume: bool,
+        cls, rank: int, size: int, survey: Survey, read: Callable[[str], Mark | None], may_resume: bool
     ) -> Training | None:
-        """All ranks call it together. Rank 0 makes a `survey` of the checkpoints, which each must `read`."""
+        """All ranks call it together. Rank 0 alone decides, and each checks that it can `read` the result."""
         distributed = sys.modules["torch"].distributed
+        offers = [make_an_offer(survey, may_resume) if rank == 0 else None]
         if size > 1 and not (distributed.is_initialized() and distributed.get_world_size() == size):
-            if rank == 0:
+            if offers[0]:
                 say("leaving checkpoints to the script, since its ranks are not one PyTorch process group")
             return None
-        offer = [guarded(cls.make_an_offer)(survey, may_resume) if rank == 0 else None]
         if size > 1:
-            distributed.broadcast_object_list(offer, src=0)
-        if offer[0] is None:
+            distributed.broadcast_object_list(offers, src=0)
+        if offers[0] is None:
             return None
-        mark, name, candidates, skipped = offer[0]
-        training = cls(rank, size, mark, name)
+        training, candidates = cls(rank, size, offers[0]), offers[0].candidates
         views = [[guarded(read)(it.path) == it.mark for it in candidates]] * size
         if size > 1 and candidates:
             distributed.all_gather_object(views, views[0])
         shared = [it for place, it in enumerate(candidates) if all(view[place] for view in views)]
         if shared:
-            training.resumed = training.saved = shared[min(skipped, len(shared) - 1)]
+            training.resumed = shared[min(offers[0].skipped, len(shared) - 1)]
         elif candidates:
             training.say(
-                f"starting over, since not all ranks can see {candidates[0].path}: save to a shared volume"
+                f"starting over, since not all ranks can see {candidates[0].path}: use a shared volume"
             )
         return training
-
-    @staticmethod
-    def make_an_offer(survey: Callable[[], tuple[Mark, list[Checkpoint]] | None], may_resume: bool) -> object:
-        orders, found = json.loads(ORDERS.read_text()), survey()
-        if not found:
-            return None
-        mark, all_found = found
-        earlier = [it for it in all_found if may_resume and orders["resumes"] and it.mark.call == mark.call]
-        own = sorted((it for it in earlier if is_of(it.mark, mark)), key=lambda it: -it.mark.step)
-        if earlier and not own and earlier[0].mark.run == mark.run:
-            say(f"not resuming from {earlier[0].path}, which was made with other arguments or other data")
-        return mark, f"muster/{os.urandom(8).hex()}", own[:MOST_CANDIDATES], orders["skipped"]
 
     def say(self, text: str) -> None:
         if self.rank == 0:
@@ -192,6 +211,10 @@ class Training:
         self.saved = checkpoint
         if self.rank == 0:
             write(LAST_CHECKPOINT, {"path": os.path.abspath(checkpoint.path), "step": checkpoint.mark.step})
+
+    def extras_replaced_by(self, checkpoint: Checkpoint) -> list[str]:
+        extras, self.extras = self.extras, []
+        return [path for path in extras if os.path.abspath(path) != os.path.abspath(checkpoint.path)]
 
     def has_saved(self, step: int) -> bool:
         return self.saved is not None and self.saved.mark.step == step

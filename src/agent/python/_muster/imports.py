@@ -5,6 +5,7 @@ The list ends at the first import of which that is in doubt.
 
 from __future__ import annotations
 
+import marshal
 import os
 import site
 import sys
@@ -15,9 +16,10 @@ from . import around_loading
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable, Iterator
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
 # The standard library, what is installed, and this package. All other code is the user's.
 LIBRARIES = tuple(
@@ -49,13 +51,18 @@ GENERATORS: dict[str, Callable[[ModuleType], object]] = {
 WORTHWHILE_SECONDS = 0.05
 
 
-def file_of(module: object) -> str:
+def names_in(module: object) -> dict[str, Any]:
     """Read so that no lazy module wakes up."""
     try:
-        file = object.__getattribute__(module, "__dict__").get("__file__")
+        return object.__getattribute__(module, "__dict__")
     except AttributeError:
-        return ""
-    return file if isinstance(file, str) and os.path.isabs(file) else ""
+        return {}
+
+
+def file_of(module: object) -> str:
+    file = names_in(module).get("__file__")
+    # Before Python 3.9, the script's own path may be relative.
+    return file if isinstance(file, str) and (file[:1] == "/" or module is sys.modules["__main__"]) else ""
 
 
 def is_users(module: object) -> bool:
@@ -79,12 +86,31 @@ def connections() -> set[str]:
 
 
 def has_patched_library() -> bool:
-    """Whether a library holds a function or a class of the user's, which a later import could copy."""
-    modules = {name: module for name, module in sys.modules.copy().items() if file_of(module)}
-    users = {name for name, module in modules.items() if is_users(module)} | {"__main__"}
-    names = (object.__getattribute__(modules[name], "__dict__") for name in modules.keys() - users)
-    kinds = (type, type(file_of))
-    return any(type(it) in kinds and it.__module__ in users for held in names for it in list(held.values()))
+    """Whether the order of imports may matter, since a function or a class has been replaced."""
+    spaces = {name: names_in(it) for name, it in sys.modules.copy().items() if file_of(it)}
+    users = {name for name in spaces if is_users(sys.modules[name])} | {"__main__"}
+
+    def definitions(names: Iterable[str]) -> Iterator[Any]:
+        held = (it for name in names for it in list(spaces.get(name, {}).values()))
+        return (it for it in held if type(it) in (type, type(file_of)))
+
+    # By one of the user's, which a later import may copy; or after the script has copied it.
+    return any(it.__module__ in users for it in definitions(spaces.keys() - users)) or any(
+        spaces.get(it.__module__, {}).get(it.__qualname__, it) is not it
+        for it in definitions(users)
+        if it.__module__ not in users
+    )
+
+
+def versions(files: Iterable[str]) -> dict[str, object]:
+    def version(file: str) -> object:
+        try:
+            found = os.stat(file)
+        except OSError:
+            return None
+        return found.st_mtime_ns, found.st_size
+
+    return {file: version(file) for file in files}
 
 
 class Snapshot:
@@ -127,6 +153,8 @@ class Recorder:
         self.has_ended = False
         self.first_folder: str | None = None
         self.scripts_generators: set[str] = set()
+        # The list holds only for these versions of the user's files.
+        self.sources: dict[str, object] = {}
         self.last = Snapshot()
 
     def watch(self, name: str, spec: ModuleSpec | None) -> None:
@@ -186,6 +214,8 @@ class Recorder:
 
     def write(self) -> None:
         self.unwritten_seconds = 0.0
-        with open(f"{self.file}.{self.pid}", "w") as file:
-            file.write("\n".join([self.first_folder or "", *self.names]))
+        sources = map(os.path.abspath, map(file_of, filter(is_users, sys.modules.copy().values())))
+        self.sources = {**versions(sources), **self.sources}
+        with open(f"{self.file}.{self.pid}", "wb") as file:
+            marshal.dump((self.first_folder or "", self.names, self.sources), file)
         os.replace(file.name, self.file)

@@ -61,30 +61,23 @@ def is_per_start(trainer: Any, folder: Path) -> bool:
     return folder.name == "checkpoints" and folder.parent.name in (version, f"version_{version}")
 
 
-@guarded
-def judge_the_trainer(trainer: Any, package: str) -> bool:
-    """Whether it saves all that is needed to go on, in a way that is known here."""
-    if trainer.state.fn != "fit" or trainer.fast_dev_run or not savers(trainer):
-        return False
-    if any(is_a(callback, TUNERS) for callback in trainer.callbacks):
-        return False
-    version, problem = sys.modules[package].__version__, None
+def obstacle(trainer: Any, package: str) -> str | None:
+    version, strategy = sys.modules[package].__version__, trainer.strategy
     if not version.startswith("2."):
-        problem = f"muster knows Lightning 2, and this is {version}"
-    elif not is_a(trainer.strategy, {"DDPStrategy", "SingleDeviceStrategy"}) or is_a(
-        trainer.strategy, {"DeepSpeedStrategy"}
-    ):
-        problem = f"muster does not know the checkpoints of {type(trainer.strategy).__name__}"
-    elif type(trainer.strategy.checkpoint_io).__name__ != "TorchCheckpointIO":
-        problem = f"muster does not know the checkpoints of {type(trainer.strategy.checkpoint_io).__name__}"
-    elif any("://" in str(saver.dirpath) for saver in savers(trainer)):
-        problem = "they are not on a volume"
-    if problem and trainer.global_rank == 0:
+        return f"muster knows Lightning 2, and this is {version}"
+    if is_a(strategy, {"DeepSpeedStrategy"}) or not is_a(strategy, {"DDPStrategy", "SingleDeviceStrategy"}):
+        return f"muster does not know those of {type(strategy).__name__}"
+    if type(strategy.checkpoint_io).__name__ != "TorchCheckpointIO":
+        return f"muster does not know those of {type(strategy.checkpoint_io).__name__}"
+    return "they are not on a volume" if any("://" in str(it.dirpath) for it in savers(trainer)) else None
+
+
+def survey(trainer: Any, package: str) -> tuple[Mark, list[Checkpoint]] | None:
+    if trainer.fast_dev_run or not savers(trainer) or any(is_a(it, TUNERS) for it in trainer.callbacks):
+        return None
+    if problem := obstacle(trainer, package):
         say(f"leaving checkpoints to the script: {problem}")
-    return not problem
-
-
-def survey(trainer: Any) -> tuple[Mark, list[Checkpoint]]:
+        return None
     folders = [Path(saver.dirpath) for saver in savers(trainer)]
     places = [
         (it.parent.parent, "*/checkpoints/**/*.ckpt") if is_per_start(trainer, it) else (it, "**/*.ckpt")
@@ -113,13 +106,17 @@ def patch_trainer(module: ModuleType) -> None:
     def run_with_checkpoints(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         connector = getattr(trainer, "_checkpoint_connector", None)
         restore = getattr(connector, "_restore_modules_and_callbacks", None)
-        if not restore or not ORDERS.exists():
+        if not restore or trainer.state.fn != "fit" or not ORDERS.exists():
             return run(trainer, *arguments, **keywords)
 
         # By then the ranks have met, and the model and the folders are known.
         def choose_and_restore(path: Any = None, *others: Any, **named: Any) -> Any:
-            training = judge_the_trainer(trainer, package) and Training.begin(
-                trainer.global_rank, trainer.world_size, lambda: survey(trainer), read_a_checkpoint, not path
+            training = Training.begin(
+                trainer.global_rank,
+                trainer.world_size,
+                lambda: survey(trainer, package),
+                read_a_checkpoint,
+                not path,
             )
             if not training:
                 return restore(path, *others, **named)
@@ -133,6 +130,11 @@ def patch_trainer(module: ModuleType) -> None:
             return run(trainer, *arguments, **keywords)
 
     module.Trainer._run = run_with_checkpoints
+
+
+def has_stopped_early(trainer: Any) -> bool:
+    stoppers = trainer.early_stopping_callbacks
+    return bool(trainer.should_stop) and any(0 < it.wait_count >= it.patience for it in stoppers)
 
 
 class Watcher:
@@ -175,7 +177,7 @@ class Watcher:
         self.dumped = None
         if "optimizer_states" in content:
             self.dumped = self.training.mark._replace(
-                step=trainer.global_step, is_extra=self.is_extra, is_final=bool(trainer.should_stop)
+                step=trainer.global_step, is_extra=self.is_extra, is_final=has_stopped_early(trainer)
             )
             content["muster"] = MARK_PREFIX + json.dumps(self.dumped._asdict())
         return content
@@ -192,13 +194,13 @@ class Watcher:
 
     @guarded
     def replace_the_last_checkpoint(self, checkpoint: Checkpoint) -> None:
-        earlier, folders = self.training.saved, [Path(saver.dirpath) for saver in savers(self.trainer)]
+        folders = [Path(saver.dirpath) for saver in savers(self.trainer)]
         # A later start would not find a checkpoint that the script has saved elsewhere.
         if set(folders).isdisjoint(Path(checkpoint.path).parents):
             return
         self.training.note_the_checkpoint(checkpoint)
-        if earlier and earlier.mark.is_extra and earlier.path != checkpoint.path:
-            Path(earlier.path).unlink(missing_ok=True)
+        for extra in self.training.extras_replaced_by(checkpoint):
+            Path(extra).unlink(missing_ok=True)
 
     def end_batch(self, end: Callable[..., None], *arguments: Any) -> None:
         end(*arguments)

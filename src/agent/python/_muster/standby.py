@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import sys
+import time
 from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
 
 from . import say
-from .imports import LIBRARIES, Recorder, file_of
+from .imports import LIBRARIES, Recorder, file_of, versions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
     from . import Finder
-
-
-def versions(files: list[str]) -> list[object]:
-    def version(file: str) -> object:
-        try:
-            found = os.stat(file)
-        except OSError:
-            return None
-        return found.st_mtime_ns, found.st_size
-
-    return list(map(version, files))
 
 
 def origin(spec: ModuleSpec | None) -> str | None:
@@ -54,9 +45,9 @@ def await_release() -> tuple[list[str], list[str], dict[str, str]]:
 
 
 def stand_by(recorder: Recorder, finder: Finder) -> None:
-    with open(recorder.file) as file:
-        first_folder, *names = file.read().split("\n")
-    given, origins = dict(os.environ), {}
+    with open(recorder.file, "rb") as file:
+        first_folder, names, recorder.sources = marshal.load(file)
+    given, origins, began = dict(os.environ), {}, time.time()
 
     def note(name: str, spec: ModuleSpec | None) -> None:
         if spec and spec.origin and not spec.origin.startswith(LIBRARIES):
@@ -73,18 +64,23 @@ def stand_by(recorder: Recorder, finder: Finder) -> None:
     except BaseException:
         problem = "a library cannot be imported before the script has begun"
     finder.watchers.remove(note)
-    # A folder changes when a package is added to it.
+    # A folder changes when a package is added to it. A file may also have changed during the imports.
     files = [*LIBRARIES[2:], *filter(None, map(file_of, sys.modules.copy().values()))]
     imported = versions(files)
+    if any(began <= os.path.getmtime(file) <= time.time() for file in files if imported[file]):
+        problem = "a library has changed on disk"
 
     words, added, variables = await_release()
     if versions(files) != imported:
         problem = "a library has changed on disk"
+    elif versions(recorder.sources) != recorder.sources:
+        problem = "the job's code has changed"
     elif is_shadowed(origins, first_folder):
         problem = "a file of the job's has the name of a library"
     if problem:
+        os.remove(list_file)
         say(f"starting cold, since {problem}")
-        os.execvpe(words[0], words, {**given, **variables, "MUSTER_IMPORTS": list_file})
+        os.execvpe(words[0], words, {**given, **variables, "MUSTER_IMPORTS": f"{os.getppid()}:{list_file}"})
     os.environ.update(variables)
     sys.argv += added
     getattr(sys, "orig_argv", []).extend(added)

@@ -30,7 +30,13 @@ from .checkpoints import (
     write,
 )
 
-# In each checkpoint's folder: its mark, and once it is complete, the size of each file.
+# Whatever saves it, a checkpoint to resume from has one file of each of these kinds.
+NEEDED = [
+    ("trainer_state.json",),
+    ("*optimizer*", "global_step*"),
+    ("*.safetensors", "*model*.bin", "*/adapter_model.*", "pytorch_model_fsdp*", "global_step*"),
+]
+# In each checkpoint's folder: its mark, and once it is complete, the sum of the losses so far.
 MARK_FILE = "muster.json"
 # Transformers uploads nothing whose name begins with an underscore.
 TORN = "_torn"
@@ -38,21 +44,19 @@ TORN = "_torn"
 SAVE_PATIENCE = 30.0
 
 
-def read_record(folder: Path) -> tuple[Mark, dict[str, int] | None] | None:
+def read_record(folder: Path) -> tuple[Mark, float | None] | None:
     try:
         record = json.loads((folder / MARK_FILE).read_text())
-        return Mark(**record["mark"]), record.get("files")
+        return Mark(**record["mark"]), record.get("loss_sum")
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def read_a_checkpoint(path: str) -> Mark | None:
-    """The mark of a checkpoint that was finished, and has lost nothing since."""
-    mark, files = read_record(Path(path)) or (None, None)
-    with suppress(OSError):
-        if files and all(Path(path, name).stat().st_size == size for name, size in files.items()):
-            return mark
-    return None
+    """The mark of a checkpoint that was finished, and has what is needed. A script may remove the rest."""
+    mark, loss_sum = read_record(Path(path)) or (None, None)
+    has_all = all(any(any(Path(path).glob(pattern)) for pattern in kind) for kind in NEEDED)
+    return mark if has_all and loss_sum is not None else None
 
 
 def whole_checkpoints(output: str) -> list[Checkpoint]:
@@ -66,7 +70,7 @@ def set_torn_checkpoints_aside(output: str) -> None:
 
     def torn(pattern: str) -> list[tuple[int, Path]]:
         records = ((read_record(folder), folder) for folder in Path(output).glob(pattern))
-        unfinished = [(record[0], folder) for record, folder in records if record and not record[1]]
+        unfinished = [(record[0], folder) for record, folder in records if record and record[1] is None]
         return sorted((mark.start, it) for mark, it in unfinished if mark.run == run and mark.start < start)
 
     if not ORDERS.exists() or not output:
@@ -112,12 +116,16 @@ def patch_trainer(module: ModuleType) -> None:
     def train_with_checkpoints(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         call = signature.bind(trainer, *arguments, **keywords)
         is_trial = call.arguments.get("trial") is not None
-        if is_trial or not ORDERS.exists() or not judge_the_trainer(trainer):
+        if is_trial or not ORDERS.exists():
             return train(trainer, *arguments, **keywords)
         args = trainer.args
         may_resume = not call.arguments.get("resume_from_checkpoint") and "model_path" not in keywords
         training = Training.begin(
-            args.process_index, args.world_size, lambda: survey(trainer), read_a_checkpoint, may_resume
+            args.process_index,
+            args.world_size,
+            lambda: survey(trainer, module),
+            read_a_checkpoint,
+            may_resume,
         )
         with ExitStack() as patches:
             if training:
@@ -125,29 +133,34 @@ def patch_trainer(module: ModuleType) -> None:
                 if training.resumed:
                     call.arguments["resume_from_checkpoint"] = training.resumed.path
                     watcher.prepare_to_resume(training.resumed)
-            return train(*call.args, **call.kwargs)
+            result = train(*call.args, **call.kwargs)
+        if training and training.resumed and hasattr(result, "training_loss"):
+            result = result._replace(training_loss=result.metrics.get("train_loss", result.training_loss))
+        return result
 
     module.Trainer.train = train_with_checkpoints
 
 
-@guarded
-def judge_the_trainer(trainer: Any) -> bool:
-    """Whether it saves all that is needed to go on, in a way that is known here."""
-    args, version = trainer.args, sys.modules["transformers"].__version__
-    if args.save_strategy == "no" and not getattr(args, "enable_jit_checkpoint", False):
-        return False
-    problem = None
+def obstacle(trainer: Any, module: ModuleType) -> str | None:
+    version = sys.modules["transformers"].__version__
     if not (4, 46) <= tuple(map(int, version.split(".")[:2])) < (6, 0):
-        problem = f"muster knows Transformers 4.46 to 5, and this is {version}"
-    elif args.save_only_model:
-        problem = "with save_only_model they lack the optimizer's state"
-    if problem and args.process_index == 0:
-        say(f"leaving checkpoints to the script: {problem}")
-    return not problem
+        return f"muster knows Transformers 4.46 to 5, and this is {version}"
+    if trainer.args.save_only_model:
+        return "with save_only_model they lack the optimizer's state"
+    try:
+        getattr(module, "check_torch_load_is_safe", lambda: None)()
+    except ValueError:
+        return "this Transformers loads them only with PyTorch 2.6 or later"
+    return None
 
 
-def survey(trainer: Any) -> tuple[Mark, list[Checkpoint]]:
+def survey(trainer: Any, module: ModuleType) -> tuple[Mark, list[Checkpoint]] | None:
     args = trainer.args
+    if args.save_strategy == "no" and not getattr(args, "enable_jit_checkpoint", False):
+        return None
+    if problem := obstacle(trainer, module):
+        say(f"leaving checkpoints to the script: {problem}")
+        return None
     choices = [str(args.optim), str(args.lr_scheduler_type), describe_data(trainer.train_dataset)]
     given = {name: value for name, value in vars(args).items() if not name.startswith(("_", "local_rank"))}
     mark = identify(args.output_dir, trainer.model, [numbers(given), choices], 0, args.world_size)
@@ -166,6 +179,25 @@ def script_handles_sigterm() -> bool:
     return (before_jit if is_jit else handler) not in (signal.SIG_DFL, None)
 
 
+@functools.lru_cache
+def let_pytorch_load_to_cpu_0() -> None:
+    """Transformers 4 loads the optimizer of several ranks to that device, which PyTorch does not know."""
+    sys.modules["torch"].serialization.register_package(
+        13, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
+
+
+def has_ended(trainer: Any) -> bool:
+    stoppers = [
+        it for it in trainer.callback_handler.callbacks if hasattr(it, "early_stopping_patience_counter")
+    ]
+    is_spent = any(it.early_stopping_patience_counter >= it.early_stopping_patience for it in stoppers)
+    return (
+        bool(trainer.control.should_training_stop and is_spent)
+        or trainer.state.global_step >= trainer.state.max_steps
+    )
+
+
 class Watcher:
     """Stands in for some of one trainer's methods, for one call of `train`."""
 
@@ -175,6 +207,8 @@ class Watcher:
         has_method = hasattr(trainer, "_rotate_checkpoints")
         self.rotation = (trainer, "_rotate_checkpoints") if has_method else (module, "rotate_checkpoints")
         self.last_step, self.is_stopping, self.patience = 0, False, SAVE_PATIENCE
+        # Of the starts before this one, and of this one's steps since Transformers last logged.
+        self.earlier_loss_sum, self.unlogged_loss = 0.0, 0.0
         patches.enter_context(replaced(trainer, "_save_checkpoint", self.save))
         patches.enter_context(replaced(trainer, "_maybe_log_save_evaluate", self.end_step_or_stop))
         patches.callback(training.withdraw)
@@ -185,11 +219,9 @@ class Watcher:
         self.training.announce_resuming(
             checkpoint, mark.size != self.training.size or trainer.args.ignore_data_skip
         )
-        if trainer.args.device.type == "cpu":
-            # Transformers 4 loads the optimizer of several ranks to "cpu:0", which PyTorch does not know.
-            sys.modules["torch"].serialization.register_package(
-                11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
-            )
+        let_pytorch_load_to_cpu_0()
+        self.earlier_loss_sum = json.loads(Path(checkpoint.path, MARK_FILE).read_text())["loss_sum"]
+        self.patches.enter_context(replaced(trainer, "log", functools.partial(self.log, trainer.log)))
         if mark.is_final:
             # Transformers would take one more step before it looked whether any is left.
             self.patches.enter_context(replaced(trainer, "get_batch_samples", self.end_training))
@@ -201,13 +233,20 @@ class Watcher:
             if isinstance(state, dict):
                 vars(callback).update(state.get("attributes", {}))
 
+    def log(self, log: Callable[..., None], values: dict[str, Any], *others: Any, **named: Any) -> None:
+        # Transformers' final mean leaves out the steps before a resume, so a sweep would favour restarts.
+        if "train_loss" in values and "train_runtime" in values:
+            loss_sum = self.earlier_loss_sum + self.trainer._total_loss_scalar
+            values["train_loss"] = loss_sum / self.trainer.state.global_step
+        log(values, *others, **named)
+
     def end_training(self, *_: Any, **__: Any) -> tuple[list[Any], None]:
         self.trainer.control.should_training_stop = True
         return [], None
 
     def save(self, *arguments: Any, **keywords: Any) -> None:
         trainer, rotations = self.trainer, []
-        step, is_final = trainer.state.global_step, trainer.control.should_training_stop
+        step, is_final = trainer.state.global_step, has_ended(trainer)
         mark = self.training.mark._replace(step=step, is_extra=self.is_stopping, is_final=is_final)
         checkpoint = Checkpoint(os.path.join(trainer.args.output_dir, f"checkpoint-{step}"), mark)
         holder, name = self.rotation
@@ -215,10 +254,10 @@ class Watcher:
         self.mark_as_begun(checkpoint)
         with replaced(holder, name, lambda *a, **k: rotations.append(functools.partial(rotate, *a, **k))):
             self.save_checkpoint(*arguments, **keywords)
-        self.mark_as_complete(checkpoint)
         # An extra checkpoint pushes out none of the script's own.
-        for rotation in [] if self.is_stopping else rotations:
-            rotation()
+        if self.mark_as_complete(checkpoint) is not False and not self.is_stopping:
+            for rotation in rotations:
+                rotation()
 
     @guarded
     def mark_as_begun(self, checkpoint: Checkpoint) -> None:
@@ -232,24 +271,29 @@ class Watcher:
                 json.dump(record, new)
 
     @guarded
-    def mark_as_complete(self, checkpoint: Checkpoint) -> None:
-        training, folder = self.training, Path(checkpoint.path)
-        if not self.trainer.args.should_save:
-            training.arrive(f"saved/{checkpoint.mark.step}")
-            return training.note_the_checkpoint(checkpoint)
-        if not training.meet(f"saved/{checkpoint.mark.step}", self.patience):
-            self.patience = 0.0
-        files = (it for it in folder.rglob("*") if it.is_file() and MARK_FILE not in it.name)
-        sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
-        write(folder / MARK_FILE, {"mark": checkpoint.mark._asdict(), "files": sizes})
-        earlier = training.saved
+    def mark_as_complete(self, checkpoint: Checkpoint) -> bool:
+        """Says whether older ones may go."""
+        trainer, training, place = self.trainer, self.training, f"saved/{checkpoint.mark.step}"
+        if not trainer.args.should_save:
+            training.arrive(place)
+            training.note_the_checkpoint(checkpoint)
+            return False
+        is_sure = training.meet(place, self.patience) or not self.patience
+        loss_sum = self.earlier_loss_sum + trainer._total_loss_scalar + float(self.unlogged_loss)
+        write(Path(checkpoint.path, MARK_FILE), {"mark": checkpoint.mark._asdict(), "loss_sum": loss_sum})
         training.note_the_checkpoint(checkpoint)
-        is_best = earlier and earlier.path == self.trainer.state.best_model_checkpoint
-        if earlier and earlier.mark.is_extra and earlier.path != checkpoint.path and not is_best:
-            shutil.rmtree(earlier.path, ignore_errors=True)
+        if not is_sure:
+            self.patience = 0.0
+            return False
+        best = os.path.abspath(trainer.state.best_model_checkpoint or "")
+        for extra in training.extras_replaced_by(checkpoint):
+            if os.path.abspath(extra) != best:
+                shutil.rmtree(extra, ignore_errors=True)
+        return True
 
     def end_step_or_stop(self, loss: Any, norm: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
         """Transformers calls this after each step, and again after each epoch."""
+        self.unlogged_loss = loss
         self.end_step(loss, norm, model, *arguments, **keywords)
         trainer, training = self.trainer, self.training
         step, is_after_step = trainer.state.global_step, self.last_step != trainer.state.global_step
