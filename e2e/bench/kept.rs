@@ -77,6 +77,8 @@ fn objects(trial: &Trial, system: System, namespace: &str) -> Vec<Value> {
     };
     if system != System::Torchrun {
         main["command"] = json!([&["python".to_owned()][..], &script(1800)].concat());
+        // As for torchrun. The pods share two cores, and ask for none.
+        main["env"] = json!([{"name": "OMP_NUM_THREADS", "value": "1"}]);
         main["failurePolicy"] = trial.failure_policy.clone();
         match system {
             System::MusterWithoutStandbys => main["failurePolicy"]["warmRestart"] = json!(false),

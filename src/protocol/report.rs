@@ -136,10 +136,10 @@ impl Failure {
     }
 }
 
-/// Whether a failure may be due to the checkpoint that its start loaded. `step` is the last that the start showed.
-pub fn is_false_start(exit_code: Option<i32>, step: Option<u64>) -> bool {
+/// Whether a failure may be due to the checkpoint that its start loaded.
+pub fn is_false_start(exit_code: Option<i32>, has_stepped: bool) -> bool {
     // A kill for memory can take the agent too, and then no step is recorded.
-    step <= Some(0) && exit_code.is_some_and(|code| code != Failure::KILLED)
+    !has_stepped && exit_code.is_some_and(|code| code != Failure::KILLED)
 }
 
 impl Report {

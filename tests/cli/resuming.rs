@@ -1,6 +1,6 @@
 //! `checkpoints.pattern` under `muster run`, with real agents.
 
-use crate::support::{Folder, job};
+use crate::support::{Folder, Ran, job};
 
 /// Takes two steps from the checkpoint that it is given, saving after each, and fails until it has reached 6.
 /// The file `broken` names the checkpoints that it cannot load once it has reached 4.
@@ -18,7 +18,8 @@ until [ "$(cat ended0)" = "$(cat ended1)" ] && [ -s ended0 ] && [ -s ended1 ]; d
 [ $step -ge 6 ] || exit 1
 "#;
 
-fn starts(broken: &str, policy: &str) -> (Option<i32>, Vec<String>) {
+/// The run, and the step that each start was given.
+fn starts(broken: &str, policy: &str) -> (Ran, Vec<String>) {
     let folder = Folder::with(job(&format!(
         "command: [sh, train.sh]
 checkpoints: {{pattern: 'ckpt/step-*', resumeArgs: [--resume, $(MUSTER_CHECKPOINT)]}}
@@ -38,21 +39,23 @@ failurePolicy: {policy}"
         assert_eq!(line, format!("rank 0 has {expected}"));
         step
     };
-    (ran.code, folder.read("starts0").lines().map(given).collect())
+    (ran, folder.read("starts0").lines().map(given).collect())
 }
 
 #[test]
-fn each_start_resumes_from_the_highest_match() {
-    assert_eq!(starts("none", "{}"), (Some(0), ["", "2", "4"].map(String::from).into()));
+fn each_start_resumes_from_the_highest_match_and_a_second_crash_after_steps_keeps_the_pods() {
+    let (ran, steps) = starts("none", "{}");
+    assert_eq!((ran.code, steps.join(" ")), (Some(0), " 2 4".into()));
+    assert_eq!(ran.err.matches("[replica 0] muster: restarting in place").count(), 2, "{}", ran.err);
 }
 
 #[test]
 fn a_start_that_fails_before_its_first_step_makes_the_next_go_back_but_at_most_twice() {
     for strategy in ["InPlace", "Recreate"] {
         let policy = format!("{{maxRestarts: 6, restartStrategy: {strategy}}}");
-        let (code, steps) = starts("4", &policy);
-        assert_eq!((code, steps.join(" ")), (Some(0), " 2 4 3 5".into()), "{strategy}");
+        let (ran, steps) = starts("4", &policy);
+        assert_eq!((ran.code, steps.join(" ")), (Some(0), " 2 4 3 5".into()), "{strategy}");
     }
-    let (code, steps) = starts("2\n3\n4\n", "{maxRestarts: 5}");
-    assert_eq!((code, steps.join(" ")), (Some(1), " 2 4 3 2 2".into()));
+    let (ran, steps) = starts("2\n3\n4\n", "{maxRestarts: 5}");
+    assert_eq!((ran.code, steps.join(" ")), (Some(1), " 2 4 3 2 2".into()));
 }

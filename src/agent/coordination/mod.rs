@@ -85,6 +85,8 @@ pub enum ToLeader {
     Stepping(bool),
     /// The state machines only carry this, and [`ToMember::Sample`].
     Trained(Box<Update>),
+    /// The Python package has seen a step. The output may show none for a while yet.
+    Training,
     Pulse(Pulse),
     /// The answer to the `Probe` of this round.
     Probed(u64, Probe),

@@ -76,7 +76,12 @@ impl Package {
     /// A rank ends its claim before it looks for the request, so one that is not returned here gets SIGTERM from
     /// the agent, and one that is sends it to itself if it does not save.
     pub fn ask_to_save(&self) -> HashSet<Pid> {
-        let entries = fs::File::create_new(self.state("stop")).and_then(|_| fs::read_dir(self.state("")));
+        if fs::File::create_new(self.state("stop")).is_ok() { self.claimants() } else { HashSet::new() }
+    }
+
+    /// The ranks that can save when they are asked to. Each makes its claim at the end of its first step.
+    pub fn claimants(&self) -> HashSet<Pid> {
+        let entries = fs::read_dir(self.state(""));
         let claimant = |entry: fs::DirEntry| {
             Pid::from_raw(entry.file_name().to_str()?.strip_prefix("claim-")?.parse::<i32>().ok()?.max(0))
         };

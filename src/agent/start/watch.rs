@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::Start;
 use crate::agent::clock::now;
 use crate::agent::coordination::{Time, ToLeader};
+use crate::agent::python::Package;
 
 /// How often to look for kills for memory, and for an edit to the hang timeout.
 const WATCH_PERIOD: Duration = Duration::from_secs(5);
@@ -53,6 +54,11 @@ impl Start {
             progress.catch_up(false).await;
             if self.is_stopping() {
                 return;
+            }
+            // `warmth` shows that the leader knows of the steps.
+            let is_unheard = settings.replica == 0 && progress.warmth.get().is_none();
+            if is_unheard && !Package::of(settings).claimants().is_empty() {
+                self.tell(ToLeader::Training);
             }
             self.look_for_contact().await;
             if now() >= update_time {

@@ -139,5 +139,7 @@ fn roughly(seconds: u64) -> String {
 pub fn false_starts(training: Option<&Training>, failures: &[FailureRecord]) -> u32 {
     let Some(training) = training.filter(|training| training.step > Some(0)) else { return 0 };
     let since = failures.iter().filter(|failure| failure.time >= training.update_time);
-    since.filter(|failure| failure.charged && is_false_start(failure.exit_code, failure.step)).count() as u32
+    since
+        .filter(|failure| failure.charged && is_false_start(failure.exit_code, failure.step > Some(0)))
+        .count() as u32
 }

@@ -85,6 +85,7 @@ impl Leader {
                     self.announce(ToMember::Tally);
                 }
             }
+            (Phase::Running { .. } | Phase::Collecting { .. }, ToLeader::Training) => self.note_training(),
             (Phase::Running { quiet, .. }, ToLeader::Quiet(false)) => {
                 quiet.remove(&member);
             }

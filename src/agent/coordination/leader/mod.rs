@@ -46,6 +46,8 @@ struct Tally {
 struct Started {
     time: Time,
     was_in_place: bool,
+    /// Whether the ranks have made a step, and the last that they have shown.
+    is_training: bool,
     step: Option<u64>,
 }
 
@@ -164,7 +166,12 @@ impl Leader {
             Event::Refused(failure) => self.end(Some(Failure { time: unix_seconds(now), ..failure })),
             Event::Polled => self.polled = Some(now),
             Event::Asked => self.inspect(None),
-            Event::Stepped(step) => self.note_step(step),
+            Event::Stepped(step) => {
+                self.started.iter_mut().for_each(|started| started.step = step);
+                if step > Some(0) {
+                    self.note_training();
+                }
+            }
             Event::Said(..) | Event::Tick => {}
             _ if self.running_start().is_none() => {}
             Event::Probe(round) => self.announce(ToMember::Probe(round)),
@@ -181,13 +188,10 @@ impl Leader {
         std::mem::take(&mut self.outbox)
     }
 
-    fn note_step(&mut self, step: Option<u64>) {
-        // The last steps of a start may be heard of only after its failure.
-        if step > Some(0) {
-            (self.has_trained, self.false_starts) = (true, 0);
-        }
-        let Some(started) = &mut self.started else { return };
-        if std::mem::replace(&mut started.step, step) <= Some(0) && step > Some(0) {
+    /// The last steps of a start may be heard of only after its failure.
+    fn note_training(&mut self) {
+        (self.has_trained, self.false_starts) = (true, 0);
+        if self.started.as_mut().is_some_and(|started| !std::mem::replace(&mut started.is_training, true)) {
             self.announce(ToMember::WarmUp);
         }
     }

@@ -155,7 +155,8 @@ impl Leader {
     }
 
     fn start(&mut self, restart: Option<InPlaceRestart>) {
-        self.started = Some(Started { time: self.now, was_in_place: restart.is_some(), step: None });
+        self.started =
+            Some(Started { time: self.now, was_in_place: restart.is_some(), is_training: false, step: None });
         let report = &mut self.report;
         if let Some(restart) = restart {
             restart.pay(report, self.now);
@@ -182,13 +183,13 @@ impl Leader {
 
     fn recover(&mut self, failure: Failure) {
         let is_recent = |start: &Started| start.was_in_place && self.now < start.time + RELAPSE;
-        let step = self.started.as_ref().and_then(|started| started.step);
-        let is_relapse = self.started.as_ref().is_some_and(is_recent) && step <= Some(0);
+        let was_training = self.started.as_ref().is_some_and(|started| started.is_training);
+        let is_relapse = self.started.as_ref().is_some_and(is_recent) && !was_training;
         let has_operator = self.polled.is_some_and(|polled| self.now < polled + OPERATOR_SILENCE);
         self.stop_counting();
         let was_blamed = failure.culprit().is_some_and(|member| self.report.blamed.contains(&member));
         let charge = self.policy.charge(failure.cause, failure.exit_code).after(failure.action);
-        if self.has_trained && charge == Charge::Charged && is_false_start(failure.exit_code, step) {
+        if self.has_trained && charge == Charge::Charged && is_false_start(failure.exit_code, was_training) {
             self.false_starts = self.false_starts.saturating_add(1);
         }
         let has_bad_node =
