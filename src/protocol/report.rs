@@ -136,10 +136,10 @@ impl Failure {
     }
 }
 
-/// Whether a failure may be due to the checkpoint that its start loaded.
-pub fn is_false_start(exit_code: Option<i32>, has_stepped: bool) -> bool {
+/// Whether a failure before its start's first step may be due to the checkpoint that was loaded.
+pub fn is_false_start(exit_code: Option<i32>) -> bool {
     // A kill for memory can take the agent too, and then no step is recorded.
-    !has_stepped && exit_code.is_some_and(|code| code != Failure::KILLED)
+    exit_code.is_some_and(|code| code != Failure::KILLED)
 }
 
 impl Report {

@@ -138,8 +138,8 @@ fn roughly(seconds: u64) -> String {
 /// How many starts in a row have failed before their first step, in a run that has shown steps.
 pub fn false_starts(training: Option<&Training>, failures: &[FailureRecord]) -> u32 {
     let Some(training) = training.filter(|training| training.step > Some(0)) else { return 0 };
-    let since = failures.iter().filter(|failure| failure.time >= training.update_time);
-    since
-        .filter(|failure| failure.charged && is_false_start(failure.exit_code, failure.step > Some(0)))
-        .count() as u32
+    // Times are in whole seconds, and a free failure records no step, so it takes both to tell what came after a step.
+    let is_later = |failure: &&FailureRecord| failure.time >= training.update_time && failure.step <= Some(0);
+    let later = failures.iter().rev().take_while(is_later);
+    later.filter(|failure| failure.charged && is_false_start(failure.exit_code)).count() as u32
 }

@@ -189,7 +189,8 @@ impl Leader {
         self.stop_counting();
         let was_blamed = failure.culprit().is_some_and(|member| self.report.blamed.contains(&member));
         let charge = self.policy.charge(failure.cause, failure.exit_code).after(failure.action);
-        if self.has_trained && charge == Charge::Charged && is_false_start(failure.exit_code, was_training) {
+        if self.has_trained && charge == Charge::Charged && !was_training && is_false_start(failure.exit_code)
+        {
             self.false_starts = self.false_starts.saturating_add(1);
         }
         let has_bad_node =
