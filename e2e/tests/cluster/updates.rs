@@ -82,6 +82,7 @@ fn an_edit_to_what_runs_is_refused_once_a_rank_has_started() {
 failurePolicy: {maxRestarts: 9}
 elastic: {minReplicas: 1}
 suspend: false
+checkpoints: {auto: false}
 metrics: {totalSteps: 9}
 logs: {rankPrefix: false}
 activeDeadlineSeconds: 9000
