@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::{PoisonError, RwLock};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::cluster::{self, OPERATOR_NAMESPACE};
 use super::{Job, Manifest, name, wait_until};
@@ -90,6 +90,14 @@ webhooks:
     #[track_caller]
     pub fn kubectl(&self, arguments: &[&str]) -> String {
         self.try_kubectl(arguments, "").unwrap()
+    }
+
+    /// Evicts a pod, as a drain does.
+    #[track_caller]
+    pub fn evict(&self, pod: &str) {
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+        let path = format!("/api/v1/namespaces/{}/pods/{pod}/eviction", self.namespace);
+        self.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string()).unwrap();
     }
 
     /// Applies a manifest or any YAML, and gives the refusal if there is one.

@@ -120,9 +120,7 @@ fn pytorch_ends_with_the_same_weights_and_keeps_its_other_pod_through_each_kind_
 
     test.kubectl(&["cordon", "node1"]);
     lose(1, "Evicted", &|victim| {
-        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": victim}});
-        let path = format!("/api/v1/namespaces/{}/pods/{victim}/eviction", test.namespace);
-        test.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string()).unwrap();
+        test.evict(victim);
     });
     // On cgroup v1 the kernel kills one process, and the whole pod dies only if that is the agent.
     lose(1, "OutOfMemory", &|victim| {

@@ -1,7 +1,5 @@
 //! Real PyTorch with DataLoader workers saves when it is stopped. The MPIs' turn is in the frameworks' suite.
 
-use serde_json::json;
-
 use crate::support::{Job, Manifest, Test, name};
 
 /// A job of two ranks that runs `saving.py`.
@@ -36,10 +34,7 @@ fn a_pipeline_in_a_shell_saves_on_eviction() {
     assert_saves_on(&job, || {
         job.reaches("Running");
         let pod = &job.pods()[1];
-        let eviction =
-            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name(pod)}});
-        let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", test.namespace, name(pod));
-        test.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string()).unwrap();
+        test.evict(name(pod));
     });
     job.wait("the replacement", |status| status["failures"][0]["downSeconds"].is_number());
     assert!(std::fs::read_to_string(test.folder.join("log.0")).unwrap().contains("saved 0\n"));

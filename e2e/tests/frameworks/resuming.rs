@@ -57,9 +57,7 @@ fn assert_no_step_twice(job: &Job) {
 fn evict_and_suspend(test: &Test, job: &Job) {
     await_steps(job, 0);
     let pod = &job.pods()[1];
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name(pod)}});
-    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", test.namespace, name(pod));
-    test.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string()).unwrap();
+    test.evict(name(pod));
     await_steps(job, 1);
     job.patch("spec: {suspend: true}");
     job.lets_go();

@@ -62,9 +62,7 @@ fn saves_under(launcher: &str, environment: &str) {
     job.patch(&format!("spec: {{suspend: false, command: [sh, -c, '{launcher} saving.py 2>&1 | tee log']}}"));
     job.noted(4, "up");
     let pod = &job.pods()[0];
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name(pod)}});
-    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", test.namespace, name(pod));
-    test.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction.to_string()).unwrap();
+    test.evict(name(pod));
     job.noted(4, "saved");
 
     let mut notes = job.notes();

@@ -143,11 +143,9 @@ impl Start {
         facts: &Facts,
         inherited: &Environment,
     ) -> Result<Command, Failure> {
-        let (settings, mut command) =
-            (&self.context.settings, self.context.resolve(launch, facts, inherited)?);
-        let wants_standbys = self.may_have_standbys() && !settings.policy().cold_restart;
-        if wants_standbys || !self.resumption.borrow().settings.manual {
-            Package::of(settings).add_to_path(&mut command.env, inherited);
+        let mut command = self.context.resolve(launch, facts, inherited)?;
+        if self.wants_standbys() || !self.resumption.borrow().settings.manual {
+            Package::of(&self.context.settings).add_to_path(&mut command.env, inherited);
         }
         Ok(command)
     }

@@ -65,7 +65,11 @@ impl Start {
         }
     }
 
-    pub(super) fn may_have_standbys(&self) -> bool {
+    pub(super) fn wants_standbys(&self) -> bool {
+        self.may_have_standbys() && !self.context.settings.policy().cold_restart
+    }
+
+    fn may_have_standbys(&self) -> bool {
         let work = &self.context.settings.orders.work;
         work.start != StartMode::Leader
             && work.daemon.is_empty()
@@ -75,9 +79,8 @@ impl Start {
 
     /// Has the process list its imports, if it may come to have a standby.
     pub(super) fn ask_for_imports(&self, command: &mut Command, slot: u32) {
-        let settings = &self.context.settings;
-        if self.may_have_standbys() && !settings.policy().cold_restart && self.is_python(command) {
-            let file = Package::of(settings).imports_file(slot);
+        if self.wants_standbys() && self.is_python(command) {
+            let file = Package::of(&self.context.settings).imports_file(slot);
             command.env.insert(IMPORTS_VARIABLE.into(), format!("{}:{}", std::process::id(), file.display()));
         }
     }
@@ -110,6 +113,9 @@ impl Start {
 
     /// Whether it is an interpreter, or a script that names one. Anything else would run the user's code early.
     fn is_python(&self, Command { words, env }: &Command) -> bool {
+        if runs_package(words.iter().map(String::as_str)) {
+            return true;
+        }
         let Some(program) = words.first() else { return false };
         let path = env.get("PATH").or(self.context.settings.environment.get("PATH"));
         let folders = path.into_iter().flat_map(env::split_paths);
@@ -117,7 +123,7 @@ impl Start {
             true => Some(program.into()),
             false => folders.map(|folder| folder.join(program)).find(|file| file.is_file()),
         };
-        runs_package(words.iter().map(String::as_str)) || file.is_some_and(|file| names_interpreter(&file))
+        file.is_some_and(|file| names_interpreter(&file))
     }
 }
 

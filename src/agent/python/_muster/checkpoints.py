@@ -118,10 +118,10 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def identify(folder: str, model: Any, arguments: object, rank: int, size: int) -> Mark:
+def identify(folder: str, model: Any, arguments: object, size: int) -> Mark:
     shapes = [(name, tuple(getattr(it, "ds_shape", it.shape))) for name, it in model.named_parameters()]
-    # Processes that each train a model of their own may share a folder.
-    copy = int(os.environ.get("RANK", rank)) - rank
+    # Only a gang's rank 0 comes here. Processes that each train a model of their own may share a folder.
+    copy = int(os.environ.get("RANK", 0))
     training = digest(os.path.abspath(folder), shapes, copy)
     # A file, since a shell script may run one Python after another.
     calls = Path(STATE, f"calls-{training}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
@@ -156,13 +156,8 @@ class Training:
     """One rank's part in one call of `train` or `fit`."""
 
     def __init__(self, rank: int, size: int, offer: Offer) -> None:
-        self.rank, self.size, self.mark, self.name, self.extras = (
-            rank,
-            size,
-            offer.mark,
-            offer.name,
-            offer.extras,
-        )
+        self.rank, self.size = rank, size
+        self.mark, self.name, self.extras = offer.mark, offer.name, offer.extras
         self.resumed: Checkpoint | None = None
         self.saved: Checkpoint | None = None
         self.claim = Path(STATE, f"claim-{os.getpid()}")

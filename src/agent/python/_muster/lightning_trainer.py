@@ -89,7 +89,7 @@ def survey(trainer: Any, package: str) -> tuple[Mark, list[Checkpoint]] | None:
         [numbers(dict(getattr(holder, "hparams", {}))) for holder in (model, data)],
         describe_data(getattr(data, "dataset", None)),
     ]
-    mark = identify(str(places[0][0]), model, arguments, 0, trainer.world_size)
+    mark = identify(str(places[0][0]), model, arguments, trainer.world_size)
     is_first_start = mark.start == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     files = (
         set() if is_first_start else {str(file) for root, pattern in places for file in root.glob(pattern)}

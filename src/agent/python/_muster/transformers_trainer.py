@@ -163,7 +163,7 @@ def survey(trainer: Any, module: ModuleType) -> tuple[Mark, list[Checkpoint]] | 
         return None
     choices = [str(args.optim), str(args.lr_scheduler_type), describe_data(trainer.train_dataset)]
     given = {name: value for name, value in vars(args).items() if not name.startswith(("_", "local_rank"))}
-    mark = identify(args.output_dir, trainer.model, [numbers(given), choices], 0, args.world_size)
+    mark = identify(args.output_dir, trainer.model, [numbers(given), choices], args.world_size)
     found = whole_checkpoints(args.output_dir)
     loadable = [it for it in found if not trainer.is_deepspeed_enabled or it.mark.size == mark.size]
     if any(is_of(it.mark, mark) for it in found) and not any(is_of(it.mark, mark) for it in loadable):
