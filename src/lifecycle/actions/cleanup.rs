@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Action;
-use crate::api::Stage;
+use crate::api::{Held, Stage};
 use crate::lifecycle::{Attempt, Finish, Leaving, Place, Pod, Query, Seconds, View, Wait, wanted_objects};
+use crate::scheduling::kueue::Admission;
 
 /// After success the other agents exit by themselves. Stopping one sooner would mark its pod as failed.
 const LINGER_SECONDS: Seconds = 30;
@@ -83,7 +84,8 @@ fn stop_gang(view: &View, stop_time: Seconds) -> [Option<Action>; 2] {
 
 fn release(view: &View, wait: &Wait) -> Result<Option<Action>, Query> {
     let wanted = wanted_objects(view, wait);
-    let unwanted = Vec::from_iter(view.run.held.iter().filter(|object| !wanted.contains(object)).cloned());
+    let held = view.run.held.iter().cloned().chain(late_workload(view, wait));
+    let unwanted = Vec::from_iter(held.filter(|object| !wanted.contains(object)));
     if unwanted.is_empty() || !view.are_ranks_gone() {
         return Ok(None);
     }
@@ -93,4 +95,12 @@ fn release(view: &View, wait: &Wait) -> Result<Option<Action>, Query> {
         view.confirm()?;
     }
     Ok(Some(Action::Release(unwanted)))
+}
+
+/// A request to make it may have landed only after it was given back.
+fn late_workload(view: &View, wait: &Wait) -> Option<Held> {
+    let exists = !matches!(view.observed.admission, None | Some(Admission::Absent | Admission::Unknown(_)));
+    let workload = view.run.workload(view.plan.ok()).filter(|_| exists && matches!(wait, Wait::Resumption));
+    workload
+        .filter(|workload| !view.run.held.contains(workload) && !view.outcomes.released.contains(workload))
 }

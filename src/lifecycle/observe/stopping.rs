@@ -12,7 +12,7 @@ use crate::lifecycle::{
 /// Ends the attempt. From here on its pods belong to an earlier one, and so are deleted.
 pub fn end(view: &View, ending: EndReason) -> Vec<Change> {
     let (run, stored) = (view.run, &view.job.status.progress);
-    let (mut changes, mut earlier) = (Vec::from_iter(start::partial(view)), with_replaced_pods(view));
+    let (mut changes, mut earlier) = (Vec::from_iter(start::partial(view)), with_deleted_pods(view));
     if run.attempt.is_active() {
         let starts = run.ledger.spent.counters.starts.saturating_add(unseen_starts(view));
         changes.push(Change::MayHaveStarted(starts));
@@ -33,7 +33,7 @@ pub fn end(view: &View, ending: EndReason) -> Vec<Change> {
 
 /// Ends the run.
 pub fn finish(view: &View, verdict: Verdict) -> Vec<Change> {
-    let mut earlier = with_replaced_pods(view);
+    let mut earlier = with_deleted_pods(view);
     // A failed run's pods are stopped where they are, and one may be force-deleted unseen while its ranks still save.
     let may_save = view.replicas.iter().any(|pod| pod.is_unconfirmed()) || !view.vanished().is_empty();
     if may_save && !matches!(verdict, Verdict::Succeeded) {
@@ -73,9 +73,9 @@ fn vanished(view: &View) -> usize {
     view.vanished().len() + view.gang.replaced.iter().map(of_replica).sum::<usize>()
 }
 
-/// A pod that never heard of its deletion trains with the others until they start without it. So the wait for its
+/// A pod that never heard of its deletion trains with the others until they stop or start without it. So the wait for its
 /// lease counts from now, and not from its deletion.
-fn with_replaced_pods(view: &View) -> EarlierTrainers {
+fn with_deleted_pods(view: &View) -> EarlierTrainers {
     let (gang, earlier) = (view.gang, view.run.earlier.clone());
     let unfenced = view.leaving_attempt().filter(|(_, member)| match member {
         Some(member) => {
@@ -83,8 +83,9 @@ fn with_replaced_pods(view: &View) -> EarlierTrainers {
         }
         None => gang.last_resize.as_ref().is_some_and(|resize| !resize.started),
     });
-    let deadlines =
-        unfenced.filter(|(pod, _)| pod.is_unconfirmed()).map(|(pod, _)| view.now + pod.fence_seconds());
+    let deleted = view.replicas.iter().map(|replica| replica.pod).filter(|pod| pod.is_deleted());
+    let unconfirmed = unfenced.map(|(pod, _)| pod).chain(deleted).filter(|pod| pod.is_unconfirmed());
+    let deadlines = unconfirmed.map(|pod| view.now + pod.fence_seconds());
     EarlierTrainers { replaced_pod_deadline: deadlines.max().or(earlier.replaced_pod_deadline), ..earlier }
 }
 

@@ -114,13 +114,11 @@ fn seeded(seed: u64, sabotage: Option<Sabotage>, is_elastic: bool) -> Shared<Clu
 /// Runs the seeds, and gives the phases, reasons, remedies and states that they reached.
 fn explore(is_elastic: bool) -> BTreeSet<String> {
     let seeds = std::env::var("MUSTER_SEEDS").map_or(1000, |seeds| seeds.parse().unwrap());
-    let mut reached = BTreeSet::new();
+    let (mut reached, mut broken) = (BTreeSet::new(), Vec::new());
     for seed in 0..seeds {
         let cluster = seeded(seed, None, is_elastic);
         let (verdict, cluster) = (simulate(&cluster), cluster.borrow());
-        if let Err(broken) = verdict {
-            panic!("seed {seed}: {broken}\n{}", cluster.story());
-        }
+        broken.extend(verdict.err().map(|promise| format!("seed {seed}: {promise}\n{}", cluster.story())));
         let status = &cluster.job.status;
         reached.extend(status.phase.map(|phase| format!("{phase:?}")));
         reached.extend(status.failures.iter().map(|failure| failure.reason.clone()));
@@ -128,6 +126,12 @@ fn explore(is_elastic: bool) -> BTreeSet<String> {
         reached.extend(status.failures.iter().filter_map(|failure| failure.concern.clone()));
         reached.extend(cluster.reached.iter().map(|state| state.to_string()));
     }
+    assert!(
+        broken.is_empty(),
+        "{} seeds failed\n{}",
+        broken.len(),
+        broken[..broken.len().min(10)].join("\n")
+    );
     reached
 }
 

@@ -443,3 +443,31 @@ fn a_member_that_answers_again_is_not_replaced_because_another_stays_away() {
         assert_eq!(replaced, [3]);
     });
 }
+
+#[test]
+fn new_pods_wait_for_a_pod_that_was_deleted_long_ago_and_never_heard_of_it() {
+    play(Spec::new(2, "Recreate", (0, 30, 30)), |scenario| {
+        scenario.start(&[NEVER, 0]);
+        scenario.cut(0, 390, 0);
+        let now = scenario.now();
+        scenario.pod(0).delete(now);
+        scenario.wait_without_operator(150);
+        scenario.wait(1);
+        scenario.wait_until(|scenario| {
+            scenario.status().attempt == 2 && scenario.status().phase == Some(Phase::Running)
+        });
+    });
+}
+
+#[test]
+fn a_workload_that_is_made_only_after_its_job_was_suspended_is_given_back() {
+    let mut spec = Spec::new(2, "InPlace", (0, 30, 30));
+    spec.is_queued = true;
+    play(spec, |scenario| {
+        scenario.cluster().edit_job(|job| job.controls.suspend = true);
+        scenario.await_phase(Phase::Suspended);
+        scenario.cluster().set_workload(Admission::Admitted);
+        scenario.wait(10);
+        assert_eq!(scenario.cluster().workload, Admission::Absent);
+    });
+}
