@@ -145,7 +145,9 @@ impl Worker {
             Origin::Post => return self.tracker.take(self.posts.read(line).unwrap_or_default(), 0, time),
             Origin::File => return self.read_file_line(&String::from_utf8_lossy(line)),
         };
+        let posted_total = self.posts.total();
         let scanner = self.scanner(process);
+        scanner.reader.iter_mut().for_each(|reader| reader.posted_total = posted_total);
         let readings = scanner.scan(stream, line);
         self.known.first_epoch =
             scanner.reader.as_ref().and_then(|reader| reader.first_epoch).or(self.known.first_epoch);

@@ -73,6 +73,10 @@ pub struct Posts {
 }
 
 impl Posts {
+    pub fn total(&self) -> Option<u64> {
+        self.named.total
+    }
+
     /// A post is `{"trainerStatus": {"progressPercentage": 33, "metrics": [{"name": "loss", "value": "0.5"}]}}`.
     pub fn read(&mut self, body: &[u8]) -> Option<Reading> {
         let post: Value = serde_json::from_str(&with_quoted_values(str::from_utf8(body).ok()?)).ok()?;
@@ -101,10 +105,6 @@ impl Posts {
 fn last_step(before: &BTreeMap<String, String>, last: &BTreeMap<String, String>) -> Option<u64> {
     /// `current_epoch` has two decimals.
     const ROUNDING: f64 = 0.005;
-    // A training of under 5 s has posted nothing since its total.
-    if !before.contains_key("current_step") {
-        return before.get("total_steps")?.parse().ok();
-    }
     let [step, total, epoch] =
         ["current_step", "total_steps", "current_epoch"].map(|name| number(before.get(name)?));
     let scaled = step? * number(last.get("epoch")?)?;

@@ -32,6 +32,8 @@ const TRAINING_LABELS: [&str; 14] = [
 pub struct Reader {
     /// The number of the program's first epoch, if that is known.
     pub first_epoch: Option<u64>,
+    /// The total that the program has posted to the endpoint. A bare bar of that length counts the training.
+    pub posted_total: Option<u64>,
     /// Whether the program may have skipped its first epochs.
     may_resume: bool,
     /// The last line that named only an epoch, until a bar begins under it.
@@ -234,7 +236,8 @@ impl Reader {
         }
         let is_named = label.epoch.is_some()
             || (!label.words.is_empty() && label.words.iter().all(|word| TRAINING_LABELS.contains(&&**word)));
-        let is_sure = is_named || has_loss(&label) || has_loss(&values);
+        let is_posted = label.words.is_empty() && bar.total.is_some() && bar.total == self.posted_total;
+        let is_sure = is_named || is_posted || has_loss(&label) || has_loss(&values);
         let metrics = [label.metrics, values.metrics].concat();
         if label.epoch.is_none() && label.words.iter().any(|word| word.starts_with("epoch")) {
             let count = Count { source: Source::Epochs, step: Some(done), total: bar.total };

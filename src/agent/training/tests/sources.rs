@@ -18,6 +18,20 @@ fn lines_take_the_total_of_a_bar_that_agrees_with_them() {
 }
 
 #[test]
+fn a_bare_bar_of_the_posted_total_counts_before_any_loss_and_shows_an_early_end() {
+    let (mut replica, mut posts) = (Replica::new(), Posts::default());
+    let post = |percent: u8| {
+        let metrics = if percent == 0 { json!([{"name": "total_steps", "value": "300"}]) } else { json!([]) };
+        json!({"trainerStatus": {"progressPercentage": percent, "metrics": metrics}}).to_string()
+    };
+    replica.take(posts.read(post(0).as_bytes()).unwrap(), 0);
+    replica.scanner.reader.as_mut().unwrap().posted_total = posts.total();
+    assert_eq!([replica.draw("", 3, 40, ""), replica.draw("", 7, 300, "")], ["?/?", "7/300"]);
+    replica.take(posts.read(post(100).as_bytes()).unwrap(), 0);
+    assert_eq!(replica.shown(), "7/300");
+}
+
+#[test]
 fn patterns_win_over_the_formats_and_the_file_over_both() {
     let pattern = |name: &str, pattern: &str| Pattern { name: name.into(), pattern: pattern.into() };
     let patterns = vec![pattern("step", r"#(\d+)"), pattern("loss", r"cost (\S+)")];
