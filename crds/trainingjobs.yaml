@@ -1217,6 +1217,21 @@ spec:
                       description: The exit code; after a signal, 128 plus its number.
                       format: int32
                       type: integer
+                    falseStart:
+                      description: >-
+                        True if it came before its start's first step, so that the next start takes an
+                        earlier checkpoint.
+                      type: boolean
+                    lostSeconds:
+                      description: >-
+                        The time from the break until the training was back at the step that it had
+                        reached, or broke again.
+                      minimum: 0
+                      type: integer
+                    lostSteps:
+                      description: How many steps the ranks showed a second time meanwhile.
+                      minimum: 0
+                      type: integer
                     message:
                       description: The rank's last lines, or an explanation.
                       type: string

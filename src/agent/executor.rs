@@ -17,13 +17,13 @@ use tokio::time::timeout;
 use super::clock::{now, until};
 use super::context::{Context, Inputs};
 use super::coordination::{Action, Input, Peer, Remains, ToLeader};
-use super::gang::Fence;
+use super::gang::{Fence, ask_for_imports};
 use super::net::{Connection, ShellRequest};
 use super::output::{Archive, Log};
 use super::pod::{Settings, setup};
-use super::processes::Stop;
-use super::python::Package;
-use super::start::Start;
+use super::processes::{Children, Stop};
+use super::python::{ImportLists, Package};
+use super::start::{Standbys, Start, import_early};
 use super::training::Monitor;
 use super::{driver, system, threads};
 use crate::protocol::{Failure, Stacks};
@@ -37,6 +37,8 @@ pub struct Handle {
     pub shells: mpsc::UnboundedSender<(ShellRequest, Connection)>,
     /// Whether the ranks have ever started. A spare's startup probe asks only whether it is set up.
     pub has_started: watch::Sender<bool>,
+    /// What the ranks import, once they train.
+    pub imports: watch::Receiver<ImportLists>,
 }
 
 impl Handle {
@@ -66,17 +68,26 @@ pub fn start(
     let (actions, mut unperformed) = mpsc::unbounded_channel();
     let (shells, mut shell_requests) = mpsc::unbounded_channel();
     let has_started = watch::Sender::new(settings.spare.is_some() && !settings.is_waiting_spare());
-    let handle = Handle { actions, shells, has_started: has_started.clone() };
+    let children = Children::default();
+    let standbys = Standbys::inherit(&settings, &children);
+    let handle =
+        Handle { actions, shells, has_started: has_started.clone(), imports: standbys.imports.subscribe() };
     let mut exits = signal(SignalKind::child())?;
     threads::spawn_async("executor", async move || {
         let monitor = Monitor::open(settings.clone(), log.clone());
-        let (children, standbys) = Default::default();
+        let (children, standbys) = (children.into(), standbys.into());
         let context = Context { settings, log, archive, monitor, children, standbys, inputs, fence };
         let (peers, start) = Default::default();
         let mut executor = Executor { context: context.clone(), has_started, peers, start, stop: None };
         let (ready, start) = (context.clone(), executor.start.subscribe());
-        let getting_ready =
-            spawn_local(async move { ready.input(Input::Described(get_ready(&ready, start).await)) });
+        let getting_ready = spawn_local(async move {
+            let described = get_ready(&ready, start.clone()).await;
+            let is_set_up = described.is_ok();
+            ready.input(Input::Described(described));
+            if is_set_up {
+                use_the_wait(ready, start).await;
+            }
+        });
         loop {
             tokio::select! {
                 biased;
@@ -92,7 +103,7 @@ pub fn start(
             }
             executor.advance_stop().await;
         }
-        context.standbys.waiting.take();
+        context.standbys.close(&context.settings);
         getting_ready.abort();
         getting_ready.await.ok();
         drop(unperformed);
@@ -119,6 +130,20 @@ async fn get_ready(context: &Context, start: watch::Receiver<Option<Rc<Start>>>)
         Ok(Peer { address: settings.address.clone(), hostname, share: settings.share().await? })
     };
     describe.await.map_err(|error| context.setup_failure(&error))
+}
+
+/// A spare or a replacement imports what the gang has learnt, until it prepares to start.
+async fn use_the_wait(context: Context, mut start: watch::Receiver<Option<Rc<Start>>>) {
+    let settings = context.settings.clone();
+    let is_replacement =
+        settings.replica > 0 && settings.orders.replacements.member(settings.replica).incarnation > 0;
+    if settings.saved_assignment.is_none() && (settings.is_waiting_spare() || is_replacement) {
+        tokio::select! {
+            biased;
+            _ = start.wait_for(Option::is_some) => {}
+            _ = import_early(context, ask_for_imports(&settings)) => {}
+        }
+    }
 }
 
 struct Executor {

@@ -157,6 +157,10 @@ pub struct FailureRecord {
     pub remedy: Option<String>,
     /// The time from the break until the ranks had started again.
     pub down_seconds: Option<u32>,
+    /// The time from the break until the training was back at the step that it had reached, or broke again.
+    pub lost_seconds: Option<u32>,
+    /// How many steps the ranks showed a second time meanwhile.
+    pub lost_steps: Option<u64>,
     /// A rank that was somewhere else than its peers.
     pub suspect: Option<Suspect>,
     /// A sidecar of that pod that had just failed, and may be the cause.
@@ -171,6 +175,8 @@ pub struct FailureRecord {
     pub step: Option<u64>,
     /// Whether the evidence is against the node or clears it. Absent if it does neither.
     pub node_at_fault: Option<bool>,
+    /// True if it came before its start's first step, so that the next start takes an earlier checkpoint.
+    pub false_start: Option<bool>,
 }
 
 /// The odd rank out in a failure.
@@ -196,6 +202,11 @@ pub struct Suspect {
 }
 
 impl FailureRecord {
+    /// What is known of it by the time that the ranks start again.
+    pub(crate) fn without_losses(&self) -> Self {
+        Self { lost_seconds: None, lost_steps: None, ..self.clone() }
+    }
+
     /// The pod and the node that the failure counts against.
     pub(crate) fn culprit(&self) -> (Option<&String>, Option<&String>) {
         match &self.suspect {

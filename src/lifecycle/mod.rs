@@ -31,7 +31,7 @@ pub use self::describe::conditions::{HEALTHY, conditions_for};
 use self::describe::describe;
 pub use self::describe::events::{Event, events, new_failures, new_remedies};
 pub use self::describe::training::{
-    false_starts, from_status as training_sample, to_status as training_status,
+    add_losses, false_starts, from_status as training_sample, to_status as training_status,
 };
 pub use self::describe::wording::{STUCK_AT_EXIT, headline, sidecar_exited, succeeded, suspicion};
 pub use self::input::job::{Job, Restore};

@@ -15,7 +15,12 @@ pub struct Evidence {
     pub step: Option<u64>,
     /// Absent if nothing speaks for the node or against it.
     pub node_at_fault: Option<bool>,
+    /// Whether it came before its start's first step, in a run that has made steps. The checkpoint may be to blame.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_false_start: bool,
 }
+
+use super::is_default;
 
 /// An error that muster knows by its text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]

@@ -33,10 +33,10 @@ pub use orders::{
 };
 pub use policy::{Cause, Charge, Counters, Policy};
 pub use replacement::{MemberId, Replacements};
-pub use report::{Answer, Failure, Outcome, Report, is_false_start};
+pub use report::{Answer, Failure, Outcome, Report};
 pub use resolve::{Command, Facts, ResolveError};
 pub use restart_wait::{Awaited, RestartWait};
-pub use restarting::{CHECKPOINT_VARIABLE, Checkpoint, Warmth};
+pub use restarting::{CHECKPOINT_VARIABLE, CatchUp, Checkpoint, Warmth};
 pub use stacks::{Doing, Frame, Group, ProcessState, RankState, Stack, Stacks, ranges};
 pub use suspect::{Suspect, Symptom};
 pub use training::{

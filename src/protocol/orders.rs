@@ -33,7 +33,7 @@ pub struct Orders {
     pub reach: Option<Reach>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub checkpoints: Checkpoints,
-    /// The [false starts](super::is_false_start) since the run's last step.
+    /// The [false starts](super::Evidence::is_false_start) since the run's last step.
     #[serde(default, skip_serializing_if = "is_default")]
     pub false_starts: u32,
 }

@@ -136,12 +136,6 @@ impl Failure {
     }
 }
 
-/// Whether a failure before its start's first step may be due to the checkpoint that was loaded.
-pub fn is_false_start(exit_code: Option<i32>) -> bool {
-    // A kill for memory can take the agent too, and then no step is recorded.
-    exit_code.is_some_and(|code| code != Failure::KILLED)
-}
-
 impl Report {
     /// The most entries in `recovered`.
     pub const MAX_RECOVERED: usize = 5;

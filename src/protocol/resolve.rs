@@ -38,7 +38,7 @@ pub struct Facts {
 }
 
 /// A process, ready to start.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
     pub words: Vec<String>,
     /// The variables to set over the inherited ones.

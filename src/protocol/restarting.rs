@@ -1,4 +1,4 @@
-//! What makes a restart cheap: a checkpoint to resume from, and standbys.
+//! What makes a restart cheap: a checkpoint to resume from, and standbys. And what it cost all the same.
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
@@ -21,4 +21,20 @@ pub enum Warmth {
     /// The launcher or the accelerator allows none.
     Launcher,
     TurnedOff,
+}
+
+/// How long a start took to get back to the step that the run had reached, or has taken so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CatchUp {
+    /// In Unix seconds.
+    pub start_time: i64,
+    pub seconds: u32,
+    /// How many steps it has shown that had been shown before.
+    pub steps: u64,
+}
+
+impl CatchUp {
+    /// How many a sample has. Several starts may come between two of the operator's polls.
+    pub const MOST: usize = 3;
 }

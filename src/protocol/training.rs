@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_with::{As, DefaultOnError, skip_serializing_none};
 
-use super::{Checkpoint, ConcernType, Finding, Warmth, is_default};
+use super::{CatchUp, Checkpoint, ConcernType, Finding, Warmth, is_default};
 
 /// The names of the training loss, the likeliest first.
 const LOSSES: [&str; 12] = [
@@ -51,6 +51,9 @@ pub struct Sample {
     /// A later agent may know other reasons.
     #[serde(deserialize_with = "As::<DefaultOnError>::deserialize")]
     pub warmth: Option<Warmth>,
+    /// The leader's, of its latest starts.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub catch_ups: Vec<CatchUp>,
     /// Whether a termination message had no room for all of its metrics.
     #[serde(skip_serializing_if = "is_default")]
     pub is_cut: bool,
@@ -214,6 +217,7 @@ impl Sample {
         self.checkpoint.take_if(|Checkpoint { path, step }| {
             path.len() > Self::MAX_PATH || path.contains(char::is_control) || *step > Some(Self::MAX_STEP)
         });
+        self.catch_ups.truncate(CatchUp::MOST);
         self.concerns.truncate(ConcernType::ALL.len());
         for Finding { message, .. } in &mut self.concerns {
             message.truncate(message.floor_char_boundary(Finding::MAX_MESSAGE));
@@ -249,6 +253,7 @@ impl Sample {
         let mut sample = self.clone();
         sample.keep_metrics(1);
         sample.concerns.clear();
+        sample.catch_ups.clear();
         (sample.first_step, sample.checkpoint, sample.warmth) = (None, None, None);
         if let Some(series) = &mut sample.series {
             series.curve.clear();

@@ -107,6 +107,8 @@ fn a_restart_finds_its_libraries_imported_and_has_its_own_arguments_and_variable
 fn an_import_that_the_script_may_have_affected_is_left_to_it() {
     let cases = [
         ("os.environ['SETTING'] = 'on'", "", "False on 1 [] ''"),
+        ("if os.path.getsize('runs') > 1: os.environ['SETTING'] = 'again'", "", "False again 1 [] ''"),
+        ("import time; time.sleep(0.02)", "VERSION = open('runs').read()", "False None 01 [] ''"),
         ("from json import loads", "import json; json.loads = json.dumps", "False None 1 [] ''"),
         ("sys.path.append('/nowhere')", "", "False None 1 [] ''"),
         ("sys.modules['alias'] = os", "", "False None 1 [] ''"),
@@ -159,6 +161,16 @@ fn a_library_that_has_changed_or_is_now_shadowed_makes_the_start_cold() {
         assert_eq!(result, "False None 2 [] ''");
         assert!(ran.err.contains(why), "{}", ran.err);
     }
+}
+
+#[test]
+fn a_change_to_a_file_that_a_library_has_read_makes_the_start_cold() {
+    let (between, in_library) = ("open('config', 'w').write('new')", "VERSION = open('config').read()");
+    let folder = Case { between, in_library, has_standby: true, ..Case::default() }.folder();
+    folder.write("config", "old");
+    let config = std::fs::File::open(folder.0.path().join("config")).unwrap();
+    config.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert_eq!(Case::result_in(&folder).0, "False None new [] ''");
 }
 
 #[test]

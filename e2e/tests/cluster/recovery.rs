@@ -279,12 +279,7 @@ fn pytorch_ends_with_the_same_weights_after_a_kill_an_eviction_and_a_dead_operat
     let pods = training_in(1);
     test.kubectl(&["exec", name(&pods[1]), "--", "killall", "-KILL", "python"]);
     training_in(2);
-    let eviction = format!(
-        r#"{{"apiVersion":"policy/v1","kind":"Eviction","metadata":{{"name":"{}"}}}}"#,
-        name(&pods[0])
-    );
-    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", test.namespace, name(&pods[0]));
-    test.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction).unwrap();
+    test.evict(name(&pods[0]));
     job.wait("the eviction", |status| status["disruptions"] == 1);
     cluster::run(&[
         "kubectl",

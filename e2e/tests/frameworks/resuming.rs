@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::support::cluster::script;
 use crate::support::command_line::{MUSTER, muster, start_exactly};
-use crate::support::{Job, Manifest, Test, name, text, wait_until};
+use crate::support::{Job, Manifest, Test, name, text, wait_for, wait_until};
 
 /// Ranks and standbys that all load Transformers at once on two cores can take longer than a test waits.
 fn take_turn() -> MutexGuard<'static, ()> {
@@ -130,12 +130,54 @@ fn a_crash_restarts_warm_in_the_same_pods_and_a_resize_loses_no_step() {
 }
 
 #[test]
+fn a_spare_has_done_its_imports_and_the_status_says_what_each_failure_lost() {
+    let (_turn, test) = (take_turn(), Test::start());
+    let spec = "{failurePolicy: {spares: 1}, env: [{name: CRASH, value: 1 1 0 127}],
+        hyperparameters: {max_steps: 100000, save_steps: 120, dataloader_num_workers: 0}}";
+    let job = test.submit(manifest(&test, "job", spec));
+    let spare = wait_for("a spare", || {
+        job.pods().into_iter().find(|pod| pod["metadata"]["labels"]["muster.dev/spare"].is_string())
+    });
+    let in_spare = |script: &str| {
+        test.try_kubectl(&["exec", name(&spare), "-c", "trainer", "--", "bash", "-c", script], "").ok()
+    };
+    let standby = wait_for("the spare's standby to have PyTorch", || {
+        in_spare("grep -l libtorch_cpu /proc/[0-9]*/maps")?.split('/').nth(2).map(String::from)
+    });
+    let replica = job.pods().into_iter().find(|pod| pod["metadata"]["labels"]["muster.dev/replica"] == "1");
+    test.evict(name(&replica.unwrap()));
+    await_steps(&job, 1);
+    assert_no_step_twice(&job);
+    assert_eq!(in_spare(&format!("readlink /proc/{standby}/fd/0")).unwrap().trim(), "/dev/null");
+    let shown = muster(&test, "exec job --rank 1 -- env", 0).out;
+    assert!(
+        ["RANK=1", "MUSTER_RESTARTS=1"].iter().all(|it| shown.lines().any(|line| line == *it)),
+        "{shown}"
+    );
+
+    test.write("job.hurry", "");
+    wait_until("step 80", || steps(&job).len() >= 80);
+    std::fs::remove_file(test.folder.join("job.hurry")).unwrap();
+    let status =
+        job.wait("the step after the crash's", |status| status["training"]["step"].as_u64() > Some(127));
+    let [eviction, crash] = [0, 1].map(|index| &status["failures"][index]);
+    assert_eq!((&eviction["remedy"], &eviction["lostSteps"]), (&json!("Spare"), &json!(0)));
+    // A bar does not show every step.
+    assert!((5..=7).contains(&crash["lostSteps"].as_u64().unwrap()), "{crash}");
+    assert!(
+        eviction["lostSeconds"].as_u64() >= eviction["downSeconds"].as_u64().or(Some(u64::MAX)),
+        "{eviction}"
+    );
+}
+
+#[test]
 fn a_fold_resumes_from_no_other_folds_checkpoint_nor_a_job_from_another_jobs() {
     let (_turn, test) = (take_turn(), Test::start());
     let run = |name: &str, crash: &str| {
         test.write(&format!("{name}.hurry"), "");
+        let skips = if name.starts_with("skips") { "{name: SKIPS, value: '1'}" } else { "" };
         let spec = format!(
-            "{{replicas: 1, env: [{{name: FOLDS, value: '2'}}, {{name: CRASH, value: '{crash}'}}],
+            "{{replicas: 1, env: [{{name: FOLDS, value: '2'}}, {{name: CRASH, value: '{crash}'}}, {skips}],
               hyperparameters: {{output_dir: all, max_steps: 10, save_steps: 4, save_total_limit: 9}}}}"
         );
         let job = test.submit(manifest(&test, name, &spec));
@@ -147,6 +189,9 @@ fn a_fold_resumes_from_no_other_folds_checkpoint_nor_a_job_from_another_jobs() {
     let (_, expected) = run("calm", "never");
     // The first fold is whole, and takes no further step. The second had saved nothing.
     assert_eq!(run("early", "0 0 1 2"), (Vec::from_iter(1..=10), expected.clone()));
+    // Its second fold is now its first call, with as many samples.
+    assert_eq!(run("skips-early", "0 0 1 2"), (Vec::from_iter(1..=10), expected.clone()));
+    assert_eq!(run("skips-late", "0 0 1 6"), (Vec::from_iter(5..=10), expected.clone()));
     // The folder has the checkpoints of the job before, and none of this one's.
     assert_eq!(run("first", "0 0 0 2"), (Vec::from_iter((1..=10).chain(1..=10)), expected));
 }

@@ -72,8 +72,12 @@ killer = int(START) < int(os.environ.get("KILLS", 0)) and threading.Timer(
 signals, trainers = [], []
 if "HANDLES" in os.environ:
     signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
-for folds in range(int(os.environ.get("FOLDS", 1))):
+# The script skips its finished folds if it is to keep track of them.
+done = Path(f"{JOB}.done" if "SKIPS" in os.environ else f"{JOB}.done{START}.{RANK}")
+done.touch()
+while (folds := len(done.read_text())) < int(os.environ.get("FOLDS", 1)):
     trainers.append(train(folds))
+    done.write_text("." * (folds + 1))
 # Gloo's threads can abort a Python that is exiting. Ending them before the model is freed can hang.
 if torch.distributed.is_initialized():
     torch.distributed.barrier()

@@ -26,7 +26,8 @@ pub fn read_ending(output: &str, exit_code: i32) -> Evidence {
     let error = known.map(|(_, line)| line).or(last_exception(lines).map(|at| lines[at]));
     let signature = known.map(|(signature, _)| signature);
     let node_at_fault = (signature == Some(Signature::PeerGone)).then_some(false);
-    Evidence { error: error.map(|line| line.trim().into()), signature, node_at_fault, step: None }.bounded()
+    Evidence { error: error.map(|line| line.trim().into()), signature, node_at_fault, ..Evidence::default() }
+        .bounded()
 }
 
 /// The output up to the line in which a launcher begins its own account of the failure.

@@ -30,7 +30,7 @@ impl Gang {
     fn new(spec: &str) -> Self {
         let orders = orders(&planned(&format!("replicas: 2, {spec}")), &Attempt::first());
         let mut watcher = Watcher::new(&orders, Sample::default());
-        watcher.follow(Some(0));
+        watcher.follow(Some(0), Duration::ZERO);
         let (start, postures, has_rank_zero_exited, probes, verdicts) = Default::default();
         let now = Duration::from_secs(1000);
         Self { watcher, policy: orders.policy, now, start, postures, has_rank_zero_exited, probes, verdicts }
@@ -50,7 +50,7 @@ impl Gang {
                 }
                 Event::Concern(_) | Event::StuckAtExit => {
                     self.verdicts.push(event);
-                    self.watcher.follow(None);
+                    self.watcher.follow(None, self.now);
                 }
                 _ => {}
             }
@@ -105,7 +105,7 @@ impl Gang {
 
     fn restart(&mut self) -> &mut Self {
         self.start += 1;
-        [None, Some(self.start)].into_iter().for_each(|start| self.watcher.follow(start));
+        [None, Some(self.start)].into_iter().for_each(|start| self.watcher.follow(start, self.now));
         self
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::probing::Probing;
 use super::watched::{Gaps, Sign, Watched, is_stuck_at_exit, started_over};
 use crate::agent::coordination::{Event, Time, ToLeader, unix_seconds};
-use crate::agent::training::Board;
+use crate::agent::training::{Board, CatchingUp};
 use crate::protocol::{Cause, ConcernType, Failure, Finding, Orders, Policy, Reach, RuleAction, Sample};
 
 /// More time than this between two looks is time in which the node was frozen, and the ranks with it.
@@ -15,6 +15,7 @@ pub struct Watcher {
     replicas: u32,
     holds_devices: bool,
     board: Board,
+    catching_up: CatchingUp,
     /// The sample from before a resize, which may not have reached the operator.
     earlier: Sample,
     /// What the run's starts before the latest covered.
@@ -40,6 +41,7 @@ impl Watcher {
             replicas: orders.rendezvous.replicas,
             holds_devices: !orders.work.devices.is_empty(),
             board: Board::default(),
+            catching_up: CatchingUp::default(),
             reach: earlier.reach().or(orders.reach),
             findings: lasting.map(|finding| (finding.clone(), Duration::ZERO)).collect(),
             earlier,
@@ -56,6 +58,7 @@ impl Watcher {
         let latest = self.board.sample();
         let mut sample = if self.earlier.is_empty() { latest } else { latest.after(&self.earlier) };
         sample.concerns = self.findings.iter().map(|(finding, _)| finding.clone()).collect();
+        sample.catch_ups.clone_from(&self.catching_up.latest);
         if self.running.is_none() || self.finding(ConcernType::NoProgress).is_some() {
             sample.remaining_seconds = None;
         }
@@ -63,7 +66,7 @@ impl Watcher {
     }
 
     /// Follows the leader from one start to the next.
-    pub fn follow(&mut self, running: Option<u32>) {
+    pub fn follow(&mut self, running: Option<u32>, now: Time) {
         if std::mem::replace(&mut self.running, running) == running {
             return;
         }
@@ -75,6 +78,7 @@ impl Watcher {
                 (earlier, ended) => earlier.or(ended),
             };
             self.board.begin(start);
+            self.catching_up.begin(self.reach.map(|reach| reach.last), unix_seconds(now));
             self.watched = Watched::new(self.watched.gaps, self.clock);
         }
     }
@@ -84,7 +88,9 @@ impl Watcher {
         match event {
             Event::Said(member, ToLeader::Trained(update)) => {
                 self.board.post(member.replica, *update);
-                return vec![Event::Stepped(self.board.of_start().step)];
+                let shown = self.board.of_start();
+                self.catching_up.follow(&shown);
+                return vec![Event::Stepped(shown.step)];
             }
             Event::Said(member, ToLeader::Pulse(pulse)) => {
                 self.tick(now);

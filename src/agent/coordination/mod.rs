@@ -125,7 +125,7 @@ pub enum ToMember {
     Prepare {
         /// The earlier starts of this run, charged or not: the ranks' `MUSTER_RESTARTS`.
         restarts: u32,
-        /// The [false starts](crate::protocol::is_false_start) since the last step.
+        /// The [false starts](crate::protocol::Evidence::is_false_start) since the last step.
         false_starts: u32,
     },
     Resume(Box<Resumption>),

@@ -15,7 +15,9 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Hub;
-use crate::agent::net::{Connection, Hello, Join, Socket, Tls, send};
+use crate::agent::net::{Connection, Hello, Join, Socket, Tls, receive, send};
+use crate::agent::pod::Settings;
+use crate::agent::python::ImportLists;
 use crate::agent::threads;
 use crate::protocol::{ORDERS_VARIABLE, Rendezvous};
 
@@ -100,6 +102,27 @@ impl Dialer {
             }
             pause += (began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(250));
             sleep(pause).await;
+        }
+    }
+}
+
+/// Waits until replica 0's ranks train, and gives what they import. One replica alone has no port to ask at.
+pub async fn ask_for_imports(settings: &Settings) -> Option<ImportLists> {
+    let rendezvous = &settings.orders.rendezvous;
+    let (host, tls) = (rendezvous.leader.first().filter(|_| rendezvous.replicas > 1)?, settings.tls().ok()?);
+    let ask = async || {
+        let address = match host.parse() {
+            Ok(address) => address,
+            Err(_) => *look_up(host).await?.first()?,
+        };
+        let mut connection = Connection::new(call(&tls, address, rendezvous, LONG_WAIT).await.ok()?);
+        send(&mut connection.writer, &Hello::Imports).await.ok()?;
+        receive(&mut connection.reader).await.ok()
+    };
+    loop {
+        match timeout(4 * LONG_WAIT, ask()).await {
+            Ok(Some(lists)) => return Some(lists),
+            _ => sleep(HEAD_START).await,
         }
     }
 }

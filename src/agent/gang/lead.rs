@@ -88,7 +88,7 @@ pub async fn lead(hub: Rc<Hub>, mut joins: UnboundedReceiver<(Join, Connection)>
         let events = watcher.hear(event, now(), &policy);
         let messages =
             Vec::from_iter(events.into_iter().flat_map(|event| leader.step(event, now(), policy.clone())));
-        watcher.follow(leader.running_start());
+        watcher.follow(leader.running_start(), now());
         if changes_sample {
             let latest = watcher.sample();
             reporter.sample.send_if_modified(|known| std::mem::replace(known, latest.clone()) != latest);

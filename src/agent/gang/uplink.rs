@@ -54,6 +54,11 @@ fn accept_peers(hub: Rc<Hub>, tls: Tls, joins: UnboundedSender<(Join, Connection
             // Replica 0 joins from within the leader's own process.
             Hello::Join(join) if is_leader && join.replica > 0 => joins.send((join, connection)).ok(),
             Hello::Shell(request) if has_shell => hub.executor.shells.send((request, connection)).ok(),
+            Hello::Imports => {
+                let lists =
+                    hub.executor.imports.clone().wait_for(|lists| !lists.is_empty()).await.ok()?.clone();
+                net::send(&mut connection.writer, &lists).await.ok()
+            }
             _ => None,
         }
     }));

@@ -20,6 +20,8 @@ use crate::protocol::Environment;
 pub enum Hello {
     Join(Join),
     Shell(ShellRequest),
+    /// A pod that has yet to join asks what replica 0's ranks import.
+    Imports,
 }
 
 /// A member's request to begin a session, or to resume its own.

@@ -126,6 +126,10 @@ impl Settings {
         self.policy.borrow().clone()
     }
 
+    pub fn has_new_place(&self) -> bool {
+        self.new_place.borrow().is_some()
+    }
+
     pub async fn await_new_place(&self) {
         self.new_place.subscribe().wait_for(Option::is_some).await.ok();
     }

@@ -27,7 +27,7 @@ use tokio::sync::oneshot;
 
 pub use exec::exec;
 pub use snapshot::{Process, Role, Scope};
-pub use standby::Standby;
+pub use standby::{Bequest, Standby, Started};
 pub use stop::{Starter, Stop};
 use tracer::Tracer;
 
@@ -46,9 +46,14 @@ impl Children {
     /// Starts a process in a group of its own. Its status comes through the `Exit`, not the `Child`.
     pub fn spawn(&self, command: &mut Command, role: Role) -> io::Result<(Child, Exit)> {
         let child = command.env_remove(ORDERS_VARIABLE).process_group(0).spawn()?;
-        let (sender, exit) = oneshot::channel();
-        self.started.borrow_mut().insert(Pid::from_child(&child), (role, sender));
+        let exit = self.adopt(Pid::from_child(&child), role);
         Ok((child, exit))
+    }
+
+    fn adopt(&self, child: Pid, role: Role) -> Exit {
+        let (sender, exit) = oneshot::channel();
+        self.started.borrow_mut().insert(child, (role, sender));
+        exit
     }
 
     fn set_role(&self, child: Pid, role: Role) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::process::{Pid, getpid};
 
 use super::place;
-use crate::agent::python::STANDBY_VARIABLE;
+use crate::agent::python::{STANDBY_VARIABLE, variables_at_release};
 use crate::agent::threads;
 use crate::process::{self, Stat};
 use crate::protocol::{ADDRESS_VARIABLE, Environment, ORDERS_VARIABLE};
@@ -158,11 +158,14 @@ fn file_name(path: &str) -> &str {
 /// A process's arguments and variables are in its own memory, so reading them waits while it is in a page fault.
 fn read_memory(process: Pid) -> (Vec<String>, Environment) {
     let (sender, receiver) = mpsc::channel();
-    let read = move || drop(sender.send(["cmdline", "environ"].map(|file| process::read(process, file))));
+    let read = move || {
+        let [words, variables] = ["cmdline", "environ"].map(|file| process::read(process, file));
+        let variables = variables.split('\0').filter_map(|entry| entry.split_once('='));
+        let mut variables: Environment = variables.map(|(name, value)| (name.into(), value.into())).collect();
+        variables.extend(variables_at_release(&variables).unwrap_or_default());
+        sender.send((words.split_terminator('\0').map(String::from).collect(), variables)).ok();
+    };
     // A pod that may have no more threads must still be stopped properly.
     threads::spawn("process-memory", read.clone()).unwrap_or_else(|_| read());
-    let [words, variables] = receiver.recv_timeout(PATIENCE).unwrap_or_default();
-    let variables = variables.split('\0').filter_map(|entry| entry.split_once('='));
-    let variables = variables.map(|(name, value)| (name.into(), value.into())).collect();
-    (words.split_terminator('\0').map(String::from).collect(), variables)
+    receiver.recv_timeout(PATIENCE).unwrap_or_default()
 }

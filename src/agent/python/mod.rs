@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::{self, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use rustix::process::Pid;
@@ -18,9 +18,10 @@ pub const IMPORTS_VARIABLE: &str = "MUSTER_IMPORTS";
 /// The variable that makes a process a standby, until its input ends.
 pub const STANDBY_VARIABLE: &str = "MUSTER_STANDBY";
 
-const SOURCES: [(&str, &str); 7] = [
+const SOURCES: [(&str, &str); 8] = [
     ("_muster/__init__.py", include_str!("_muster/__init__.py")),
     ("_muster/checkpoints.py", include_str!("_muster/checkpoints.py")),
+    ("_muster/identity.py", include_str!("_muster/identity.py")),
     ("_muster/imports.py", include_str!("_muster/imports.py")),
     ("_muster/lightning_trainer.py", include_str!("_muster/lightning_trainer.py")),
     ("_muster/standby.py", include_str!("_muster/standby.py")),
@@ -28,6 +29,9 @@ const SOURCES: [(&str, &str); 7] = [
     // Last, so that it shows the others to be whole.
     ("sitecustomize.py", include_str!("sitecustomize.py")),
 ];
+
+/// By slot.
+pub type ImportLists = Vec<Vec<u8>>;
 
 /// The package's folder in one pod.
 pub struct Package(PathBuf);
@@ -71,6 +75,16 @@ impl Package {
         self.0.join(format!("imports-{slot}"))
     }
 
+    /// Only the package can make sense of it.
+    pub fn imports(&self, slot: u32) -> Option<Vec<u8>> {
+        read_bounded(&self.imports_file(slot), 1 << 20)
+    }
+
+    /// Where a spare lists the standbys that it leaves to the agent that it becomes.
+    pub fn standbys_file(&self) -> PathBuf {
+        self.0.join("standbys.json")
+    }
+
     /// Asks the ranks to save and exit. Returns those that will hear of it, and so must get no SIGTERM.
     ///
     /// A rank ends its claim before it looks for the request, so one that is not returned here gets SIGTERM from
@@ -89,8 +103,28 @@ impl Package {
     }
 
     pub fn last_checkpoint(&self) -> Option<Checkpoint> {
-        // Opening a pipe could block for ever.
-        let path = Some(self.state("last-checkpoint.json")).filter(|path| path.is_file())?;
-        serde_json::from_reader(io::BufReader::new(fs::File::open(path).ok()?.take(8 << 10))).ok()
+        serde_json::from_slice(&read_bounded(&self.state("last-checkpoint.json"), 8 << 10)?).ok()
     }
+}
+
+/// The file in which a process with these variables lists its imports.
+pub fn imports_file_of(variables: &Environment) -> Option<&str> {
+    Some(variables.get(IMPORTS_VARIABLE)?.split_once(':')?.1)
+}
+
+/// `/proc` shows the variables that a standby was started with, so those of its release are kept in a file.
+pub fn variables_at_release(first: &Environment) -> Option<Environment> {
+    let file = variables_file(first).filter(|_| first.contains_key(STANDBY_VARIABLE))?;
+    serde_json::from_slice(&fs::read(file).ok()?).ok()
+}
+
+pub fn variables_file(variables: &Environment) -> Option<String> {
+    Some(format!("{}.variables", imports_file_of(variables)?))
+}
+
+fn read_bounded(path: &Path, most: u64) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    // Opening a pipe could block for ever.
+    fs::File::open(path.is_file().then_some(path)?).ok()?.take(most).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
 }

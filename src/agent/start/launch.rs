@@ -14,7 +14,7 @@ use crate::agent::context::Context;
 use crate::agent::coordination::{Resumption, failure};
 use crate::agent::output::{Author, Drawn, Output, Sink, Unfinished};
 use crate::agent::processes::{Exit, Role, Standby};
-use crate::agent::python::{IMPORTS_VARIABLE, Package};
+use crate::agent::python::{Package, imports_file_of};
 use crate::process::exit_code;
 use crate::protocol::{Cause, Command, Environment, Facts, Failure, Launch, StartMode};
 
@@ -75,7 +75,8 @@ impl Start {
             return Err(failure(Cause::Lost, settings.replica, ""));
         }
         let cannot_start = |error| cannot_start(settings.replica, &command.words, &error);
-        let (exit, pipes) = match standby.and_then(|standby| standby.release(children, command, role)) {
+        let release = |standby: Standby| standby.release(children, &self.with_inherited(command), role);
+        let (exit, pipes) = match standby.and_then(release) {
             Some(warm) => warm,
             None => self.spawn_cold(command, role).map_err(cannot_start)?,
         };
@@ -91,7 +92,7 @@ impl Start {
 
     fn spawn_cold(&self, Command { words, env }: &Command, role: Role) -> io::Result<(Exit, [OwnedFd; 2])> {
         // An earlier process's list may be of other code.
-        if let Some((_, list)) = env.get(IMPORTS_VARIABLE).and_then(|value| value.split_once(':')) {
+        if let Some(list) = imports_file_of(env) {
             fs::remove_file(list).ok();
         }
         let (mut command, pipes) = piped_command(words, env)?;
@@ -152,9 +153,12 @@ impl Start {
 
     /// Every variable that the orders' command has in this replica.
     pub fn environment(&self) -> Environment {
-        let mut env = self.context.settings.environment.clone();
-        env.extend(self.command(&self.facts).map(|command| command.env).unwrap_or_default());
-        env
+        self.with_inherited(&self.command(&self.facts).unwrap_or_default()).env
+    }
+
+    pub(super) fn with_inherited(&self, Command { words, env }: &Command) -> Command {
+        let inherited = self.context.settings.environment.clone();
+        Command { words: words.clone(), env: inherited.into_iter().chain(env.clone()).collect() }
     }
 
     pub fn output(self: &Rc<Self>, pipes: [OwnedFd; 2], rank: Option<u32>) -> io::Result<Output> {

@@ -1,6 +1,7 @@
 //! One start of this replica's processes, from its preparation to its stop.
 
 mod command;
+mod early;
 mod explain;
 mod files;
 mod inspect;
@@ -22,6 +23,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 pub use command::{cannot_start, piped_command};
+pub use early::import_early;
 use inspect::Inspection;
 pub use launch::TOOLS;
 use locks::Locks;

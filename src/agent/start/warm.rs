@@ -8,12 +8,15 @@ use std::rc::Rc;
 use std::time::Duration;
 use std::{env, fs};
 
+use serde_json::json;
+use tokio::sync::watch::Sender;
 use tokio::time::sleep;
 
 use super::{Start, piped_command};
 use crate::agent::coordination::Resumption;
-use crate::agent::processes::Standby;
-use crate::agent::python::{IMPORTS_VARIABLE, Package};
+use crate::agent::pod::Settings;
+use crate::agent::processes::{Bequest, Children, Standby, Started};
+use crate::agent::python::{IMPORTS_VARIABLE, ImportLists, Package};
 use crate::agent::system::memory::{self, Memory};
 use crate::protocol::{Command, StartMode, Warmth};
 
@@ -26,12 +29,44 @@ const STANDBY_BYTES: u64 = 512 << 20;
 pub struct Standbys {
     /// By slot.
     pub waiting: RefCell<BTreeMap<u32, Standby>>,
+    /// Each slot's list of imports, once the ranks train. Replica 0 gives them to pods that have yet to join.
+    pub imports: Sender<ImportLists>,
     /// The most memory that the pod has had in use without them.
     peak: Cell<u64>,
 }
 
+impl Standbys {
+    /// With those that the pod made as a spare.
+    pub fn inherit(settings: &Settings, children: &Children) -> Self {
+        let file = Package::of(settings).standbys_file();
+        let bequests: BTreeMap<u32, Bequest> =
+            serde_json::from_slice(&fs::read(&file).unwrap_or_default()).unwrap_or_default();
+        fs::remove_file(file).ok();
+        let waiting =
+            bequests.into_iter().filter_map(|(slot, it)| Some((slot, Standby::inherit(children, it)?)));
+        Self { waiting: RefCell::new(waiting.collect()), ..Self::default() }
+    }
+
+    /// Ends them, unless the pod is a spare that is about to take its place.
+    pub fn close(&self, settings: &Settings) {
+        let waiting = self.waiting.take();
+        if settings.is_waiting_spare() && settings.has_new_place() {
+            let bequests =
+                waiting.into_iter().filter_map(|(slot, standby)| Some((slot, standby.bequeath()?)));
+            fs::write(
+                Package::of(settings).standbys_file(),
+                json!(BTreeMap::from_iter(bequests)).to_string(),
+            )
+            .ok();
+        }
+    }
+}
+
 impl Start {
     pub async fn keep_standbys(self: Rc<Self>) {
+        let package = Package::of(&self.context.settings);
+        let lists = (0..self.process_count()).map_while(|slot| package.imports(slot));
+        self.context.standbys.imports.send_replace(lists.collect());
         let mut warmth = None;
         while !self.is_stopping() {
             warmth = Some(self.tend_standbys(warmth));
@@ -95,14 +130,15 @@ impl Start {
         facts.restarts = facts.restarts.saturating_add(1);
         let mut command = self.command_with(&facts, &Resumption::default()).map_err(|_| Warmth::Ended)?;
         self.ask_for_imports(&mut command, slot);
+        let started_as = Started::InPlace(self.with_inherited(&command));
         let standby = piped_command(&command.words, &command.env)
-            .and_then(|piped| Standby::spawn(&self.context.children, command, piped));
+            .and_then(|piped| Standby::spawn(&self.context.children, started_as, piped));
         self.context.standbys.waiting.borrow_mut().insert(slot, standby.map_err(|_| Warmth::Ended)?);
         Ok(())
     }
 
     fn has_room_for_standbys(&self) -> bool {
-        let (settings, Standbys { waiting, peak }) = (&self.context.settings, &*self.context.standbys);
+        let (settings, Standbys { waiting, peak, .. }) = (&self.context.settings, &*self.context.standbys);
         let Some(memory) = Memory::read(settings.in_pod()) else { return false };
         let held: u64 = waiting.borrow().values().map(|standby| memory::private_bytes(standby.pid)).sum();
         peak.update(|peak| peak.max(memory.used.saturating_sub(held)));
@@ -112,7 +148,7 @@ impl Start {
     }
 
     /// Whether it is an interpreter, or a script that names one. Anything else would run the user's code early.
-    fn is_python(&self, Command { words, env }: &Command) -> bool {
+    pub(super) fn is_python(&self, Command { words, env }: &Command) -> bool {
         if runs_package(words.iter().map(String::as_str)) {
             return true;
         }

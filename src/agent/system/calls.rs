@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "each call says why it is safe")]
 
 use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use rustix::process::Pid;
 
@@ -48,6 +49,12 @@ pub fn lock_once_used(start: u64, length: u64) -> io::Result<()> {
 pub fn kill_all_others() {
     // SAFETY: it takes no pointer.
     unsafe { libc::kill(-1, libc::SIGKILL) };
+}
+
+/// Takes a descriptor that the agent left open as it ran itself again.
+pub fn inherited_descriptor(number: RawFd) -> Option<OwnedFd> {
+    // SAFETY: it is open, and nothing owns it, since all that this program opens has the flag FD_CLOEXEC.
+    unsafe { (number > 2 && libc::fcntl(number, libc::F_GETFD) == 0).then(|| OwnedFd::from_raw_fd(number)) }
 }
 
 fn check(result: libc::c_long) -> io::Result<()> {

@@ -4,6 +4,7 @@
 //! the [`tracker`] joins one replica's readings into a sample, and the leader's [`board`] joins the replicas' samples.
 
 mod board;
+mod catching_up;
 mod monitor;
 mod parse;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 mod tracker;
 
 pub use board::Board;
+pub use catching_up::CatchingUp;
 pub use monitor::{Monitor, Progress};
 
 use crate::protocol::Source;

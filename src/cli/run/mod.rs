@@ -87,6 +87,7 @@ async fn run_job(plan: &Plan, spec: &TrainingJobSpec, options: &Options) -> Resu
     let (given, mut failures) = (spec.failure_policy.clone().unwrap_or_default(), Vec::new());
     let (ending, attempt) =
         run_attempts(plan, &given, &machine, &mut progress, &mut stops, &mut failures).await?;
+    lifecycle::add_losses(&mut failures, &progress.catch_ups);
     let (end_time, concerns) = (Timestamp::now().as_second(), progress.lasting_concerns());
     let outcome = Outcome { ending, attempt, start_time, end_time, concerns, failures };
     outcome.report(plan, progress.summary());

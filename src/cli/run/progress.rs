@@ -13,7 +13,7 @@ use crate::cli::concerns::Warner;
 use crate::cli::output;
 use crate::cli::status::training::position;
 use crate::lifecycle::{Blame, concerns, training_status};
-use crate::protocol::{Failure, Policy, REPORT_FILE, Reach, Report, Sample};
+use crate::protocol::{CatchUp, Failure, Policy, REPORT_FILE, Reach, Report, Sample};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// How often the step is worth a line.
@@ -24,6 +24,8 @@ const TRIAL_PERIOD: Duration = Duration::from_millis(100);
 pub struct Progress {
     path: String,
     sample: Sample,
+    /// Of all the run's starts, the oldest first.
+    pub catch_ups: Vec<CatchUp>,
     is_trial: bool,
     concerns: Vec<Concern>,
     warner: Warner,
@@ -34,6 +36,7 @@ impl Progress {
         Self {
             path: machine.root(0) + REPORT_FILE,
             sample: Sample::default(),
+            catch_ups: Vec::new(),
             is_trial,
             concerns: Vec::new(),
             warner: Warner::default(),
@@ -51,6 +54,9 @@ impl Progress {
             let message = fs::read_to_string(&self.path).unwrap_or_default();
             if let Some(sample) = Sample::decode(&message) {
                 self.note_concerns(&sample, ended.is_err());
+                self.catch_ups
+                    .retain(|old| sample.catch_ups.iter().all(|new| new.start_time != old.start_time));
+                self.catch_ups.extend(&sample.catch_ups);
                 self.sample = sample.after(&self.sample);
             }
             if ended.is_err() && !self.is_trial {

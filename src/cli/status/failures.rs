@@ -1,6 +1,6 @@
 //! A job's failures, on the status screen and with `--failures`.
 
-use crate::cli::output::{BAD, FAINT, paint, printable, span};
+use crate::cli::output::{BAD, FAINT, count, paint, printable, span};
 use crate::client::{FailureView, JobView, Seconds, seconds};
 
 /// How many lines of output the screen shows of the latest failure.
@@ -37,8 +37,13 @@ pub fn whole(view: &JobView, now: Seconds) -> String {
 fn draw(failure: &FailureView, output: &[&str], frames: usize, now: Seconds) -> Vec<String> {
     let record = &failure.record;
     let when = seconds(&record.time).map(|time| format!("{} ago, ", span(now - time))).unwrap_or_default();
-    let down =
-        record.down_seconds.map(|down| format!(", down for {}", span(down.into()))).unwrap_or_default();
+    let down = match (record.down_seconds, record.lost_seconds.zip(record.lost_steps)) {
+        (_, Some((seconds, steps))) => {
+            format!(", lost {} and {}", span(seconds.into()), count(steps, "step"))
+        }
+        (Some(down), None) => format!(", down for {}", span(down.into())),
+        (None, None) => String::new(),
+    };
     let cost =
         paint(FAINT, format_args!("({when}{}{down})", if record.charged { "charged" } else { "free" }));
     let reason = paint(BAD, printable(&record.reason));

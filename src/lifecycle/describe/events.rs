@@ -34,7 +34,11 @@ pub fn new_remedies<'a>(
 
 /// What came of a failure is filled in after it has been recorded.
 fn earlier_record<'a>(old: &'a TrainingJobStatus, failure: &FailureRecord) -> Option<&'a FailureRecord> {
-    let cause = |record: &FailureRecord| FailureRecord { remedy: None, down_seconds: None, ..record.clone() };
+    let cause = |record: &FailureRecord| FailureRecord {
+        remedy: None,
+        down_seconds: None,
+        ..record.without_losses()
+    };
     old.failures.iter().find(|earlier| cause(earlier) == cause(failure))
 }
 

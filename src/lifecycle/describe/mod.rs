@@ -10,7 +10,7 @@ pub mod wording;
 
 use super::observe::{Wait, spares};
 use super::{Change, Job, MAX_COUNT, Reason, Seconds, Verdict, View, line, seconds, time};
-use crate::api::{Phase, Progress, TrainingJobStatus};
+use crate::api::{FailureRecord, Phase, Progress, TrainingJobStatus};
 
 pub fn describe(view: &View, changes: &[Change], wait: &Wait) -> TrainingJobStatus {
     let (job, now) = (view.job, view.now);
@@ -33,6 +33,9 @@ pub fn describe(view: &View, changes: &[Change], wait: &Wait) -> TrainingJobStat
     status.spec_hash = Some(job.spec_hash.clone());
     status.observed_generation = job.generation;
     status.training = training::with_samples(view, &status);
+    if let Some(sample) = training::latest_sample(view) {
+        training::add_losses(&mut status.failures, &sample.catch_ups);
+    }
     status.progress.ran_seconds = time_run(&job.status, &status, now).or(status.progress.ran_seconds);
     count_active_time(&mut status.progress, phase, now);
     status.concerns = concerns::concerns(view, &status);
@@ -112,7 +115,8 @@ fn time_run(before: &TrainingJobStatus, after: &TrainingJobStatus, now: Seconds)
     // A run that restarted before this total was kept has none to add to.
     let earlier = old.ran_seconds.or((old.starts <= 1).then_some(0))?;
     let ended = seconds(&new.running_time).or(seconds(&new.down_time)).unwrap_or(now);
-    let recovered = after.failures.iter().filter(|failure| !before.failures.contains(failure));
+    let known = Vec::from_iter(before.failures.iter().map(FailureRecord::without_losses));
+    let recovered = after.failures.iter().filter(|failure| !known.contains(&failure.without_losses()));
     let down: Seconds = recovered.filter_map(|failure| failure.down_seconds).map(Seconds::from).sum();
     let ran = Seconds::from(earlier) + (ended - seconds(&old.running_time)? - down).max(0);
     Some(ran.min(MAX_COUNT.into()) as u32)

@@ -1,10 +1,12 @@
 //! The status of the training itself, from the agents' samples.
 
 use crate::api::{EarlierRun, FailureRecord, Phase, StepValue, Training, TrainingJobStatus};
-use crate::lifecycle::{View, seconds, time};
-use crate::protocol::{Outcome, Point, Sample, Series, is_false_start, number, shortened};
+use crate::lifecycle::{MAX_COUNT, View, seconds, time};
+use crate::protocol::{CatchUp, Outcome, Point, Sample, Series, number, shortened};
 
 const MAX_HISTORY: usize = 10;
+/// The operator may note a start this much later than the agents do, if it goes by a pod's probe.
+const MOST_SKEW_SECONDS: u64 = 3;
 
 /// Takes in the latest sample of this run's pods. A finished job's may come after its verdict.
 pub fn with_samples(view: &View, status: &TrainingJobStatus) -> Option<Training> {
@@ -137,9 +139,25 @@ fn roughly(seconds: u64) -> String {
 
 /// How many starts in a row have failed before their first step, in a run that has shown steps.
 pub fn false_starts(training: Option<&Training>, failures: &[FailureRecord]) -> u32 {
-    let Some(training) = training.filter(|training| training.step > Some(0)) else { return 0 };
-    // Times are in whole seconds, and a free failure records no step, so it takes both to tell what came after a step.
-    let is_later = |failure: &&FailureRecord| failure.time >= training.update_time && failure.step <= Some(0);
-    let later = failures.iter().rev().take_while(is_later);
-    later.filter(|failure| failure.charged && is_false_start(failure.exit_code)).count() as u32
+    let last_step = training.and_then(|training| training.update_time.as_ref());
+    // Times are in whole seconds, and a free failure says nothing of steps, so it takes both to tell what came after one.
+    let later = failures.iter().rev().take_while(|failure| failure.time.as_ref() >= last_step);
+    later.filter(|failure| failure.charged).take_while(|failure| failure.false_start.is_some()).count() as u32
+}
+
+/// Gives each catch-up to the failure that its start followed. A start after a suspension or a resize followed none.
+pub fn add_losses(failures: &mut [FailureRecord], catch_ups: &[CatchUp]) {
+    for catch_up in catch_ups {
+        let restart_time =
+            |failure: &FailureRecord| Some(seconds(&failure.time)? + i64::from(failure.down_seconds?));
+        // Pods that were lost together have one restart, and the first of them has the whole loss.
+        let before = failures.iter_mut().filter_map(|failure| Some((restart_time(failure)?, failure)));
+        let nearest =
+            before.map(|(time, it)| (time.abs_diff(catch_up.start_time), it)).min_by_key(|(gap, _)| *gap);
+        if let Some((..=MOST_SKEW_SECONDS, failure)) = nearest {
+            failure.lost_seconds =
+                failure.down_seconds.map(|down| down.saturating_add(catch_up.seconds).min(MAX_COUNT));
+            failure.lost_steps = Some(catch_up.steps.min(Sample::MAX_STEP));
+        }
+    }
 }

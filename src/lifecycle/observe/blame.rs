@@ -108,6 +108,7 @@ impl Blame {
             signature: evidence.signature.map(|signature| signature.to_string()),
             step: evidence.step.filter(|step| *step <= Sample::MAX_STEP),
             node_at_fault: self.node_at_fault(),
+            false_start: evidence.is_false_start.then_some(true),
             suspect,
             reason: self.reason.to_string(),
             rank: self.rank.map(|rank| rank.min(MAX_COUNT)),

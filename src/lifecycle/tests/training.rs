@@ -1,6 +1,9 @@
 //! What the status shows of the training, and of a hang.
 
 use super::*;
+use crate::api::FailureRecord;
+use crate::lifecycle::false_starts;
+use crate::protocol::CatchUp;
 use crate::protocol::{Outcome, Point, Sample, Series, Suspect};
 
 fn sample(time: Seconds, step: u64, loss: &str) -> Option<Box<Sample>> {
@@ -93,4 +96,34 @@ fn a_hang_counts_against_its_suspects_node_and_its_time_down_is_not_time_run() {
     }
     let expected = "Running again, avoiding node1, after the gang hung: the suspect is rank 1 on node1, in load (data.py:3)";
     assert_eq!((&*story.status().message, story.status().progress.ran_seconds), (expected, Some(180)));
+}
+
+#[test]
+fn a_failure_gets_the_losses_of_the_start_that_followed_it_and_keeps_them() {
+    let mut story = Story::running("");
+    story.job.status.progress.starts = 1;
+    let time = story.now + 90;
+    let crash =
+        Failure { time, cause: Cause::Exit, charged: true, down_seconds: Some(2), ..Failure::default() };
+    let counters = Counters { starts: 2, restarts: 1, ..Counters::default() };
+    let report = Report { counters, recovered: vec![crash], started_at: Some(time + 2), ..Report::default() };
+    story.pod(0).report = Some(report.into());
+    story.after(100);
+    let mut losses_after = |start_time, seconds, steps| {
+        let catch_ups = vec![CatchUp { start_time, seconds, steps }];
+        story.pod(0).sample = Some(Sample { catch_ups, ..*sample(start_time + 30, 70, "1").unwrap() }.into());
+        let failure = &story.after(60).status().failures[0];
+        (failure.lost_seconds, failure.lost_steps)
+    };
+    assert_eq!(losses_after(time + 2, 5, 3), (Some(7), Some(3)));
+    assert_eq!(losses_after(time + 2, 30, 19), (Some(32), Some(19)));
+    assert_eq!(losses_after(time + 100, 4, 0), (Some(32), Some(19)), "a start after a resize");
+}
+
+#[test]
+fn only_the_agents_can_tell_that_a_failure_came_before_a_step() {
+    let failure = |charged, false_start| FailureRecord { charged, false_start, ..FailureRecord::default() };
+    let (early, late, free) = (failure(true, Some(true)), failure(true, None), failure(false, None));
+    assert_eq!(false_starts(None, &[early.clone(), late.clone()]), 0);
+    assert_eq!(false_starts(None, &[early.clone(), late, early.clone(), free, early]), 2);
 }

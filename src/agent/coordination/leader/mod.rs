@@ -85,7 +85,7 @@ pub struct Leader {
     started: Option<Started>,
     /// Whether the run has shown a step after 0.
     has_trained: bool,
-    /// The [false starts](crate::protocol::is_false_start) since its last step.
+    /// The [false starts](crate::protocol::Evidence::is_false_start) since its last step.
     false_starts: u32,
     /// What last stopped the ranks.
     cause: Failure,

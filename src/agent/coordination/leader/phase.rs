@@ -8,9 +8,7 @@ use crate::agent::coordination::members::Members;
 use crate::agent::coordination::restart::{self, InPlaceRestart};
 use crate::agent::coordination::witnesses::Witnesses;
 use crate::agent::coordination::{Time, ToMember, failure_of, unix_seconds};
-use crate::protocol::{
-    Cause, Charge, Failure, MemberId, Outcome, RestartWait, RuleAction, Symptom, is_false_start,
-};
+use crate::protocol::{Cause, Charge, Failure, MemberId, Outcome, RestartWait, RuleAction, Symptom};
 
 /// A failure this soon after a restart in place, with no step between, calls for new pods.
 const RELAPSE: Duration = Duration::from_secs(60);
@@ -181,7 +179,7 @@ impl Leader {
         self.phase = Phase::Collecting { blamed: blamed.into(), witnesses, until, round, inspect_at };
     }
 
-    fn recover(&mut self, failure: Failure) {
+    fn recover(&mut self, mut failure: Failure) {
         let is_recent = |start: &Started| start.was_in_place && self.now < start.time + RELAPSE;
         let was_training = self.started.as_ref().is_some_and(|started| started.is_training);
         let is_relapse = self.started.as_ref().is_some_and(is_recent) && !was_training;
@@ -189,8 +187,10 @@ impl Leader {
         self.stop_counting();
         let was_blamed = failure.culprit().is_some_and(|member| self.report.blamed.contains(&member));
         let charge = self.policy.charge(failure.cause, failure.exit_code).after(failure.action);
-        if self.has_trained && charge == Charge::Charged && !was_training && is_false_start(failure.exit_code)
-        {
+        // No checkpoint makes a rank die of SIGKILL.
+        let is_own_exit = failure.exit_code.is_some_and(|code| code != Failure::KILLED);
+        if self.has_trained && charge == Charge::Charged && !was_training && is_own_exit {
+            failure.evidence.get_or_insert_default().is_false_start = true;
             self.false_starts = self.false_starts.saturating_add(1);
         }
         let has_bad_node =

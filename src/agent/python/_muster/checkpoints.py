@@ -7,18 +7,19 @@ the file `stop` instead. So any other SIGTERM ends it at once, even in a collect
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISVTX
 from typing import Any, Callable, List, NamedTuple, Optional, Tuple
 
 from . import STATE, say
+from .identity import digest, glimpse, place_in_loops
 
 # The agent writes it for each start, unless `checkpoints.auto` is false.
 ORDERS = Path(STATE, "checkpoints.json")
@@ -27,14 +28,18 @@ LAST_CHECKPOINT = Path(STATE, "last-checkpoint.json")
 # How long a rank waits for the others at its first try to stop, and at its last. Each try doubles it.
 FIRST_PATIENCE, LAST_PATIENCE = 0.1, 10.0
 MOST_CANDIDATES = 8
+# In a checkpoint that is a folder: its mark, and once it is complete, the sum of the losses so far.
+MARK_FILE = "muster.json"
 
 
 class Mark(NamedTuple):
     """What muster adds to a checkpoint."""
 
     run: str
-    # A hash of the folder, the model's shapes, and how many such trainings came before in the same start.
+    # A hash of its kind, its data, the process's arguments, and how many such calls came before in its start.
     call: str
+    # Its kind, if it was its start's first of that: a hash of the folder, the shapes and the loop variables.
+    first_of: str | None
     # A hash of the arguments and the data, which may follow from the size.
     arguments: str
     size: int
@@ -57,33 +62,14 @@ class Offer(NamedTuple):
     mark: Mark
     # Of this training's keys in PyTorch's store.
     name: str
-    # The newest first.
-    candidates: list[Checkpoint]
+    # Its checkpoints, the newest first, and how many of them may be resumed.
+    checkpoints: list[Checkpoint]
+    candidates: int
     skipped: int
-    extras: list[str]
 
 
 # Gives the training's mark and the whole checkpoints in its folder, unless it is to be left alone.
 Survey = Callable[[], Optional[Tuple[Mark, List[Checkpoint]]]]
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
-
-
-def numbers(arguments: dict[str, Any]) -> object:
-    """Text is left out, since names and folders often have the time in them."""
-    return sorted((name, it) for name, it in arguments.items() if isinstance(it, (int, float)))
-
-
-def describe_data(dataset: Any) -> object:
-    """Tells one fold from another as far as can be done without reading a sample."""
-    rows: Any = getattr(dataset, "_indices", None)
-    rows = rows.column(0).to_pylist() if hasattr(rows, "column") else getattr(dataset, "indices", None)
-    try:
-        return len(dataset), sum(int(row) ** 2 for row in ([] if rows is None else rows))
-    except (TypeError, ValueError, NotImplementedError):
-        return None
 
 
 def write(path: Path, value: object) -> None:
@@ -118,23 +104,44 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def identify(folder: str, model: Any, arguments: object, size: int) -> Mark:
+def count_before(what: str) -> int:
+    """How often this start has asked before. It keeps a file, since a shell may run several Pythons."""
+    with Path(STATE, f"calls-{what}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}").open("a") as tally:
+        return tally.tell() + tally.write(".") - 1
+
+
+def identify(folder: str, model: Any, data: Any, arguments: object, size: int) -> Mark:
     shapes = [(name, tuple(getattr(it, "ds_shape", it.shape))) for name, it in model.named_parameters()]
     # Only a gang's rank 0 comes here. Processes that each train a model of their own may share a folder.
     copy = int(os.environ.get("RANK", 0))
-    training = digest(os.path.abspath(folder), shapes, copy)
-    # A file, since a shell script may run one Python after another.
-    calls = Path(STATE, f"calls-{training}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
-    with calls.open("a") as tally:
-        number = tally.tell()
-        tally.write(".")
+    kind = digest(os.path.abspath(folder), shapes, copy, place_in_loops())
+    exactly = digest(kind, glimpse(data), sys.argv)
+    call, first_of = digest(exactly, count_before(exactly)), None if count_before(kind) else kind
     run, start = os.environ["MUSTER_RUN_ID"], int(os.environ["MUSTER_RESTARTS"])
-    return Mark(run, digest(training, number), digest(arguments), size, start)
+    return Mark(run, call, first_of, digest(arguments), size, start)
 
 
-def is_of(found: Mark, own: Mark) -> bool:
-    has_arguments = found.arguments == own.arguments or found.size != own.size
-    return (found.run, found.call) == (own.run, own.call) and has_arguments
+def mark_file(checkpoint: Checkpoint) -> Path:
+    path = Path(checkpoint.path)
+    return path / MARK_FILE if path.is_dir() else path
+
+
+def set_unfinished(checkpoint: Checkpoint, is_unfinished: bool) -> None:
+    """It uses the sticky bit, which means nothing on a file. A script that lists files would see one more."""
+    with suppress(OSError):
+        mode = mark_file(checkpoint).stat().st_mode & ~S_ISVTX
+        mark_file(checkpoint).chmod(mode | S_ISVTX * is_unfinished)
+
+
+def is_of_call(found: Checkpoint, own: Mark) -> bool:
+    """Until a call returns the script has none to skip, so its first is the same, whatever the data."""
+    is_first = own.first_of is not None and found.mark.first_of == own.first_of
+    is_unfinished = mark_file(found).stat().st_mode & S_ISVTX != 0
+    return found.mark.run == own.run and (found.mark.call == own.call or (is_first and is_unfinished))
+
+
+def is_of(found: Checkpoint, own: Mark) -> bool:
+    return is_of_call(found, own) and (found.mark.arguments == own.arguments or found.mark.size != own.size)
 
 
 @guarded
@@ -143,13 +150,12 @@ def make_an_offer(survey: Survey, may_resume: bool) -> Offer | None:
     if not found:
         return None
     mark, checkpoints = found
-    of_call = [it for it in checkpoints if (it.mark.run, it.mark.call) == (mark.run, mark.call)]
-    own = sorted((it for it in of_call if is_of(it.mark, mark)), key=lambda it: -it.mark.step)
+    own = sorted((it for it in checkpoints if is_of(it, mark)), key=lambda it: -it.mark.step)
+    others = [it for it in checkpoints if it.mark.run == mark.run and it.mark.start < mark.start]
     resumes = may_resume and orders["resumes"]
-    if resumes and of_call and not own:
-        say(f"not resuming from {of_call[0].path}, which was made with other arguments or other data")
-    candidates, extras = own[: MOST_CANDIDATES * resumes], [it.path for it in own if it.mark.is_extra]
-    return Offer(mark, f"muster/{os.urandom(8).hex()}", candidates, orders["skipped"], extras)
+    if resumes and others and not own:
+        say(f"not resuming from {others[0].path}, which is of another call, other arguments or other data")
+    return Offer(mark, f"muster/{os.urandom(8).hex()}", own, MOST_CANDIDATES * resumes, orders["skipped"])
 
 
 class Training:
@@ -157,7 +163,9 @@ class Training:
 
     def __init__(self, rank: int, size: int, offer: Offer) -> None:
         self.rank, self.size = rank, size
-        self.mark, self.name, self.extras = offer.mark, offer.name, offer.extras
+        self.mark, self.name = offer.mark, offer.name
+        self.checkpoints = {it.path: it for it in offer.checkpoints}
+        self.extras = [it.path for it in offer.checkpoints if it.mark.is_extra]
         self.resumed: Checkpoint | None = None
         self.saved: Checkpoint | None = None
         self.claim = Path(STATE, f"claim-{os.getpid()}")
@@ -179,7 +187,7 @@ class Training:
             distributed.broadcast_object_list(offers, src=0)
         if offers[0] is None:
             return None
-        training, candidates = cls(rank, size, offers[0]), offers[0].candidates
+        training, candidates = cls(rank, size, offers[0]), offers[0].checkpoints[: offers[0].candidates]
         views = [[guarded(read)(it.path) == it.mark for it in candidates]] * size
         if size > 1 and candidates:
             distributed.all_gather_object(views, views[0])
@@ -203,9 +211,17 @@ class Training:
 
     @guarded
     def note_the_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self.saved = checkpoint
+        self.saved = self.checkpoints[checkpoint.path] = checkpoint
         if self.rank == 0:
+            set_unfinished(checkpoint, True)
             write(LAST_CHECKPOINT, {"path": os.path.abspath(checkpoint.path), "step": checkpoint.mark.step})
+
+    @guarded
+    def note_the_end(self) -> None:
+        """From now on the script may skip this call, and make another in its place."""
+        for it in self.checkpoints.values():
+            if self.rank == 0:
+                set_unfinished(it, False)
 
     def extras_replaced_by(self, checkpoint: Checkpoint) -> list[str]:
         extras, self.extras = self.extras, []

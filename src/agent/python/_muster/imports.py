@@ -5,11 +5,13 @@ The list ends at the first import of which that is in doubt.
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import site
 import sys
 import time
+from _imp import source_hash
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 
 from . import around_loading
@@ -18,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
 # The standard library, what is installed, and this package. All other code is the user's.
@@ -47,6 +49,18 @@ GENERATORS: dict[str, Callable[[ModuleType], object]] = {
     "numpy.random": lambda module: (module.get_state()[1].tobytes(), module.get_state()[2:]),
     "torch": lambda module: module.get_rng_state().tolist(),
 }
+CHANGES = (
+    b"environ.setdefault(",
+    b"environ.update(",
+    b"environ.pop(",
+    b"putenv(",
+    b"load_dotenv(",
+    b"chdir(",
+    b"sys.path.insert(",
+    b"sys.path.append(",
+)
+SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
+RARELY = 1 << 30
 # The list is checked and written out whenever this much more would be saved by it.
 WORTHWHILE_SECONDS = 0.05
 
@@ -102,15 +116,59 @@ def has_patched_library() -> bool:
     )
 
 
-def versions(files: Iterable[str]) -> dict[str, object]:
-    def version(file: str) -> object:
-        try:
-            found = os.stat(file)
-        except OSError:
-            return None
-        return found.st_mtime_ns, found.st_size
+def content_hash(file: str) -> bytes | None:
+    """Unlike a file's time, it is the same in every pod."""
+    try:
+        with open(file, "rb") as source:
+            return source_hash(0, source.read())
+    except OSError:
+        return None
 
-    return {file: version(file) for file in files}
+
+def first_change(file: str) -> float:
+    """The first line that looks as if it changed the settings, though it may do so only in a later start."""
+    with open(file, "rb") as source:
+        for number, line in enumerate(source, 1):
+            code = line.partition(b"#")[0].replace(b" ", b"").replace(b"==", b"")
+            if b"]=" in code.partition(b"environ[")[2] or any(call in code for call in CHANGES):
+                return number
+    return float("inf")
+
+
+def running_lines() -> dict[str, int]:
+    """For each file that is being run, the furthest line that it is at."""
+    lines: dict[str, int] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        file = os.path.abspath(frame.f_code.co_filename)
+        lines[file], frame = max(lines.get(file, 0), frame.f_lineno), frame.f_back
+    return lines
+
+
+def users_files() -> list[str]:
+    return [os.path.abspath(file_of(it)) for it in sys.modules.copy().values() if is_users(it)]
+
+
+def load_watched(load: Callable[[ModuleType], None], module: ModuleType) -> set[str]:
+    """Returns the variables that the import found and used."""
+    used, encode, thresholds = set(), os.environ.encodekey, gc.get_threshold()
+
+    def note_and_encode(name: str) -> str:
+        # Several libraries go through all variables, to pick those with their own prefix.
+        if sys._getframe(2).f_code.co_name != "__iter__":
+            used.add(name)
+        return encode(name)
+
+    os.environ.encodekey, present = note_and_encode, set(os.environ)
+    # An import makes next to no garbage, and looking for some takes a sixth of its time.
+    gc.set_threshold(RARELY)
+    try:
+        load(module)
+    finally:
+        os.environ.encodekey = encode
+        if gc.get_threshold()[0] == RARELY:
+            gc.set_threshold(*thresholds)
+    return used & present
 
 
 class Snapshot:
@@ -147,15 +205,27 @@ class Snapshot:
 class Recorder:
     def __init__(self, file: str) -> None:
         self.file, self.pid = file, os.getpid()
-        self.names: list[str] = []
+        # A file's time comes from a coarser clock.
+        self.began = time.time() - 0.02
+        # Each import, with the variables that it used.
+        self.imports: list[tuple[str, set[str]]] = []
         self.unwritten_seconds = 0.0
         # True during each import too, which keeps the imports within it off the list.
         self.has_ended = False
         self.first_folder: str | None = None
         self.scripts_generators: set[str] = set()
         # The list holds only for these versions of the user's files.
-        self.sources: dict[str, object] = {}
+        self.sources: dict[str, bytes | None] = {}
+        self.first_changes: dict[str, float] = {}
+        # The files that the imports have read, and those of the one under way.
+        self.read: set[str] = set()
+        self.reading: set[str] | None = None
         self.last = Snapshot()
+        sys.addaudithook(self.note_event)
+
+    def note_event(self, event: str, details: tuple[Any, ...]) -> None:
+        if event == "open" and self.reading is not None and not isinstance(details[0], int):
+            self.reading.add(os.fsdecode(details[0]))
 
     def watch(self, name: str, spec: ModuleSpec | None) -> None:
         if self.has_ended or not spec or not (spec.origin or "").startswith(LIBRARIES):
@@ -166,20 +236,27 @@ class Recorder:
     def load(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
         if self.has_ended:
             return load(module)
-        name, began, self.has_ended = module.__name__, time.monotonic(), True
+        name, began, self.has_ended = module.__name__, time.time(), True
         try:
             before: Snapshot | None = Snapshot()
         except Exception:
             before = None
-        load(module)
+        opened: set[str] = set()
+        self.reading = opened
+        try:
+            variables = load_watched(load, module)
+        finally:
+            self.reading = None
         try:
             if (
                 before
                 and not self.has_script_interfered(before)
+                and not self.may_script_interfere()
+                and not self.has_read_scripts_file(opened, began)
                 and self.was_harmless(before, after := Snapshot())
             ):
                 self.last = after
-                self.add(name, time.monotonic() - began)
+                self.add(name, variables, time.time() - began)
         except Exception:
             self.has_ended = True
 
@@ -195,6 +272,19 @@ class Recorder:
         has_device = any(name.startswith("/dev/") for name in now.connections)
         return has_alias or has_device or now.settings() != self.last.settings() or os.getpid() != self.pid
 
+    def may_script_interfere(self) -> bool:
+        """As one does that sets a variable above this import, but only when it resumes."""
+        lines, files = running_lines(), [file for file in users_files() if file.endswith(".py")]
+        self.first_changes.update((it, first_change(it)) for it in files if it not in self.first_changes)
+        return any(self.first_changes[file] < lines.get(file, float("inf")) for file in files)
+
+    def has_read_scripts_file(self, opened: set[str], began: float) -> bool:
+        """Whether an import opened a file that was written between the process's start and its own."""
+        files = {it for it in map(os.path.abspath, opened) if not it.startswith(LIBRARIES + SYSTEM_FOLDERS)}
+        files = {it for it in files if not it.endswith((".py", ".pyc")) and not os.path.isdir(it)}
+        self.read |= files
+        return any(os.path.exists(it) and self.began <= os.path.getmtime(it) < began for it in files)
+
     def was_harmless(self, before: Snapshot, after: Snapshot) -> bool:
         return (
             after.connections <= before.connections
@@ -202,20 +292,19 @@ class Recorder:
             and not after.generators_used_since(before) & self.scripts_generators
         )
 
-    def add(self, name: str, seconds: float) -> None:
+    def add(self, name: str, variables: set[str], seconds: float) -> None:
         self.unwritten_seconds += seconds
         is_worthwhile = self.unwritten_seconds >= WORTHWHILE_SECONDS
         if is_worthwhile and has_patched_library():
             return
-        self.names.append(name)
+        self.imports.append((name, variables))
         self.has_ended = False
         if is_worthwhile:
             self.write()
 
     def write(self) -> None:
         self.unwritten_seconds = 0.0
-        sources = map(os.path.abspath, map(file_of, filter(is_users, sys.modules.copy().values())))
-        self.sources = {**versions(sources), **self.sources}
+        self.sources.update((it, content_hash(it)) for it in users_files() if it not in self.sources)
         with open(f"{self.file}.{self.pid}", "wb") as file:
-            marshal.dump((self.first_folder or "", self.names, self.sources), file)
+            marshal.dump((self.first_folder or "", self.imports, self.sources), file)
         os.replace(file.name, self.file)

@@ -17,17 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from . import say
-from .checkpoints import (
-    ORDERS,
-    Checkpoint,
-    Mark,
-    Training,
-    describe_data,
-    guarded,
-    identify,
-    numbers,
-    replaced,
-)
+from .checkpoints import ORDERS, Checkpoint, Mark, Training, guarded, identify, replaced
+from .identity import describe_data, is_a, numbers
 
 MARK_PREFIX = "muster-mark:"
 # These run a `fit` of their own, to try settings.
@@ -46,10 +37,6 @@ def read_a_checkpoint(path: str) -> Mark | None:
     return None
 
 
-def is_a(value: object, names: set[str]) -> bool:
-    return any(kind.__name__ in names for kind in type(value).__mro__)
-
-
 def savers(trainer: Any) -> list[Any]:
     callbacks = [it for it in trainer.checkpoint_callbacks if is_a(it, {"ModelCheckpoint"})]
     return [it for it in callbacks if not it.save_weights_only and (it.save_top_k or it.save_last)]
@@ -61,10 +48,8 @@ def is_per_start(trainer: Any, folder: Path) -> bool:
     return folder.name == "checkpoints" and folder.parent.name in (version, f"version_{version}")
 
 
-def obstacle(trainer: Any, package: str) -> str | None:
-    version, strategy = sys.modules[package].__version__, trainer.strategy
-    if not version.startswith("2."):
-        return f"muster knows Lightning 2, and this is {version}"
+def obstacle(trainer: Any) -> str | None:
+    strategy = trainer.strategy
     if is_a(strategy, {"DeepSpeedStrategy"}) or not is_a(strategy, {"DDPStrategy", "SingleDeviceStrategy"}):
         return f"muster does not know those of {type(strategy).__name__}"
     if type(strategy.checkpoint_io).__name__ != "TorchCheckpointIO":
@@ -72,10 +57,10 @@ def obstacle(trainer: Any, package: str) -> str | None:
     return "they are not on a volume" if any("://" in str(it.dirpath) for it in savers(trainer)) else None
 
 
-def survey(trainer: Any, package: str) -> tuple[Mark, list[Checkpoint]] | None:
+def survey(trainer: Any) -> tuple[Mark, list[Checkpoint]] | None:
     if trainer.fast_dev_run or not savers(trainer) or any(is_a(it, TUNERS) for it in trainer.callbacks):
         return None
-    if problem := obstacle(trainer, package):
+    if problem := obstacle(trainer):
         say(f"leaving checkpoints to the script: {problem}")
         return None
     folders = [Path(saver.dirpath) for saver in savers(trainer)]
@@ -89,7 +74,7 @@ def survey(trainer: Any, package: str) -> tuple[Mark, list[Checkpoint]] | None:
         [numbers(dict(getattr(holder, "hparams", {}))) for holder in (model, data)],
         describe_data(getattr(data, "dataset", None)),
     ]
-    mark = identify(str(places[0][0]), model, arguments, trainer.world_size)
+    mark = identify(str(places[0][0]), model, data, arguments, trainer.world_size)
     is_first_start = mark.start == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     files = (
         set() if is_first_start else {str(file) for root, pattern in places for file in root.glob(pattern)}
@@ -104,9 +89,12 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(run)
     def run_with_checkpoints(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-        connector = getattr(trainer, "_checkpoint_connector", None)
+        if trainer.state.fn != "fit" or not ORDERS.exists():
+            return run(trainer, *arguments, **keywords)
+        version, connector = sys.modules[package].__version__, getattr(trainer, "_checkpoint_connector", None)
         restore = getattr(connector, "_restore_modules_and_callbacks", None)
-        if not restore or trainer.state.fn != "fit" or not ORDERS.exists():
+        if not restore or not version.startswith("2."):
+            say(f"leaving checkpoints to the script: muster knows Lightning 2, and this is {version}")
             return run(trainer, *arguments, **keywords)
 
         # By then the ranks have met, and the model and the folders are known.
@@ -114,7 +102,7 @@ def patch_trainer(module: ModuleType) -> None:
             training = Training.begin(
                 trainer.global_rank,
                 trainer.world_size,
-                lambda: survey(trainer, package),
+                lambda: survey(trainer),
                 read_a_checkpoint,
                 not path,
             )
@@ -155,6 +143,7 @@ class Watcher:
         for holder, name, wrapper in wrappers:
             patches.enter_context(replaced(holder, name, functools.partial(wrapper, getattr(holder, name))))
         patches.callback(training.withdraw)
+        patches.push(lambda error, *_: None if error else training.note_the_end())
 
     def resume(self, restore: Callable[..., None], checkpoint: Checkpoint) -> None:
         trainer = self.trainer

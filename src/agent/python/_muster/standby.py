@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import sys
@@ -10,13 +11,25 @@ from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
 
 from . import say
-from .imports import LIBRARIES, Recorder, file_of, versions
+from .imports import LIBRARIES, Recorder, content_hash, file_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from importlib.machinery import ModuleSpec
 
     from . import Finder
+
+
+def versions(files: Iterable[str]) -> dict[str, tuple[float, int] | None]:
+    def version(file: str) -> tuple[float, int] | None:
+        try:
+            found = os.stat(file)
+        except OSError:
+            return None
+        return found.st_mtime, found.st_size
+
+    return {file: version(file) for file in files}
 
 
 def origin(spec: ModuleSpec | None) -> str | None:
@@ -46,7 +59,7 @@ def await_release() -> tuple[list[str], list[str], dict[str, str]]:
 
 def stand_by(recorder: Recorder, finder: Finder) -> None:
     with open(recorder.file, "rb") as file:
-        first_folder, names, recorder.sources = marshal.load(file)
+        first_folder, imports, recorder.sources = marshal.load(file)
     given, origins, began = dict(os.environ), {}, time.time()
 
     def note(name: str, spec: ModuleSpec | None) -> None:
@@ -58,22 +71,27 @@ def stand_by(recorder: Recorder, finder: Finder) -> None:
     # The running rank's list stays as it is until the release.
     list_file, recorder.file = recorder.file, recorder.file + ".standby"
     try:
-        for name in names:
+        for name, needed in imports:
+            # A pod that has yet to join its gang lacks such variables as RANK.
+            if not needed <= os.environ.keys():
+                break
             import_module(name)
         problem = "a library acts differently before the script has begun" if recorder.has_ended else None
     except BaseException:
         problem = "a library cannot be imported before the script has begun"
     finder.watchers.remove(note)
     # A folder changes when a package is added to it. A file may also have changed during the imports.
-    files = [*LIBRARIES[2:], *filter(None, map(file_of, sys.modules.copy().values()))]
-    imported = versions(files)
-    if any(began <= os.path.getmtime(file) <= time.time() for file in files if imported[file]):
+    code = [*LIBRARIES[2:], *filter(None, map(file_of, sys.modules.copy().values()))]
+    imported = versions([*code, *recorder.read])
+    if any(began <= os.path.getmtime(file) <= time.time() for file in code if imported[file]):
         problem = "a library has changed on disk"
+    # Otherwise the script's first steps would pay for this.
+    gc.collect()
 
     words, added, variables = await_release()
-    if versions(files) != imported:
+    if versions(imported) != imported:
         problem = "a library has changed on disk"
-    elif versions(recorder.sources) != recorder.sources:
+    elif any(content_hash(file) != known for file, known in recorder.sources.items()):
         problem = "the job's code has changed"
     elif is_shadowed(origins, first_folder):
         problem = "a file of the job's has the name of a library"

@@ -17,18 +17,18 @@ from typing import Any
 
 from . import say
 from .checkpoints import (
+    MARK_FILE,
     ORDERS,
     Checkpoint,
     Mark,
     Training,
-    describe_data,
     guarded,
     identify,
     is_of,
-    numbers,
     replaced,
     write,
 )
+from .identity import describe_data, numbers
 
 # Whatever saves it, a checkpoint to resume from has one file of each of these kinds.
 NEEDED = [
@@ -36,8 +36,6 @@ NEEDED = [
     ("*optimizer*", "global_step*"),
     ("*.safetensors", "*model*.bin", "*/adapter_model.*", "pytorch_model_fsdp*", "global_step*"),
 ]
-# In each checkpoint's folder: its mark, and once it is complete, the sum of the losses so far.
-MARK_FILE = "muster.json"
 # Transformers uploads nothing whose name begins with an underscore.
 TORN = "_torn"
 # After this long, the other ranks are taken not to be saving. Sharded state has barriers of its own.
@@ -134,6 +132,8 @@ def patch_trainer(module: ModuleType) -> None:
                     call.arguments["resume_from_checkpoint"] = training.resumed.path
                     watcher.prepare_to_resume(training.resumed)
             result = train(*call.args, **call.kwargs)
+        if training:
+            training.note_the_end()
         if training and training.resumed and hasattr(result, "training_loss"):
             result = result._replace(training_loss=result.metrics.get("train_loss", result.training_loss))
         return result
@@ -163,10 +163,12 @@ def survey(trainer: Any, module: ModuleType) -> tuple[Mark, list[Checkpoint]] | 
         return None
     choices = [str(args.optim), str(args.lr_scheduler_type), describe_data(trainer.train_dataset)]
     given = {name: value for name, value in vars(args).items() if not name.startswith(("_", "local_rank"))}
-    mark = identify(args.output_dir, trainer.model, [numbers(given), choices], args.world_size)
+    mark = identify(
+        args.output_dir, trainer.model, trainer.train_dataset, [numbers(given), choices], args.world_size
+    )
     found = whole_checkpoints(args.output_dir)
     loadable = [it for it in found if not trainer.is_deepspeed_enabled or it.mark.size == mark.size]
-    if any(is_of(it.mark, mark) for it in found) and not any(is_of(it.mark, mark) for it in loadable):
+    if any(is_of(it, mark) for it in found) and not any(is_of(it, mark) for it in loadable):
         say("starting over, since DeepSpeed cannot load a checkpoint that another number of ranks saved")
     return mark, loadable
 
