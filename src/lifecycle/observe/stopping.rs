@@ -57,7 +57,11 @@ fn stopping(view: &View, starts_if_it_started: u32) -> Stopping {
 fn unseen_starts(view: &View) -> u32 {
     // Agents skip the number of a start that they had prepared when a resize came.
     let reported_resizes = freshest_report(view.attempt_pods()).map_or(0, |report| report.resize_count);
-    u32::from(view.run.attempt.regroup().is_some())
+    // A gang may have been made, and have gone, while no operator looked. But a run's first start must be number 0.
+    let may_have_gone = view.run.attempt.stage() == Stage::Creating
+        && view.replicas.is_empty()
+        && view.run.ledger.spent.counters.starts > 0;
+    u32::from(view.run.attempt.regroup().is_some() || may_have_gone)
         + view.gang.resize_count().saturating_sub(reported_resizes)
 }
 

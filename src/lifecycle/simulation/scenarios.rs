@@ -242,6 +242,26 @@ fn a_start_is_counted_though_its_only_pod_is_gone_before_its_making_was_saved() 
 }
 
 #[test]
+fn a_later_start_is_counted_though_no_operator_ever_saw_its_pod() {
+    play(Spec::new(1, "Recreate", (1, 30, 30)), |scenario| {
+        scenario.start(&[0]);
+        scenario.crash(0);
+        scenario.wait_until(|scenario| scenario.cluster().nodes().count() == 2);
+        scenario.cluster().edit_job(|job| job.status.progress.stage = crate::api::Stage::Creating);
+        scenario.wait_without_operator(10);
+        let now = scenario.now();
+        scenario.pod(1).delete(now);
+        scenario.wait_without_operator(60);
+        scenario.operator = Operator::default();
+        *scenario.operator.cache.borrow_mut() = super::cache::Cache::restarted(&scenario.cluster());
+        scenario.cluster().edit_job(|job| job.restart_request = Some("1".into()));
+        scenario.wait(1);
+        scenario.await_phase(Phase::Running);
+        assert_eq!([1, 2].map(|pod| scenario.pod(pod).starts.clone()), [[1], [2]]);
+    });
+}
+
+#[test]
 fn quota_is_not_given_back_on_a_view_from_before_the_gang() {
     let mut spec = Spec::new(2, "InPlace", (0, 120, 30));
     spec.is_queued = true;
@@ -452,7 +472,9 @@ fn new_pods_wait_for_a_pod_that_was_deleted_long_ago_and_never_heard_of_it() {
         let now = scenario.now();
         scenario.pod(0).delete(now);
         scenario.wait_without_operator(150);
-        scenario.wait(1);
+        scenario.wait_until(|scenario| scenario.pod(0).rank != Rank::Training);
+        // The other pod leaves without waiting for its leader's save.
+        scenario.pod(1).deaf = scenario.now()..NEVER;
         scenario.wait_until(|scenario| {
             scenario.status().attempt == 2 && scenario.status().phase == Some(Phase::Running)
         });
