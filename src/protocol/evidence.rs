@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 use strum::{Display, EnumString};
 
+use super::is_default;
+
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -19,8 +21,6 @@ pub struct Evidence {
     #[serde(skip_serializing_if = "is_default")]
     pub is_false_start: bool,
 }
-
-use super::is_default;
 
 /// An error that muster knows by its text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]

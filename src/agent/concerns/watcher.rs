@@ -80,6 +80,8 @@ impl Watcher {
             self.board.begin(start);
             self.catching_up.begin(self.reach.map(|reach| reach.last), unix_seconds(now));
             self.watched = Watched::new(self.watched.gaps, self.clock);
+        } else {
+            self.catching_up.stop_time = unix_seconds(now);
         }
     }
 

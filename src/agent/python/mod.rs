@@ -18,12 +18,13 @@ pub const IMPORTS_VARIABLE: &str = "MUSTER_IMPORTS";
 /// The variable that makes a process a standby, until its input ends.
 pub const STANDBY_VARIABLE: &str = "MUSTER_STANDBY";
 
-const SOURCES: [(&str, &str); 8] = [
+const SOURCES: [(&str, &str); 9] = [
     ("_muster/__init__.py", include_str!("_muster/__init__.py")),
     ("_muster/checkpoints.py", include_str!("_muster/checkpoints.py")),
     ("_muster/identity.py", include_str!("_muster/identity.py")),
     ("_muster/imports.py", include_str!("_muster/imports.py")),
     ("_muster/lightning_trainer.py", include_str!("_muster/lightning_trainer.py")),
+    ("_muster/reading.py", include_str!("_muster/reading.py")),
     ("_muster/standby.py", include_str!("_muster/standby.py")),
     ("_muster/transformers_trainer.py", include_str!("_muster/transformers_trainer.py")),
     // Last, so that it shows the others to be whole.

@@ -6,25 +6,34 @@ use crate::protocol::{CatchUp, Sample};
 pub struct CatchingUp {
     /// The step to get back to and when the present start began, until the training is there.
     goal: Option<(u64, i64)>,
+    /// When the last start's ranks stopped.
+    pub stop_time: i64,
     /// The oldest first.
     pub latest: Vec<CatchUp>,
 }
 
 impl CatchingUp {
-    /// `reached` is the last step before this start. A start that broke on its way back leaves its goal to this one.
+    /// `reached` is the last step before this start. One that broke on its way back lost all its time, and leaves its goal.
     pub fn begin(&mut self, reached: Option<u64>, now: i64) {
+        if let Some((_, start_time)) = self.goal {
+            let own = self.latest.last().filter(|last| last.start_time == start_time);
+            self.note(start_time, self.stop_time, own.map_or(0, |own| own.steps));
+        }
         self.goal = reached.max(self.goal.map(|(step, _)| step)).map(|step| (step, now));
     }
 
     /// Takes in what the present start has shown.
     pub fn follow(&mut self, sample: &Sample) {
         let (Some((goal, start_time)), Some(shown)) = (self.goal, sample.reach()) else { return };
-        let seconds = sample.time.saturating_sub(start_time).try_into().unwrap_or(0);
-        let steps = (shown.last.min(goal) + 1).saturating_sub(shown.first);
+        self.note(start_time, sample.time, (shown.last.min(goal) + 1).saturating_sub(shown.first));
+        self.goal.take_if(|_| shown.last >= goal);
+    }
+
+    fn note(&mut self, start_time: i64, time: i64, steps: u64) {
+        let seconds = time.saturating_sub(start_time).try_into().unwrap_or(0);
         self.latest.retain(|earlier| earlier.start_time != start_time);
         self.latest.push(CatchUp { start_time, seconds, steps });
         self.latest.drain(..self.latest.len().saturating_sub(CatchUp::MOST));
-        self.goal.take_if(|_| shown.last >= goal);
     }
 }
 
@@ -43,9 +52,9 @@ mod tests {
                 let first_step = Some(*steps.start());
                 catching_up.follow(&Sample { time, step: Some(step), first_step, ..Sample::default() });
             }
-            reached = Some(*steps.end());
+            (reached, catching_up.stop_time) = (Some(*steps.end()), began + 90);
         }
         let lost = catching_up.latest.iter().map(|it| (it.start_time, it.seconds, it.steps));
-        assert_eq!(Vec::from_iter(lost), [(100, 8, 3), (200, 15, 10), (300, 6, 0)]);
+        assert_eq!(Vec::from_iter(lost), [(100, 90, 3), (200, 15, 10), (300, 6, 0)]);
     }
 }

@@ -36,10 +36,11 @@ class Mark(NamedTuple):
     """What muster adds to a checkpoint."""
 
     run: str
-    # A hash of its kind, its data, the process's arguments, and how many such calls came before in its start.
+    # Two hashes name the call. Each has its kind: the folder, the model's shapes and the loops' variables.
+    # This one adds its data and the process's arguments, which may have something random in them.
     call: str
-    # Its kind, if it was its start's first of that: a hash of the folder, the shapes and the loop variables.
-    first_of: str | None
+    # This one adds the calls of that kind before it in its start.
+    turn: str
     # A hash of the arguments and the data, which may follow from the size.
     arguments: str
     size: int
@@ -64,7 +65,7 @@ class Offer(NamedTuple):
     name: str
     # Its checkpoints, the newest first, and how many of them may be resumed.
     checkpoints: list[Checkpoint]
-    candidates: int
+    most_candidates: int
     skipped: int
 
 
@@ -104,21 +105,20 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def count_before(what: str) -> int:
-    """How often this start has asked before. It keeps a file, since a shell may run several Pythons."""
-    with Path(STATE, f"calls-{what}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}").open("a") as tally:
-        return tally.tell() + tally.write(".") - 1
-
-
 def identify(folder: str, model: Any, data: Any, arguments: object, size: int) -> Mark:
     shapes = [(name, tuple(getattr(it, "ds_shape", it.shape))) for name, it in model.named_parameters()]
     # Only a gang's rank 0 comes here. Processes that each train a model of their own may share a folder.
     copy = int(os.environ.get("RANK", 0))
     kind = digest(os.path.abspath(folder), shapes, copy, place_in_loops())
     exactly = digest(kind, glimpse(data), sys.argv)
-    call, first_of = digest(exactly, count_before(exactly)), None if count_before(kind) else kind
+    # A file, since a shell script may run one Python after another.
+    calls = Path(STATE, f"calls-{kind}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
+    calls.touch()
+    earlier = calls.read_text().split()
+    calls.write_text(" ".join([*earlier, exactly]))
+    call, turn = digest(exactly, earlier.count(exactly)), digest(kind, earlier)
     run, start = os.environ["MUSTER_RUN_ID"], int(os.environ["MUSTER_RESTARTS"])
-    return Mark(run, call, first_of, digest(arguments), size, start)
+    return Mark(run, call, turn, digest(arguments), size, start)
 
 
 def mark_file(checkpoint: Checkpoint) -> Path:
@@ -134,10 +134,10 @@ def set_unfinished(checkpoint: Checkpoint, is_unfinished: bool) -> None:
 
 
 def is_of_call(found: Checkpoint, own: Mark) -> bool:
-    """Until a call returns the script has none to skip, so its first is the same, whatever the data."""
-    is_first = own.first_of is not None and found.mark.first_of == own.first_of
+    """A script skips only calls that have returned. So an unfinished one comes again at the same turn."""
     is_unfinished = mark_file(found).stat().st_mode & S_ISVTX != 0
-    return found.mark.run == own.run and (found.mark.call == own.call or (is_first and is_unfinished))
+    is_same = found.mark.call == own.call or (found.mark.turn == own.turn and is_unfinished)
+    return found.mark.run == own.run and is_same
 
 
 def is_of(found: Checkpoint, own: Mark) -> bool:
@@ -154,7 +154,8 @@ def make_an_offer(survey: Survey, may_resume: bool) -> Offer | None:
     others = [it for it in checkpoints if it.mark.run == mark.run and it.mark.start < mark.start]
     resumes = may_resume and orders["resumes"]
     if resumes and others and not own:
-        say(f"not resuming from {others[0].path}, which is of another call, other arguments or other data")
+        latest = max(others, key=lambda it: mark_file(it).stat().st_mtime)
+        say(f"not resuming from {latest.path}, which is of another call, other arguments or other data")
     return Offer(mark, f"muster/{os.urandom(8).hex()}", own, MOST_CANDIDATES * resumes, orders["skipped"])
 
 
@@ -187,7 +188,7 @@ class Training:
             distributed.broadcast_object_list(offers, src=0)
         if offers[0] is None:
             return None
-        training, candidates = cls(rank, size, offers[0]), offers[0].checkpoints[: offers[0].candidates]
+        training, candidates = cls(rank, size, offers[0]), offers[0].checkpoints[: offers[0].most_candidates]
         views = [[guarded(read)(it.path) == it.mark for it in candidates]] * size
         if size > 1 and candidates:
             distributed.all_gather_object(views, views[0])
@@ -219,8 +220,8 @@ class Training:
     @guarded
     def note_the_end(self) -> None:
         """From now on the script may skip this call, and make another in its place."""
-        for it in self.checkpoints.values():
-            if self.rank == 0:
+        if self.rank == 0:
+            for it in self.checkpoints.values():
                 set_unfinished(it, False)
 
     def extras_replaced_by(self, checkpoint: Checkpoint) -> list[str]:

@@ -6,8 +6,9 @@ import dis
 import hashlib
 import os
 import sys
-from collections import UserDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -43,20 +44,30 @@ def describe_data(dataset: Any) -> object:
         return None
 
 
-def values_in(value: Any, width: int, depth: int) -> Iterator[str]:
+def open_up(value: Any, width: int) -> Any:
+    """Gives a plain value, a sequence, a dict or nothing."""
     if is_a(value, {"DataFrame", "Series"}):
-        value = value.iloc[:: len(value) // width or 1].to_numpy()
-    elif hasattr(type(value), "from_parquet") and hasattr(type(value), "__len__"):
-        value = value.with_format("arrow")[:: len(value) // width or 1].to_pydict()
-    elif is_a(value, {"ndarray", "generic", "Tensor"}) and not value.shape:
-        value = value.item()
-    parts: Iterable[object] = []
-    if isinstance(value, (dict, UserDict)):
-        parts = islice(value.values(), SAMPLES)
-    elif isinstance(value, (list, tuple, range)) or is_a(value, {"ndarray", "Tensor"}):
-        parts, width = value[:: len(value) // width or 1], VALUES if len(value) > VALUES else width
-    elif hasattr(type(value), "__getitem__") or is_a(value, {"DataLoader", "LightningDataModule"}):
-        parts = getattr(value, "__dict__", {}).values()
+        return value.iloc[:: len(value) // width or 1].to_numpy()
+    if hasattr(type(value), "from_parquet") and hasattr(type(value), "__len__"):
+        return value.with_format("arrow")[:: len(value) // width or 1].to_pydict()
+    if is_a(value, {"ndarray", "generic", "Tensor"}):
+        return value if value.shape else value.item()
+    if isinstance(value, (*PLAIN, list, tuple, range, dict)):
+        return value
+    is_data = hasattr(type(value), "__getitem__") or is_a(value, {"DataLoader", "LightningDataModule"})
+    return vars(value) if is_data else None
+
+
+def values_in(holder: Any, width: int, depth: int) -> Iterator[str]:
+    """It gives one text for each thing that it visits, so that the caller can limit the work."""
+    value, parts = None, []
+    with suppress(Exception):
+        value = open_up(holder, width)
+        if isinstance(value, dict):
+            parts = list(islice(value.values(), SAMPLES))
+        elif not isinstance(value, PLAIN):
+            parts = list(value[:: len(value) // width or 1])
+            width = VALUES if len(parts) > VALUES else width
     yield str(value)[:200] if isinstance(value, PLAIN) else ""
     for part in parts if depth else []:
         yield from values_in(part, width, depth - 1)
@@ -64,10 +75,7 @@ def values_in(value: Any, width: int, depth: int) -> Iterator[str]:
 
 def glimpse(data: Any) -> object:
     """Some values that a dataset holds. Asking it for a sample could draw a random number or open a file."""
-    try:
-        return list(islice(values_in(data, SAMPLES, DEPTH), MOST_VALUES))
-    except Exception:
-        return None
+    return list(islice(values_in(data, SAMPLES, DEPTH), MOST_VALUES))
 
 
 def loop_variables(frame: FrameType) -> Iterator[str]:
@@ -84,12 +92,23 @@ def loop_variables(frame: FrameType) -> Iterator[str]:
                 break
 
 
+def loop_values(frame: FrameType) -> list[object]:
+    names = list(loop_variables(frame))
+    variables = frame.f_locals if names else {}
+    values = [variables.get(name) for name in names]
+    # Before Python 3.13 the frame keeps this copy, which would keep a deleted model alive.
+    # A fourth reference is the script's own, from `locals()`.
+    if frame.f_code.co_flags & CO_OPTIMIZED and type(variables) is dict and sys.getrefcount(variables) <= 3:
+        variables.clear()
+    return values
+
+
 def place_in_loops() -> list[object]:
     """Such as the number of a fold, which stays the same if a restarted script skips the folds before it."""
     frame: FrameType | None = sys._getframe()
     values = []
     while frame:
         if not frame.f_code.co_filename.startswith((*LIBRARIES, "<frozen")):
-            values += [frame.f_locals.get(name) for name in loop_variables(frame)]
+            values += loop_values(frame)
         frame = frame.f_back
     return [it for it in values if isinstance(it, PLAIN) or is_a(it, {"generic"})]

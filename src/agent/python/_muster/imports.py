@@ -5,7 +5,6 @@ The list ends at the first import of which that is in doubt.
 
 from __future__ import annotations
 
-import gc
 import marshal
 import os
 import site
@@ -15,6 +14,7 @@ from _imp import source_hash
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 
 from . import around_loading
+from .reading import load_watched
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,7 +60,6 @@ CHANGES = (
     b"sys.path.append(",
 )
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
-RARELY = 1 << 30
 # The list is checked and written out whenever this much more would be saved by it.
 WORTHWHILE_SECONDS = 0.05
 
@@ -149,28 +148,6 @@ def users_files() -> list[str]:
     return [os.path.abspath(file_of(it)) for it in sys.modules.copy().values() if is_users(it)]
 
 
-def load_watched(load: Callable[[ModuleType], None], module: ModuleType) -> set[str]:
-    """Returns the variables that the import found and used."""
-    used, encode, thresholds = set(), os.environ.encodekey, gc.get_threshold()
-
-    def note_and_encode(name: str) -> str:
-        # Several libraries go through all variables, to pick those with their own prefix.
-        if sys._getframe(2).f_code.co_name != "__iter__":
-            used.add(name)
-        return encode(name)
-
-    os.environ.encodekey, present = note_and_encode, set(os.environ)
-    # An import makes next to no garbage, and looking for some takes a sixth of its time.
-    gc.set_threshold(RARELY)
-    try:
-        load(module)
-    finally:
-        os.environ.encodekey = encode
-        if gc.get_threshold()[0] == RARELY:
-            gc.set_threshold(*thresholds)
-    return used & present
-
-
 class Snapshot:
     """The process just before or just after an import."""
 
@@ -217,15 +194,9 @@ class Recorder:
         # The list holds only for these versions of the user's files.
         self.sources: dict[str, bytes | None] = {}
         self.first_changes: dict[str, float] = {}
-        # The files that the imports have read, and those of the one under way.
+        # The files that the imports have read.
         self.read: set[str] = set()
-        self.reading: set[str] | None = None
         self.last = Snapshot()
-        sys.addaudithook(self.note_event)
-
-    def note_event(self, event: str, details: tuple[Any, ...]) -> None:
-        if event == "open" and self.reading is not None and not isinstance(details[0], int):
-            self.reading.add(os.fsdecode(details[0]))
 
     def watch(self, name: str, spec: ModuleSpec | None) -> None:
         if self.has_ended or not spec or not (spec.origin or "").startswith(LIBRARIES):
@@ -241,12 +212,7 @@ class Recorder:
             before: Snapshot | None = Snapshot()
         except Exception:
             before = None
-        opened: set[str] = set()
-        self.reading = opened
-        try:
-            variables = load_watched(load, module)
-        finally:
-            self.reading = None
+        variables, opened = load_watched(load, module)
         try:
             if (
                 before
