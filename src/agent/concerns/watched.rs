@@ -113,7 +113,7 @@ impl Watched {
             (Some(_), None) if !self.is_count_finished => "the next step is long overdue".into(),
             _ => {
                 pause = pause.min(now - self.last_output);
-                "no rank has written anything for long".into()
+                "no rank has written anything for a long time".into()
             }
         };
         let suspect = probing.stacks.suspect(Symptom::Hang);

@@ -83,6 +83,14 @@ pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy
     blamed.exit_code = blamed.exit_code.or(exit_code);
 }
 
+/// Whether no further exit is worth waiting for: one rank had an error of its own, and another has since missed it.
+pub fn is_confirmed(blamed: &Failure, later: &Failure) -> bool {
+    let has_error = blamed.evidence.as_ref().is_some_and(|evidence| evidence.error.is_some());
+    // An error that muster knows is weighed by its exact step, or by how many ranks have it.
+    let is_plain = blamed.cause == Cause::Exit && blamed.signature().is_none();
+    has_error && is_plain && later.signature() == Some(Signature::PeerGone)
+}
+
 /// How likely a process is to be the culprit rather than a victim, the least likely first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Guilt {

@@ -9,6 +9,8 @@ use crate::protocol::{Cause, ConcernType, Failure, MemberId, Signature, Symptom}
 
 /// How long to wait for more exits after the first, since a victim can exit before the culprit.
 const COLLECTION: Duration = Duration::from_secs(2);
+/// How long a member takes to send its last step after a failure.
+const LAST_WORDS: Duration = Duration::from_millis(100);
 /// How long a rank is given to notice that the collective in which it waited is over.
 const WAKING: Duration = Duration::from_secs(2);
 
@@ -174,6 +176,11 @@ impl Leader {
                 witnesses.hear(member.replica, &failure);
                 if witnesses.count() == self.replicas as usize {
                     *until = (*until).min(self.now + COLLECTION);
+                }
+                // Before a step is known, the wait also shows whether there was one.
+                let is_training = self.started.as_ref().is_some_and(|started| started.is_training);
+                if is_training && restart::is_confirmed(blamed, &failure) {
+                    *until = (*until).min(self.now + LAST_WORDS);
                 }
                 restart::reconsider(blamed, failure, self.has_driver, &self.policy);
             }

@@ -205,6 +205,29 @@ fn the_likelier_culprit_is_blamed_and_otherwise_the_first() {
 }
 
 #[test]
+fn a_rank_that_misses_one_with_an_exception_ends_the_wait_for_exits() {
+    use crate::protocol::{Evidence, Signature::*};
+    let exit = |replica, signature| {
+        let evidence = Some(Evidence { error: Some("E".into()), signature, ..Evidence::default() }.into());
+        let failed = Failure { evidence, exit_code: Some(1), ..failure(Cause::Exit, replica, "") };
+        Event::Said(first(replica), ToLeader::Failed(failed))
+    };
+    for (step, earlier, later, is_over) in [
+        (Some(9), None, Some(PeerGone), true),
+        (None, None, Some(PeerGone), false),
+        (Some(9), None, None, false),
+        (Some(9), Some(PeerGone), Some(PeerGone), false),
+        (Some(9), Some(DeviceMemory), Some(PeerGone), false),
+    ] {
+        let mut gang = Running::new(orders(2));
+        [Event::Stepped(step), exit(1, earlier), exit(0, later)]
+            .into_iter()
+            .for_each(|it| drop(gang.step(it)));
+        assert_eq!(gang.after(1) == Some(ToMember::Halt), is_over, "{step:?} {earlier:?} {later:?}");
+    }
+}
+
+#[test]
 fn a_replica_lost_before_the_restart_takes_the_blame_and_nothing_is_spent() {
     let mut gang = Running::new(orders(2));
     gang.step(failed(0, Cause::Exit, Some(0), 1));
