@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,10 @@ def main() -> None:
 
     folder = NOTES.with_suffix(".model")
     folder.mkdir(exist_ok=True)
-    arguments = TrainingArguments(
-        str(folder), max_steps=STEPS, save_steps=CHECKPOINT_STEPS, ddp_timeout=PATIENCE, use_cpu=True
-    )
+    if "RESUMES" in os.environ:
+        # This is how torchrun comes to hear of a hang. On the CPU, Transformers ignores `ddp_timeout`.
+        torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=PATIENCE))
+    arguments = TrainingArguments(str(folder), max_steps=STEPS, save_steps=CHECKPOINT_STEPS, use_cpu=True)
     config = GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     samples = [{"input_ids": row, "labels": row} for row in torch.randint(32, (20_000, 8))]
     trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=samples, callbacks=[Bench])

@@ -50,6 +50,14 @@ impl Evidence {
         self
     }
 
+    /// Whether it is an exception that says nothing of a device or of the machine, and so nothing against its pod.
+    pub fn is_plain_exception(&self) -> bool {
+        const MACHINE_WORDS: [&str; 10] =
+            ["CUDA", "cuDNN", "CUBLAS", "NCCL", "HIP", "HCCL", "Xla", "Jax", "Errno", "Memory"];
+        let is_plain = |error: &String| !MACHINE_WORDS.iter().any(|word| error.contains(word));
+        self.signature.is_none() && self.error.as_ref().is_some_and(is_plain)
+    }
+
     /// Whether it shows a fault of the program's by repeating the failure just before it.
     pub fn repeats(&self, before: &Self, is_on_other_node: bool) -> bool {
         let is_the_programs = match self.signature {

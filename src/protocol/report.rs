@@ -119,6 +119,12 @@ impl Failure {
         self.evidence.as_ref()?.signature
     }
 
+    /// Whether a rank ended with an exception that is only the program's.
+    pub fn is_plain_exception(&self) -> bool {
+        let is_plain = self.evidence.as_ref().is_some_and(|evidence| evidence.is_plain_exception());
+        self.cause == Cause::Exit && is_plain && !self.is_hang()
+    }
+
     /// The pod in which it showed.
     pub fn member(&self) -> Option<MemberId> {
         Some(MemberId { replica: self.replica?, incarnation: self.incarnation })

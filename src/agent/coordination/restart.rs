@@ -28,7 +28,7 @@ impl InPlaceRestart {
     pub fn pay(self, report: &mut Report, now: Time) {
         let Self { failure, counters } = self;
         report.counters = counters;
-        if failure.charged && report.blamed.len() < Report::MAX_MEMBERS {
+        if failure.charged && !failure.is_plain_exception() && report.blamed.len() < Report::MAX_MEMBERS {
             report.blamed.extend(failure.culprit());
         }
         let down_seconds = unix_seconds(now).saturating_sub(failure.time).try_into().ok();
@@ -81,14 +81,6 @@ pub fn reconsider(blamed: &mut Failure, later: Failure, has_driver: bool, policy
         *blamed = later;
     }
     blamed.exit_code = blamed.exit_code.or(exit_code);
-}
-
-/// Whether no further exit is worth waiting for: one rank had an error of its own, and another has since missed it.
-pub fn is_confirmed(blamed: &Failure, later: &Failure) -> bool {
-    let has_error = blamed.evidence.as_ref().is_some_and(|evidence| evidence.error.is_some());
-    // An error that muster knows is weighed by its exact step, or by how many ranks have it.
-    let is_plain = blamed.cause == Cause::Exit && blamed.signature().is_none();
-    has_error && is_plain && later.signature() == Some(Signature::PeerGone)
 }
 
 /// How likely a process is to be the culprit rather than a victim, the least likely first.

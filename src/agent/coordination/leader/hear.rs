@@ -177,9 +177,12 @@ impl Leader {
                 if witnesses.count() == self.replicas as usize {
                     *until = (*until).min(self.now + COLLECTION);
                 }
-                // Before a step is known, the wait also shows whether there was one.
+                // A victim confirms the culprit. But until a step is known, the wait also shows whether there was one.
                 let is_training = self.started.as_ref().is_some_and(|started| started.is_training);
-                if is_training && restart::is_confirmed(blamed, &failure) {
+                if is_training
+                    && blamed.is_plain_exception()
+                    && failure.signature() == Some(Signature::PeerGone)
+                {
                     *until = (*until).min(self.now + LAST_WORDS);
                 }
                 restart::reconsider(blamed, failure, self.has_driver, &self.policy);

@@ -228,6 +228,33 @@ fn a_rank_that_misses_one_with_an_exception_ends_the_wait_for_exits() {
 }
 
 #[test]
+fn a_pod_that_fails_twice_leaves_unless_the_error_is_plainly_the_programs() {
+    for (error, stays) in
+        [(Some("ValueError: bad batch"), true), (Some("RuntimeError: CUDA error: 999"), false), (None, false)]
+    {
+        let mut gang = Running::new(replaceable());
+        let answers = [0, 1].map(|_| {
+            let evidence = crate::protocol::Evidence { error: error.map(String::from), ..Default::default() };
+            let failed = Failure {
+                evidence: Some(evidence.into()),
+                exit_code: Some(1),
+                ..failure(Cause::Exit, 1, "")
+            };
+            for event in
+                [Event::Polled, Event::Stepped(Some(9)), Event::Said(first(1), ToLeader::Failed(failed))]
+            {
+                gang.step(event);
+            }
+            let answer = gang.all_say(&ToLeader::Finished { ranks: 0 });
+            gang.all_say(&ToLeader::Halted);
+            gang.all_say(&ToLeader::Prepared);
+            answer == Some(ToMember::Halt)
+        });
+        assert_eq!(answers, [true, stays], "{error:?}");
+    }
+}
+
+#[test]
 fn a_replica_lost_before_the_restart_takes_the_blame_and_nothing_is_spent() {
     let mut gang = Running::new(orders(2));
     gang.step(failed(0, Cause::Exit, Some(0), 1));
