@@ -309,7 +309,8 @@ fn several_pods_and_then_a_replacement_are_lost_while_the_ranks_still_save() {
     let script = "trap 'note saving; await saved; exit 0' TERM; note start $MUSTER_RESTARTS; [ $MUSTER_RESTARTS != 0 ] || await never";
     let spec = "{replicas: 3, failurePolicy: {maxRestarts: 0}, podTemplate: {spec: {terminationGracePeriodSeconds: 600}}}";
     let job = test.submit(test.scripted("many", script, spec));
-    job.reaches("Running");
+    // The leader reports the start before the kubelets do, and only they show that a pod is a survivor.
+    job.wait("all pods to be ready", |status| status["phase"] == "Running" && status["ready"] == "3/3");
     let (victims, survivor) = ([0, 2].map(|replica| pod(&job, replica)), uid(&job, 1));
 
     test.kubectl(&["delete", "pod", "--wait=false", name(&victims[0]), name(&victims[1])]);
