@@ -142,7 +142,10 @@ impl Worker {
     fn read_line(&mut self, origin: Origin, line: &[u8], time: Time) {
         let (process, rank, stream) = match origin {
             Origin::Output { process, rank, stream } => (process, rank, stream),
-            Origin::Post => return self.tracker.take(self.posts.read(line).unwrap_or_default(), 0, time),
+            Origin::Post => {
+                let reading = self.posts.read(line, self.tracker.source() == Some(Source::Bar));
+                return self.tracker.take(reading.unwrap_or_default(), 0, time);
+            }
             Origin::File => return self.read_file_line(&String::from_utf8_lossy(line)),
         };
         let posted_total = self.posts.total();

@@ -78,7 +78,8 @@ impl Posts {
     }
 
     /// A post is `{"trainerStatus": {"progressPercentage": 33, "metrics": [{"name": "loss", "value": "0.5"}]}}`.
-    pub fn read(&mut self, body: &[u8]) -> Option<Reading> {
+    /// With `has_bar`, a bar counts the steps too, and shows the last.
+    pub fn read(&mut self, body: &[u8], has_bar: bool) -> Option<Reading> {
         let post: Value = serde_json::from_str(&with_quoted_values(str::from_utf8(body).ok()?)).ok()?;
         let status = post.get("trainerStatus")?;
         let metrics = status["metrics"].as_array().into_iter().flatten();
@@ -92,7 +93,10 @@ impl Posts {
             }
         }
         if status["progressPercentage"] == "100" && !fresh.contains_key("step") {
-            let step = last_step(&before, &self.values);
+            // A training of under 5 s has posted only its total. Early stopping would have needed an evaluation.
+            let has_evaluated = self.values.keys().any(|name| name.starts_with("eval_"));
+            let is_total = !(before.contains_key("current_step") || has_bar || has_evaluated);
+            let step = if is_total { self.named.total } else { last_step(&before, &self.values) };
             fresh.extend(step.map(|step| ("step".into(), step.to_string())));
         }
         let mut reading = self.named.read(Source::Endpoint, fresh);

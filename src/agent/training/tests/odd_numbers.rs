@@ -111,7 +111,7 @@ proptest! {
         check(None, &written, |replica, text| {
             let post = json!({"trainerStatus": {"metrics": [{"name": "val_loss", "value": "@"}]}}).to_string();
             let body = post.replace(if is_bare { "\"@\"" } else { "@" }, text);
-            replica.take(Posts::default().read(body.as_bytes()).unwrap(), 0);
+            replica.take(Posts::default().read(body.as_bytes(), false).unwrap(), 0);
         })?;
     }
 

@@ -24,11 +24,13 @@ fn a_bare_bar_of_the_posted_total_counts_before_any_loss_and_shows_an_early_end(
         let metrics = if percent == 0 { json!([{"name": "total_steps", "value": "300"}]) } else { json!([]) };
         json!({"trainerStatus": {"progressPercentage": percent, "metrics": metrics}}).to_string()
     };
-    replica.take(posts.read(post(0).as_bytes()).unwrap(), 0);
+    replica.take(posts.read(post(0).as_bytes(), false).unwrap(), 0);
     replica.scanner.reader.as_mut().unwrap().posted_total = posts.total();
     assert_eq!([replica.draw("", 3, 40, ""), replica.draw("", 7, 300, "")], ["?/?", "7/300"]);
-    replica.take(posts.read(post(100).as_bytes()).unwrap(), 0);
+    replica.take(posts.read(post(100).as_bytes(), true).unwrap(), 0);
     assert_eq!(replica.shown(), "7/300");
+    posts.read(post(0).as_bytes(), false);
+    assert_eq!(posts.read(post(100).as_bytes(), false).unwrap().count.unwrap().step, Some(300));
 }
 
 #[test]
@@ -54,7 +56,7 @@ fn the_last_post_gives_the_step_at_which_the_training_really_ended() {
             let metric = |(name, value): (&String, &Value)| json!({"name": name, "value": value.to_string()});
             let metrics = Vec::from_iter(metrics.as_object().unwrap().iter().map(metric));
             let post = json!({"trainerStatus": {"progressPercentage": percent, "metrics": metrics}});
-            replica.tracker.take(posts.read(post.to_string().as_bytes()).unwrap(), 0, replica.now);
+            replica.tracker.take(posts.read(post.to_string().as_bytes(), false).unwrap(), 0, replica.now);
         }
         replica.shown()
     };
