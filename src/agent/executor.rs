@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::clock::{now, until};
 use super::context::{Context, Inputs};
 use super::coordination::{Action, Input, Peer, Remains, ToLeader};
-use super::gang::{Fence, ask_for_imports};
+use super::gang::{Fence, fetch_imports};
 use super::net::{Connection, ShellRequest};
 use super::output::{Archive, Log};
 use super::pod::{Settings, setup};
@@ -141,7 +141,7 @@ async fn use_the_wait(context: Context, mut start: watch::Receiver<Option<Rc<Sta
         tokio::select! {
             biased;
             _ = start.wait_for(Option::is_some) => {}
-            _ = import_early(context, ask_for_imports(&settings)) => {}
+            _ = import_early(context, fetch_imports(&settings)) => {}
         }
     }
 }

@@ -201,7 +201,7 @@ impl<'a> View<'a> {
     pub fn are_ranks_gone(&self) -> bool {
         let earlier = &self.run.earlier;
         let is_any_unconfirmed = self.leaving.iter().any(|(pod, _)| !pod.gone && pod.is_unconfirmed());
-        let of_replaced = if is_any_unconfirmed { earlier.replaced_pod_deadline } else { None };
+        let of_replaced = if is_any_unconfirmed { earlier.deleted_pod_deadline } else { None };
         let of_pods = self.non_spares().chain(self.foreign.iter().copied()).map(|pod| pod.ranks_gone_by());
         self.has_come(of_pods.chain(earlier.vanished_pod_deadline).chain(of_replaced).max().unwrap_or(0))
     }

@@ -125,6 +125,11 @@ impl Failure {
         self.cause == Cause::Exit && is_plain && !self.is_hang()
     }
 
+    /// The culprit, if the failure is evidence against its pod. A second such failure replaces that pod.
+    pub fn suspect_pod(&self) -> Option<MemberId> {
+        self.culprit().filter(|_| !self.is_plain_exception())
+    }
+
     /// The pod in which it showed.
     pub fn member(&self) -> Option<MemberId> {
         Some(MemberId { replica: self.replica?, incarnation: self.incarnation })

@@ -28,8 +28,8 @@ impl InPlaceRestart {
     pub fn pay(self, report: &mut Report, now: Time) {
         let Self { failure, counters } = self;
         report.counters = counters;
-        if failure.charged && !failure.is_plain_exception() && report.blamed.len() < Report::MAX_MEMBERS {
-            report.blamed.extend(failure.culprit());
+        if failure.charged && report.blamed.len() < Report::MAX_MEMBERS {
+            report.blamed.extend(failure.suspect_pod());
         }
         let down_seconds = unix_seconds(now).saturating_sub(failure.time).try_into().ok();
         report.recovered.push(Failure { down_seconds, ..failure });

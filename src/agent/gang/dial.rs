@@ -107,7 +107,7 @@ impl Dialer {
 }
 
 /// Waits until replica 0's ranks train, and gives what they import. One replica alone has no port to ask at.
-pub async fn ask_for_imports(settings: &Settings) -> Option<ImportLists> {
+pub async fn fetch_imports(settings: &Settings) -> Option<ImportLists> {
     let rendezvous = &settings.orders.rendezvous;
     let (host, tls) = (rendezvous.leader.first().filter(|_| rendezvous.replicas > 1)?, settings.tls().ok()?);
     let ask = async || {

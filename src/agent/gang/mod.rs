@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use tokio::sync::{Notify, watch};
 
-pub use dial::{LOOK_UP, ask_for_imports, print_addresses};
+pub use dial::{LOOK_UP, fetch_imports, print_addresses};
 pub use fence::Fence;
 pub use reporter::Reporter;
 

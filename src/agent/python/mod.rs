@@ -116,7 +116,7 @@ pub fn imports_file_of(variables: &Environment) -> Option<&str> {
 /// `/proc` shows the variables that a standby was started with, so those of its release are kept in a file.
 pub fn variables_at_release(first: &Environment) -> Option<Environment> {
     let file = variables_file(first).filter(|_| first.contains_key(STANDBY_VARIABLE))?;
-    serde_json::from_slice(&fs::read(file).ok()?).ok()
+    serde_json::from_slice(&read_bounded(file.as_ref(), 8 << 20)?).ok()
 }
 
 pub fn variables_file(variables: &Environment) -> Option<String> {

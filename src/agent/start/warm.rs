@@ -64,9 +64,11 @@ impl Standbys {
 
 impl Start {
     pub async fn keep_standbys(self: Rc<Self>) {
-        let package = Package::of(&self.context.settings);
-        let lists = (0..self.process_count()).map_while(|slot| package.imports(slot));
-        self.context.standbys.imports.send_replace(lists.collect());
+        if self.context.settings.replica == 0 {
+            let package = Package::of(&self.context.settings);
+            let lists = (0..self.process_count()).map_while(|slot| package.imports(slot));
+            self.context.standbys.imports.send_replace(lists.collect());
+        }
         let mut warmth = None;
         while !self.is_stopping() {
             warmth = Some(self.tend_standbys(warmth));

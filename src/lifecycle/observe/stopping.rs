@@ -90,7 +90,7 @@ fn with_deleted_pods(view: &View) -> EarlierTrainers {
     let deleted = view.replicas.iter().map(|replica| replica.pod).filter(|pod| pod.is_deleted());
     let unconfirmed = unfenced.map(|(pod, _)| pod).chain(deleted).filter(|pod| pod.is_unconfirmed());
     let deadlines = unconfirmed.map(|pod| view.now + pod.fence_seconds());
-    EarlierTrainers { replaced_pod_deadline: deadlines.max().or(earlier.replaced_pod_deadline), ..earlier }
+    EarlierTrainers { deleted_pod_deadline: deadlines.max().or(earlier.deleted_pod_deadline), ..earlier }
 }
 
 /// A pod's status lags its ranks by a second or so. If an attempt was ended in that gap, and its ranks turn

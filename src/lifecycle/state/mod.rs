@@ -46,7 +46,7 @@ pub struct EarlierTrainers {
     /// Until when the trainer of a pod that has vanished may still be running.
     pub vanished_pod_deadline: Option<Seconds>,
     /// Until when a replaced or deleted pod may still be running, if no kubelet says that it has ended.
-    pub replaced_pod_deadline: Option<Seconds>,
+    pub deleted_pod_deadline: Option<Seconds>,
 }
 
 impl Run {

@@ -46,7 +46,7 @@ impl From<&TrainingJobStatus> for Run {
             earlier: EarlierTrainers {
                 stopping: progress.stopping.clone(),
                 vanished_pod_deadline: seconds(&progress.straggler_time),
-                replaced_pod_deadline: seconds(&progress.fence_time),
+                deleted_pod_deadline: seconds(&progress.fence_time),
             },
             held: progress.held.clone(),
             has_secret: progress.has_secret,
@@ -108,7 +108,7 @@ impl Run {
             down_time: ledger.down_since.and_then(time),
             stopping: earlier.stopping.clone(),
             straggler_time: earlier.vanished_pod_deadline.and_then(time),
-            fence_time: earlier.replaced_pod_deadline.and_then(time),
+            fence_time: earlier.deleted_pod_deadline.and_then(time),
             held: self.held.clone(),
             has_secret: self.has_secret,
             restart_request: self.restart_request.clone(),

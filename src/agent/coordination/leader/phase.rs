@@ -185,8 +185,7 @@ impl Leader {
         let is_relapse = self.started.as_ref().is_some_and(is_recent) && !was_training;
         let has_operator = self.polled.is_some_and(|polled| self.now < polled + OPERATOR_SILENCE);
         self.stop_counting();
-        let culprit = failure.culprit().filter(|_| !failure.is_plain_exception());
-        let was_blamed = culprit.is_some_and(|member| self.report.blamed.contains(&member));
+        let was_blamed = failure.suspect_pod().is_some_and(|member| self.report.blamed.contains(&member));
         let charge = self.policy.charge(failure.cause, failure.exit_code).after(failure.action);
         // No checkpoint makes a rank die of SIGKILL.
         let is_own_exit = failure.exit_code.is_some_and(|code| code != Failure::KILLED);
